@@ -1,0 +1,25 @@
+"""Prints the tables of docs/performance.md, and exits with 1 if a goal is missed."""
+
+from importlib import metadata
+
+import on_cpu
+
+import nkcore as nk
+
+
+def main() -> int:
+    installed = {found.name.lower(): found.version for found in metadata.distributions()}
+    peers = ("numpy", "numba", "numba-cuda", "cupy-cuda12x", "cupy-cuda13x", "torch")
+    print(", ".join(f"{name} {installed[name]}" for name in peers if name in installed))
+    missed = 0
+    if nk.device().kind == "cuda":
+        import on_gpu
+
+        missed += on_gpu.run(nk.device())
+    else:
+        print("No GPU is in use, so only the CPU device is measured.")
+    return 1 if missed + on_cpu.run(nk.device("cpu")) else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

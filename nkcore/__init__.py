@@ -1,0 +1,63 @@
+"""Numba-CUDA kernels on stream-ordered, shareable memory, with or without a GPU."""
+
+from nkcore import _sharing as _sharing  # Registers arrays and events with multiprocessing.
+from nkcore import testing
+from nkcore._array import Array, Buffer
+from nkcore._creation import asarray, empty, empty_like, full, to_device, zeros, zeros_like
+from nkcore._device import Device, device, devices
+from nkcore._errors import (
+    CleanupWarning,
+    ClosedError,
+    DeviceError,
+    Error,
+    LatchError,
+    OutOfMemoryError,
+    PeerError,
+)
+from nkcore._kernel import Kernel, kernel
+from nkcore._memory.pool import Pool
+from nkcore._memory.resource import MemoryResource
+from nkcore._ops.compare import compare, verify_pattern
+from nkcore._ops.comparison import Comparison
+from nkcore._ops.copy import copy
+from nkcore._ops.fill import fill, fill_pattern
+from nkcore._ops.latch import Latch
+from nkcore._stream import Event, Stream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Array",
+    "Buffer",
+    "CleanupWarning",
+    "ClosedError",
+    "Comparison",
+    "Device",
+    "DeviceError",
+    "Error",
+    "Event",
+    "Kernel",
+    "Latch",
+    "LatchError",
+    "MemoryResource",
+    "OutOfMemoryError",
+    "PeerError",
+    "Pool",
+    "Stream",
+    "asarray",
+    "compare",
+    "copy",
+    "device",
+    "devices",
+    "empty",
+    "empty_like",
+    "fill",
+    "fill_pattern",
+    "full",
+    "kernel",
+    "testing",
+    "to_device",
+    "verify_pattern",
+    "zeros",
+    "zeros_like",
+]

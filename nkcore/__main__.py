@@ -1,0 +1,6 @@
+"""`python -m nkcore`."""
+
+from nkcore._cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,273 @@
+"""`Array` and `Buffer`."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nkcore import _runtime
+from nkcore._device import Device
+from nkcore._device import device as find_device
+from nkcore._dtypes import DType, HostArray, as_dtype, is_scalar
+from nkcore._errors import DeviceError
+from nkcore._exchange import outbound
+from nkcore._exchange.inbound import Host, Operand, operand, operand_or_values
+from nkcore._handle import Handle
+from nkcore._lane import Lane
+from nkcore._layout import Layout, as_shape, dense_layout
+from nkcore._memory.resource import MemoryResource, allocate, place
+from nkcore._ops import transfer
+from nkcore._ops.copy import check_match, copy_operands, to_host
+from nkcore._ops.fill import fill
+from nkcore._ops.operands import Target, library_lane
+from nkcore._units import format_bytes, parse_bytes
+from nkcore._view import View
+
+
+class Array(Handle):
+    """Typed elements in device or pinned memory. Make one with `nk.empty` and its relatives.
+
+    Indexing, `reshape`, `transpose` and `view` always give views, which keep the memory alive.
+    """
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._layout.dtype
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes."""
+        return self._layout.strides
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        return self._layout.size
+
+    @property
+    def readonly(self) -> bool:
+        return self._readonly
+
+    @property
+    def buffer(self) -> Buffer:
+        """The whole allocation. It is read-only if this array is."""
+        with _runtime.lock:
+            anchor = self._open_anchor()
+            allocation = anchor.allocation
+            buffer = None if allocation.buffer is None else allocation.buffer()
+            if buffer is None or buffer.closed or buffer._readonly != self._readonly:
+                buffer = Buffer._over(self, allocation.ptr, allocation.nbytes)
+                allocation.buffer = weakref.ref(buffer)
+            return buffer
+
+    def __len__(self) -> int:
+        if not self._layout.shape:
+            raise TypeError("a 0-d array has no length")
+        return self._layout.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[index] for index in range(len(self)))
+
+    def _viewed(self, layout: Layout, offset: int = 0) -> Array:
+        return Array(self._open_anchor(), self._ptr + offset, layout, self._readonly, self._source)
+
+    def __getitem__(self, key: Any) -> Array:
+        offset, layout = self._layout.index(key)
+        return self._viewed(layout, offset)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Queue a fill, or a broadcast copy. Values from the host are cast as NumPy casts them."""
+        part = self[key]
+        if is_scalar(value):
+            fill(part, value)
+            return
+        source = operand_or_values(value, dtype=self.dtype)
+        layout = source._layout.broadcast(part.shape)
+        if isinstance(source, Host):
+            values = source.array.astype(self.dtype, copy=False)
+            values = values.reshape(values.shape[max(0, values.ndim - part.ndim) :])
+            source = Host(np.broadcast_to(values, part.shape), source.source)
+        else:
+            source = source._part(0, layout)
+        copy_operands(part, source, Target(None))
+
+    def reshape(self, *shape: Any) -> Array:
+        """Raises `ValueError` where NumPy would copy."""
+        return self._viewed(self._layout.reshape(as_shape(shape[0] if len(shape) == 1 else shape)))
+
+    def transpose(self, *axes: Any) -> Array:
+        order = axes[0] if len(axes) == 1 else axes or None
+        return self._viewed(self._layout.transpose(None if order is None else as_shape(order)))
+
+    @property
+    def T(self) -> Array:
+        return self.transpose()
+
+    def view(self, dtype: Any) -> Array:
+        """The same bytes as another dtype."""
+        return self._viewed(self._layout.view(as_dtype(dtype)))
+
+    def as_readonly(self) -> Array:
+        return Array(self._open_anchor(), self._ptr, self._layout, True, self._source)
+
+    def copy(self, *, stream: Any = None) -> Array:
+        """Queue a C-contiguous copy, in the device's default memory of the same kind."""
+        return copy_of(self, None, self._like_memory(), stream)
+
+    def to_numpy(self, out: Any = None) -> HostArray:
+        """A host copy. It waits for the work that writes this array, and for no other."""
+        if out is None:
+            copied: HostArray = to_host(self)
+            return copied
+        if not isinstance(out, np.ndarray):
+            raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
+        check_match(operand(out), self)
+        transfer.download(self, np.asarray(out))
+        return out
+
+    def to_cupy(self) -> Any:
+        """A CuPy view, ordered on CuPy's current stream. The host does not block."""
+        return outbound.to_cupy(self)
+
+    def to_torch(self) -> Any:
+        """A PyTorch view, ordered on PyTorch's current stream.
+
+        Pinned memory and the CPU device's give a CPU tensor, after waiting for pending work.
+        """
+        return outbound.to_torch(self)
+
+    def item(self) -> Any:
+        """The value of a one-element array. It blocks."""
+        if self.size != 1:
+            raise ValueError(
+                f"only an array of one element has a value, and this has shape {self.shape}; "
+                "use nk.compare or .to_numpy()"
+            )
+        return self.to_numpy().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError("only a 0-d array of integers can be an index")
+        return operator.index(self.item())
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, (int, float, complex, np.generic, np.ndarray)):
+            raise TypeError("== does not compare an Array's values; use nk.compare(a, b)")
+        return self is other
+
+    __hash__ = Handle.__hash__
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Array:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, _by_value(self, is_buffer=False)
+
+    def __repr__(self) -> str:
+        return f"<nkcore.Array {self.dtype} {self.shape}{self._where()}>"
+
+
+class Buffer(Handle):
+    """One allocation, not initialised. Other libraries see it as a vector of `uint8`."""
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        nbytes: int | str,
+        *,
+        device: Device | str | None = None,
+        memory: MemoryResource | None = None,
+        stream: Any = None,
+    ) -> None:
+        layout = dense_layout(parse_bytes(nbytes, "nbytes"), np.uint8)
+        memory, lane = place(device, memory, stream)
+        anchor = allocate(memory, layout.nbytes, lane)
+        super().__init__(anchor, anchor.allocation.ptr, layout)
+        anchor.allocation.buffer = weakref.ref(self)
+
+    @classmethod
+    def _over(cls, view: View, ptr: int, nbytes: int) -> Buffer:
+        buffer, layout = cls.__new__(cls), dense_layout(nbytes, np.uint8)
+        View.__init__(buffer, view._open_anchor(), ptr, layout, view._readonly, view._source)
+        return buffer
+
+    def view(self, dtype: Any, shape: Any = None) -> Array:
+        """An array over the start of the buffer; without a shape, a vector over all of it."""
+        anchor, dtype = self._open_anchor(), as_dtype(dtype)
+        if shape is None and self.nbytes % dtype.itemsize:
+            raise ValueError(f"{self.nbytes} bytes are not a whole number of {dtype}; give a shape")
+        layout = dense_layout(self.nbytes // dtype.itemsize if shape is None else shape, dtype)
+        if layout.nbytes > self.nbytes:
+            raise ValueError(
+                f"{dtype} {layout.shape} needs {layout.nbytes} bytes; the buffer has {self.nbytes}"
+            )
+        return Array(anchor, self._ptr, layout, self._readonly, self._source)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, _by_value(self, is_buffer=True)
+
+    def __repr__(self) -> str:
+        return f"<nkcore.Buffer {format_bytes(self.nbytes)}{self._where()}>"
+
+
+def allocate_like(
+    like: Operand, device: Any, memory: MemoryResource | None, stream: Any
+) -> tuple[Array, Lane]:
+    own_device = like._allocation().device if isinstance(like, View) else None
+    memory, lane = place(device, memory, stream, own_device)
+    if stream is None and lane.device is own_device:
+        lane = library_lane([like]) or lane
+    layout = dense_layout(like._layout.shape, like._layout.dtype)
+    anchor = allocate(memory, layout.nbytes, lane)
+    return Array(anchor, anchor.allocation.ptr, layout), lane
+
+
+def copy_of(source: Operand, device: Any, memory: MemoryResource | None, stream: Any) -> Array:
+    duplicate, _ = allocate_like(source, device, memory, stream)
+    copy_operands(duplicate, source, Target(stream))
+    return duplicate
+
+
+def _by_value(view: View, is_buffer: bool) -> tuple[Any, ...]:
+    allocation = view._allocation()
+    return to_host(view), allocation.device.name, allocation.kind, is_buffer
+
+
+def _unpickle(values: HostArray, device_name: str, kind: str, is_buffer: bool) -> Array | Buffer:
+    """Stored pickles name this function and its arguments, so neither may change."""
+    try:
+        device = find_device(device_name)
+    except DeviceError:
+        device = find_device()
+    memory = device._pinned_memory if kind == "pinned" else device._memory
+    array = copy_of(operand(values), None, memory, None)
+    return array.buffer if is_buffer else array

@@ -1,0 +1,115 @@
+"""The seam: all that differs between a GPU and the CPU device, in terms of plain handles."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Protocol
+
+from nkcore._deadline import Deadline
+
+# A launch is one byte string: function, stream, GEOMETRY, then the kernel's parameters.
+GEOMETRY = struct.Struct("@7I4x")  # grid x y z, block x y z, dynamic shared bytes
+COMMAND_HEAD = f"@QQ{GEOMETRY.size}s"
+
+
+@dataclass(eq=False, slots=True)
+class Slab:
+    """One mapping from the system. `fd` is its memfd, or the descriptor it was exported as."""
+
+    kind: str
+    ptr: int
+    nbytes: int
+    fd: int | None = None
+    handle: Any = None
+    key: int = field(default_factory=itertools.count().__next__)  # unique to its creator
+    on_release: Callable[[], None] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Binary:
+    """A compiled kernel: a cubin, or an object file that needs the symbols in `imports`."""
+
+    image: bytes
+    entry: str
+    written: tuple[int, ...] = ()
+    imports: tuple[str, ...] = ()
+    cacheable: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """A loaded kernel and its limits."""
+
+    handle: int
+    registers: int
+    shared_bytes: int
+    local_bytes: int
+    max_threads: int
+    max_dynamic_shared: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    """How the built-in kernels spread their work over this device."""
+
+    threads: int  # in a block
+    chunk: int  # vectors or elements that one block writes
+    reduce_blocks: int  # the most blocks in a comparison, each of which ends in atomics
+    latch_nap_ns: int
+
+
+class Backend(Protocol):
+    """One device. Calls that queue work are made under nkcore's lock; waits are not."""
+
+    kind: str
+    index: int
+    model: str
+    uuid: str
+    sm_count: int
+    total_memory: int
+    arch: str  # "sm_90", or "host"
+    tuning: Tuning
+    default_stream: int
+    is_host: bool  # Its memory is host memory, and other libraries cannot use its streams.
+    failure: str | None  # Once set, the device is unusable in this process.
+    submit: Callable[[bytes], int]  # Queues a launch; pass a non-zero result to `launch_failed`.
+
+    def launch_failed(self, status: int) -> NoReturn: ...
+    def load(self, binary: Binary) -> Function: ...
+    def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None: ...
+
+    def create_stream(self, priority: int) -> int: ...
+    def owns_stream(self, stream: int) -> bool: ...
+    def is_idle(self, stream: int) -> bool: ...
+    def is_capturing(self, stream: int) -> bool: ...
+    def prepare_service_thread(self) -> None: ...
+
+    def create_event(self, timing: bool) -> Any: ...
+    def record(self, event: Any, stream: int) -> None: ...
+    def is_reached(self, event: Any) -> bool: ...
+    def wait_on_host(self, event: Any, deadline: Deadline) -> None: ...
+    def wait_on_stream(self, event: Any, stream: int) -> None: ...
+    def elapsed(self, start: Any, end: Any) -> float: ...
+
+    def expose_host_memory(self, ptr: int, nbytes: int) -> None: ...
+    def hide_host_memory(self, ptr: int) -> None: ...
+    def write_counter(self, stream: int, address: int, value: int) -> None: ...
+    def wait_counter(self, stream: int, address: int, value: int) -> None: ...
+
+    def granularity(self, kind: str) -> int: ...
+    def free_memory(self, kind: str) -> int: ...
+    def create_slab(self, kind: str, nbytes: int) -> Slab | None:
+        """A new slab, or `None` if the system has no room for it."""
+
+    def export_slab(self, slab: Slab) -> int | None:
+        """A descriptor that the slab goes on owning, or `None` if it cannot be shared."""
+
+    def import_slab(self, kind: str, fd: int, nbytes: int) -> Slab:
+        """Map a peer's slab. On success the slab owns `fd`."""
+
+    def release_slab(self, slab: Slab) -> None: ...
+    def release_blocks(self, kind: str) -> bool:
+        """Whether releasing a slab of this kind blocks while any stream is held."""

@@ -1,0 +1,169 @@
+"""The CPU device: a native thread for each stream, memfd slabs, and kernels as object code."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import platform
+from collections import deque
+from pathlib import Path
+from typing import NoReturn
+
+from nkcore import _native
+from nkcore._backends import Binary, Function, Slab, Tuning, host_memory
+from nkcore._backends.cpu.engine import COPY_BLOCK, Queue, core_count, engine
+from nkcore._deadline import Deadline
+from nkcore._errors import DeviceError, OutOfMemoryError
+from nkcore._units import KiB
+
+_COUNTER_LOOK_NS = 20_000_000
+_MAX_THREADS = 1024
+_MAX_SHARED = 48 * KiB
+
+
+class _Event:
+    __slots__ = ("count", "queue", "timespec")
+
+    def __init__(self, timing: bool) -> None:
+        self.queue = self.count = 0
+        self.timespec = (ctypes.c_int64 * 2)() if timing else None
+
+
+class CpuBackend:
+    kind = "cpu"
+    arch = "host"
+    is_host = True
+
+    def __init__(self, index: int) -> None:
+        self._engine = engine()
+        self._events: deque[_Event] = deque()  # Timing events stay: a queue may yet write to one.
+        _native.leak(self._events)
+        self.index = index
+        self.model = _processor_name()
+        self.uuid = f"CPU-{index}"
+        self.sm_count = core_count()
+        self.total_memory = host_memory.total_memory()
+        self.tuning = Tuning(threads=1, chunk=16384, reduce_blocks=4096, latch_nap_ns=500_000)
+        self.failure: str | None = None
+        self.submit = self._engine.submit
+        self.default_stream = self.create_stream(0)
+
+    def launch_failed(self, status: int) -> NoReturn:
+        raise OutOfMemoryError("the host has no memory left to queue work on the CPU device")
+
+    def _queue(
+        self, name: str, stream: int, a: int, b: int = 0, c: int = 0, blocks: int = 1
+    ) -> None:
+        if status := self.submit(self._engine.command(name, stream, a, b, c, blocks)):
+            self.launch_failed(status)
+
+    def load(self, binary: Binary) -> Function:
+        imports = {name: _find_symbol(name) for name in binary.imports}
+        try:
+            address = _native.link(binary.image, [binary.entry], imports)[binary.entry]
+        except RuntimeError as error:
+            raise DeviceError(f"cannot load a kernel on the CPU device: {error}") from None
+        return Function(address, 0, 0, 0, _MAX_THREADS, _MAX_SHARED)
+
+    def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
+        self._queue("nk_copy", stream, dst, src, nbytes, blocks=-(-nbytes // COPY_BLOCK))
+
+    def create_stream(self, priority: int) -> int:
+        return self._engine.create_queue()
+
+    def owns_stream(self, stream: int) -> bool:
+        return False  # No other library has streams on the CPU device.
+
+    def is_idle(self, stream: int) -> bool:
+        return self._has_completed(stream, Queue.from_address(stream).submitted)
+
+    def _has_completed(self, stream: int, count: int) -> bool:
+        # The plain read saves a system call; the native one makes the stream's writes visible.
+        return Queue.from_address(stream).completed >= count and bool(
+            self._engine.look_at(stream, count, 0)
+        )
+
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
+    def prepare_service_thread(self) -> None:
+        pass
+
+    def create_event(self, timing: bool) -> _Event:
+        event = _Event(timing)
+        if timing:
+            self._events.append(event)
+        return event
+
+    def record(self, event: _Event, stream: int) -> None:
+        if event.timespec is not None:
+            self._queue("nk_stamp", stream, ctypes.addressof(event.timespec))
+        event.queue, event.count = stream, Queue.from_address(stream).submitted
+
+    def is_reached(self, event: _Event) -> bool:
+        return self._has_completed(event.queue, event.count)
+
+    def wait_on_host(self, event: _Event, deadline: Deadline) -> None:
+        sleep_on = self._engine.sleep_on
+        deadline.block(lambda seconds: sleep_on(event.queue, event.count, int(seconds * 1e9)))
+
+    def wait_on_stream(self, event: _Event, stream: int) -> None:
+        if not self.is_reached(event):
+            self._queue("nk_wait", stream, event.queue, event.count, -1)
+
+    def elapsed(self, start: _Event, end: _Event) -> float:
+        assert start.timespec is not None
+        assert end.timespec is not None
+        (end_s, end_ns), (start_s, start_ns) = end.timespec[:], start.timespec[:]
+        return float(end_s - start_s + (end_ns - start_ns) * 1e-9)
+
+    def expose_host_memory(self, ptr: int, nbytes: int) -> None:
+        pass
+
+    def hide_host_memory(self, ptr: int) -> None:
+        pass
+
+    def write_counter(self, stream: int, address: int, value: int) -> None:
+        self._queue("nk_signal", stream, address, value)
+
+    def wait_counter(self, stream: int, address: int, value: int) -> None:
+        self._queue("nk_wait", stream, address, value, _COUNTER_LOOK_NS)
+
+    def granularity(self, kind: str) -> int:
+        return host_memory.PAGE
+
+    def free_memory(self, kind: str) -> int:
+        return host_memory.free_memory()
+
+    def create_slab(self, kind: str, nbytes: int) -> Slab | None:
+        return host_memory.create(kind, nbytes)
+
+    def export_slab(self, slab: Slab) -> int | None:
+        return slab.fd
+
+    def import_slab(self, kind: str, fd: int, nbytes: int) -> Slab:
+        return host_memory.attach(kind, fd, nbytes)
+
+    def release_slab(self, slab: Slab) -> None:
+        host_memory.release(slab)
+
+    def release_blocks(self, kind: str) -> bool:
+        return False
+
+
+def _find_symbol(name: str) -> int:
+    """The address of a C library function, or of one of Numba's run-time helpers."""
+    if name.startswith("numba") or not hasattr(_native.libc, name):
+        importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
+        if address := _native.llvm().address_of_symbol(name):
+            return int(address)
+        raise DeviceError(f"this kernel calls {name}, which the CPU device does not have")
+    return ctypes.cast(getattr(_native.libc, name), ctypes.c_void_p).value or 0
+
+
+def _processor_name() -> str:
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return next(line.split(":", 1)[1].strip() for line in lines if "model name" in line)
+    except (OSError, StopIteration):
+        return platform.machine()

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs. Only `driver` can be imported without the CUDA extras."""

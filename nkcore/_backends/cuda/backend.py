@@ -1,0 +1,121 @@
+"""The GPU back end, over the CUDA driver API."""
+
+import ctypes
+import functools
+import struct
+from pathlib import Path
+from typing import Any, NoReturn
+
+from cuda.bindings import driver as cu
+
+from nkcore import _native
+from nkcore._backends import Binary, Function, Tuning
+from nkcore._backends.cuda import driver
+from nkcore._backends.cuda.context import NOT_READY
+from nkcore._backends.cuda.slabs import SlabContext
+from nkcore._deadline import Deadline
+from nkcore._errors import DeviceError
+
+_LEGACY_STREAM = 1
+_NON_BLOCKING = 1
+_DISABLE_TIMING = 2
+_AT_LEAST = 0
+_UNLOADABLE = (200, 209, 218, 222)  # The driver does not understand the image.
+
+
+@functools.cache
+def _submit_address() -> int:
+    return _native.load_source(Path(__file__).with_name("launch.ll"))["nk_submit"]
+
+
+class CudaBackend(SlabContext):
+    kind = "cuda"
+    is_host = False
+    default_stream = _LEGACY_STREAM
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self.model: str = self.call(cu.cuDeviceGetName, 256, self.device).split(b"\0")[0].decode()
+        self.uuid = driver.gpu_uuid(index)
+        self.sm_count = self.attribute("MULTIPROCESSOR_COUNT")
+        self.total_memory: int = self.call(cu.cuDeviceTotalMem, self.device)
+        major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.arch = f"sm_{major}{minor}"
+        self.tuning = Tuning(
+            threads=256, chunk=1024, reduce_blocks=self.sm_count * 32, latch_nap_ns=256
+        )
+        names = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+        calls = (ctypes.cast(getattr(driver.library(), name), ctypes.c_void_p) for name in names)
+        state = struct.pack("@5P", int(self.context), *(call.value for call in calls))
+        self.submit = _native.builtin(_submit_address(), state)
+
+    def launch_failed(self, status: int) -> NoReturn:
+        self.fail("cuLaunchKernel", status)
+
+    def load(self, binary: Binary) -> Function:
+        status, module = self.attempt(cu.cuModuleLoadData, binary.image)
+        if status in _UNLOADABLE:
+            built_for = cu.CUDA_VERSION // 1000, cu.CUDA_VERSION % 1000 // 10
+            raise DeviceError(
+                "the driver (CUDA {}.{}) cannot load code from this toolchain (CUDA {}.{}); "
+                "run `{}`".format(*driver.version() or (0, 0), *built_for, driver.install_command())
+            )
+        if status:
+            self.fail("cuModuleLoadData", int(status))
+        function = self.call(cu.cuModuleGetFunction, module, binary.entry.encode())
+
+        def named(name: str) -> Any:
+            return getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+
+        registers, shared, local, threads = (
+            self.call(cu.cuFuncGetAttribute, named(name), function)
+            for name in "NUM_REGS SHARED_SIZE_BYTES LOCAL_SIZE_BYTES MAX_THREADS_PER_BLOCK".split()
+        )
+        dynamic = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - shared
+        self.call(cu.cuFuncSetAttribute, function, named("MAX_DYNAMIC_SHARED_SIZE_BYTES"), dynamic)
+        return Function(int(function), registers, shared, local, threads, dynamic)
+
+    def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
+        self.call(cu.cuMemcpyAsync, dst, src, nbytes, stream)
+
+    def create_stream(self, priority: int) -> int:
+        return int(self.call(cu.cuStreamCreateWithPriority, _NON_BLOCKING, priority))
+
+    def owns_stream(self, stream: int) -> bool:
+        return int(self.call(cu.cuStreamGetCtx, stream)) == int(self.context)
+
+    def is_idle(self, stream: int) -> bool:
+        return bool(self.call_unless(NOT_READY, cu.cuStreamQuery, stream))
+
+    def is_capturing(self, stream: int) -> bool:
+        # The legacy stream answers with an error while a blocking stream is being captured.
+        status, capture = self.attempt(cu.cuStreamIsCapturing, stream)
+        return bool(status or capture)
+
+    def prepare_service_thread(self) -> None:
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self.call(cu.cuThreadExchangeStreamCaptureMode, relaxed)
+
+    def create_event(self, timing: bool) -> Any:
+        return self.call(cu.cuEventCreate, 0 if timing else _DISABLE_TIMING)
+
+    def record(self, event: Any, stream: int) -> None:
+        self.call(cu.cuEventRecord, event, stream)
+
+    def is_reached(self, event: Any) -> bool:
+        return bool(self.call_unless(NOT_READY, cu.cuEventQuery, event))
+
+    def wait_on_host(self, event: Any, deadline: Deadline) -> None:
+        deadline.poll(lambda: self.is_reached(event))
+
+    def wait_on_stream(self, event: Any, stream: int) -> None:
+        self.call(cu.cuStreamWaitEvent, stream, event, 0)
+
+    def elapsed(self, start: Any, end: Any) -> float:
+        return float(self.call(cu.cuEventElapsedTime, start, end)) / 1000
+
+    def write_counter(self, stream: int, address: int, value: int) -> None:
+        self.call(cu.cuStreamWriteValue64, stream, address, value, 0)
+
+    def wait_counter(self, stream: int, address: int, value: int) -> None:
+        self.call(cu.cuStreamWaitValue64, stream, address, value, _AT_LEAST)

@@ -1,0 +1,67 @@
+"""Checked driver calls in one GPU's primary context."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from cuda.bindings import driver as cu
+
+from nkcore._errors import DeviceError
+
+OUT_OF_MEMORY = 2
+NOT_READY = 600
+_STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721})
+
+
+class Context:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.failure: str | None = None
+        self._result(cu.cuInit, cu.cuInit(0))
+        self.device = self._result(cu.cuDeviceGet, cu.cuDeviceGet(index))
+        retain = cu.cuDevicePrimaryCtxRetain
+        self.context = self._result(retain, retain(self.device))
+        self._address = int(self.context)
+        # GPU 0 is every library's default, so making it current changes nobody's choice.
+        if index == 0 and not int(cu.cuCtxGetCurrent()[1]):
+            cu.cuCtxSetCurrent(self.context)
+
+    def attempt(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call the driver and return `(status, *results)`, leaving the current context alone."""
+        if self.failure is not None:
+            raise DeviceError(self.failure)
+        if int(cu.cuCtxGetCurrent()[1] or 0) == self._address:
+            return function(*args)
+        self._result(cu.cuCtxPushCurrent, cu.cuCtxPushCurrent(self.context))
+        try:
+            return function(*args)
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self._result(function, self.attempt(function, *args))
+
+    def call_unless(self, tolerated: int, function: Callable[..., Any], *args: Any) -> Any:
+        """Like `call`, but `None` for the status `tolerated`, and `True` for a bare success."""
+        answer = self.attempt(function, *args)
+        if answer[0] == tolerated:
+            return None
+        result = self._result(function, answer)
+        return True if result is None else result
+
+    def attribute(self, name: str) -> int:
+        which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self.call(cu.cuDeviceGetAttribute, which, self.device))
+
+    def _result(self, function: Callable[..., Any], answer: Any) -> Any:
+        if answer[0]:
+            self.fail(function.__name__, int(answer[0]))
+        return answer[1] if len(answer) > 1 else None
+
+    def fail(self, call: str, status: int) -> NoReturn:
+        code = cu.CUresult(status)
+        meaning = (cu.cuGetErrorString(code)[1] or b"unknown error").decode()
+        message = f"{call} failed on cuda:{self.index} with {code.name}: {meaning}"
+        if status in _STICKY:
+            message += ". An earlier kernel faulted; this process must restart to use the GPU."
+            self.failure = message
+        raise DeviceError(message)

@@ -1,0 +1,73 @@
+; submit(command: bytes) -> CUresult, as a Python builtin. The command is the byte string described
+; in _backends/__init__.py; its parameters go to the driver as they lie.
+
+%Command = type { ptr, ptr, [6 x i32], i32, i32, [0 x i8] }
+%State = type { ptr, ptr, ptr, ptr, ptr }  ; context, cuLaunchKernel, cuCtxGetCurrent, push, pop
+
+declare ptr @PyBytes_AsString(ptr)
+declare i64 @PyBytes_Size(ptr)
+declare ptr @PyLong_FromLong(i64)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+
+define internal i32 @launch(ptr %cuLaunchKernel, ptr %bytes, i64 %length) {
+  %extra = alloca [5 x ptr]
+  %size = alloca i64
+  %command = load %Command, ptr %bytes, align 8
+  %function = extractvalue %Command %command, 0
+  %stream = extractvalue %Command %command, 1
+  %gx = extractvalue %Command %command, 2, 0
+  %gy = extractvalue %Command %command, 2, 1
+  %gz = extractvalue %Command %command, 2, 2
+  %bx = extractvalue %Command %command, 2, 3
+  %by = extractvalue %Command %command, 2, 4
+  %bz = extractvalue %Command %command, 2, 5
+  %shared = extractvalue %Command %command, 3
+  %parameters = getelementptr %Command, ptr %bytes, i32 0, i32 5
+  %parameter.bytes = sub i64 %length, 48
+  store i64 %parameter.bytes, ptr %size
+  ; CU_LAUNCH_PARAM_BUFFER_POINTER, parameters, CU_LAUNCH_PARAM_BUFFER_SIZE, size, end
+  %extra.0 = insertvalue [5 x ptr] zeroinitializer, ptr inttoptr (i64 1 to ptr), 0
+  %extra.1 = insertvalue [5 x ptr] %extra.0, ptr %parameters, 1
+  %extra.2 = insertvalue [5 x ptr] %extra.1, ptr inttoptr (i64 2 to ptr), 2
+  %extra.3 = insertvalue [5 x ptr] %extra.2, ptr %size, 3
+  store [5 x ptr] %extra.3, ptr %extra
+  %none = icmp eq i64 %parameter.bytes, 0
+  %passed = select i1 %none, ptr null, ptr %extra
+  %status = call i32 %cuLaunchKernel(ptr %function, i32 %gx, i32 %gy, i32 %gz, i32 %bx, i32 %by,
+                                     i32 %bz, i32 %shared, ptr %stream, ptr null, ptr %passed)
+  ret i32 %status
+}
+
+define ptr @nk_submit(ptr %self, ptr %command) {
+  %current.at = alloca ptr
+  %state.at = call ptr @PyBytes_AsString(ptr %self)
+  %state = load %State, ptr %state.at, align 8
+  %context = extractvalue %State %state, 0
+  %cuLaunchKernel = extractvalue %State %state, 1
+  %cuCtxGetCurrent = extractvalue %State %state, 2
+  %bytes = call ptr @PyBytes_AsString(ptr %command)
+  %length = call i64 @PyBytes_Size(ptr %command)
+  %thread = call ptr @PyEval_SaveThread()  ; A full launch queue blocks.
+  store ptr null, ptr %current.at
+  call i32 %cuCtxGetCurrent(ptr %current.at)
+  %current = load ptr, ptr %current.at
+  %ours = icmp eq ptr %current, %context
+  br i1 %ours, label %direct, label %switched
+direct:
+  %direct.status = call i32 @launch(ptr %cuLaunchKernel, ptr %bytes, i64 %length)
+  br label %done
+switched:
+  %push = extractvalue %State %state, 3
+  %pop = extractvalue %State %state, 4
+  call i32 %push(ptr %context)
+  %switched.status = call i32 @launch(ptr %cuLaunchKernel, ptr %bytes, i64 %length)
+  call i32 %pop(ptr %current.at)
+  br label %done
+done:
+  %status = phi i32 [ %direct.status, %direct ], [ %switched.status, %switched ]
+  call void @PyEval_RestoreThread(ptr %thread)
+  %wide = zext i32 %status to i64
+  %result = call ptr @PyLong_FromLong(i64 %wide)
+  ret ptr %result
+}

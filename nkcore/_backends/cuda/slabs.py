@@ -1,0 +1,127 @@
+"""GPU and pinned slabs that other processes can map."""
+
+import contextlib
+import os
+
+from cuda.bindings import driver as cu
+
+from nkcore._backends import Slab, host_memory
+from nkcore._backends.cuda.context import OUT_OF_MEMORY, Context
+from nkcore._errors import DeviceError
+
+_DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_ON_DEVICE = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+_PORTABLE_AND_MAPPED = 3
+_ALREADY_REGISTERED, _NOT_REGISTERED = 712, 713
+
+
+class SlabContext(Context):
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._exportable = self.attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED") and self.attribute(
+            "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED"
+        )
+        self._properties = cu.CUmemAllocationProp()
+        self._properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._properties.requestedHandleTypes = _DESCRIPTOR
+        self._properties.location.type = _ON_DEVICE
+        self._properties.location.id = index
+        self._granularity = host_memory.PAGE
+        if self._exportable:
+            least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+            self._granularity = self.call(cu.cuMemGetAllocationGranularity, self._properties, least)
+
+    def granularity(self, kind: str) -> int:
+        return host_memory.PAGE if kind == "pinned" else self._granularity
+
+    def free_memory(self, kind: str) -> int:
+        return host_memory.free_memory() if kind == "pinned" else int(self.call(cu.cuMemGetInfo))
+
+    def create_slab(self, kind: str, nbytes: int) -> Slab | None:
+        if kind == "pinned":
+            return self._create_pinned(nbytes)
+        if nbytes > self.free_memory(kind):
+            return None
+        if not self._exportable:
+            ptr = self.call_unless(OUT_OF_MEMORY, cu.cuMemAlloc, nbytes)
+            return None if ptr is None else Slab(kind, int(ptr), nbytes)
+        handle = self.call_unless(OUT_OF_MEMORY, cu.cuMemCreate, nbytes, self._properties, 0)
+        return None if handle is None else self._map(handle, nbytes)
+
+    def _create_pinned(self, nbytes: int) -> Slab | None:
+        slab = host_memory.create("pinned", nbytes)
+        if slab is None:
+            return None
+        with contextlib.ExitStack() as undo:
+            undo.callback(host_memory.release, slab)
+            if not self._register(slab.ptr, nbytes, OUT_OF_MEMORY):
+                return None
+            undo.pop_all()
+        return slab
+
+    def _register(self, ptr: int, nbytes: int, tolerated: int) -> bool:
+        if not self.call_unless(tolerated, cu.cuMemHostRegister, ptr, nbytes, _PORTABLE_AND_MAPPED):
+            return False
+        if int(self.call(cu.cuMemHostGetDevicePointer, ptr, 0)) != ptr:
+            self.call(cu.cuMemHostUnregister, ptr)
+            raise DeviceError(
+                f"cuda:{self.index} cannot address pinned memory by its host address, which "
+                "nkcore needs; set NKCORE_DEVICE=cpu to work without the GPU"
+            )
+        return True
+
+    def _map(self, handle: object, nbytes: int) -> Slab:
+        access = cu.CUmemAccessDesc()
+        access.location.type = _ON_DEVICE
+        access.location.id = self.index
+        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.attempt, cu.cuMemRelease, handle)
+            ptr = self.call(cu.cuMemAddressReserve, nbytes, 0, 0, 0)
+            undo.callback(self.attempt, cu.cuMemAddressFree, ptr, nbytes)
+            self.call(cu.cuMemMap, ptr, nbytes, 0, handle, 0)
+            undo.callback(self.attempt, cu.cuMemUnmap, ptr, nbytes)
+            self.call(cu.cuMemSetAccess, ptr, nbytes, [access], 1)
+            undo.pop_all()
+        return Slab("device", int(ptr), nbytes, handle=handle)
+
+    def export_slab(self, slab: Slab) -> int | None:
+        if slab.fd is None and slab.handle is not None:
+            slab.fd = int(self.call(cu.cuMemExportToShareableHandle, slab.handle, _DESCRIPTOR, 0))
+            os.set_inheritable(slab.fd, False)
+        return slab.fd
+
+    def import_slab(self, kind: str, fd: int, nbytes: int) -> Slab:
+        if kind == "device":
+            slab = self._map(self.call(cu.cuMemImportFromShareableHandle, fd, _DESCRIPTOR), nbytes)
+        else:
+            slab = host_memory.attach(kind, fd, nbytes)
+            slab.fd = None  # Still the caller's, should registering fail.
+            with contextlib.ExitStack() as undo:
+                undo.callback(host_memory.release, slab)
+                self.expose_host_memory(slab.ptr, nbytes)
+                undo.pop_all()
+        slab.fd = fd
+        return slab
+
+    def release_slab(self, slab: Slab) -> None:
+        if slab.kind == "pinned":
+            self.hide_host_memory(slab.ptr)
+            host_memory.release(slab)
+        elif slab.handle is None:
+            self.call(cu.cuMemFree, slab.ptr)
+        else:
+            self.call(cu.cuMemUnmap, slab.ptr, slab.nbytes)
+            self.call(cu.cuMemAddressFree, slab.ptr, slab.nbytes)
+            self.call(cu.cuMemRelease, slab.handle)
+            if slab.fd is not None:
+                os.close(slab.fd)
+
+    def release_blocks(self, kind: str) -> bool:
+        return kind == "pinned" or not self._exportable
+
+    def expose_host_memory(self, ptr: int, nbytes: int) -> None:
+        self._register(ptr, nbytes, _ALREADY_REGISTERED)
+
+    def hide_host_memory(self, ptr: int) -> None:
+        self.call_unless(_NOT_REGISTERED, cu.cuMemHostUnregister, ptr)

@@ -1,0 +1,75 @@
+"""Host slabs: memfd files, mapped shared so that other processes can map them too."""
+
+import ctypes
+import errno
+import functools
+import mmap
+import os
+from pathlib import Path
+
+from nkcore._backends import Slab
+from nkcore._errors import DeviceError
+from nkcore._native import libc
+
+PAGE = mmap.PAGESIZE
+
+# Python's mmap would hold a second descriptor for every slab.
+_mmap = ctypes.CFUNCTYPE(
+    ctypes.c_ssize_t,
+    *(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long),
+    use_errno=True,
+)(("mmap", libc))
+_munmap = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(("munmap", libc))
+
+_created: dict[int, int] = {}
+
+
+@functools.cache
+def total_memory() -> int:
+    total = os.sysconf("SC_PHYS_PAGES") * PAGE
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        try:
+            total = min(total, int(Path("/sys/fs/cgroup", name).read_text()))
+        except (OSError, ValueError):
+            continue
+    return total
+
+
+def free_memory() -> int:
+    return total_memory() - sum(_created.values())
+
+
+def create(kind: str, nbytes: int) -> Slab | None:
+    # A memfd of any size maps without complaint, and kills the process when it is touched.
+    if nbytes > free_memory():
+        return None
+    fd = None
+    try:
+        fd = os.memfd_create("nkcore")
+        os.ftruncate(fd, nbytes)
+        slab = attach(kind, fd, nbytes)
+    except OSError as error:
+        if fd is not None:
+            os.close(fd)
+        if error.errno == errno.ENOMEM:
+            return None
+        hint = "; raise the limit with `ulimit -n`" if error.errno == errno.EMFILE else ""
+        raise DeviceError(f"cannot create shared host memory: {error.strerror}{hint}") from None
+    _created[slab.ptr] = nbytes
+    return slab
+
+
+def attach(kind: str, fd: int, nbytes: int) -> Slab:
+    if os.fstat(fd).st_size < nbytes:
+        raise OSError(errno.EINVAL, f"the shared memory is shorter than {nbytes} bytes")
+    ptr = _mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
+    if ptr == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return Slab(kind, ptr, nbytes, fd)
+
+
+def release(slab: Slab) -> None:
+    _created.pop(slab.ptr, None)
+    _munmap(slab.ptr, slab.nbytes)
+    if slab.fd is not None:
+        os.close(slab.fd)

@@ -1,0 +1,91 @@
+"""`nkcore doctor`: checks each thing that nkcore needs, and says how to mend what fails."""
+
+import functools
+import os
+import platform
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import nkcore as nk
+from nkcore._backends.cuda import driver
+from nkcore._compiler import cache, installed_version
+from nkcore._sharing import transport
+
+_PACKAGES = ("numpy", "numba", "llvmlite", "numba-cuda", "cuda-bindings", "torch")
+_REINSTALL = 'pip install --force-reinstall "numba>=0.68,<0.69"'
+
+
+def _versions() -> str:
+    found = [f"{name} {version}" for name in _PACKAGES if (version := installed_version(name))]
+    return ", ".join([f"nkcore {nk.__version__}", f"Python {platform.python_version()}", *found])
+
+
+def _driver() -> str:
+    version = driver.version()
+    if version is None:
+        return "no NVIDIA driver; the CPU device will be used"
+    if version[0] < 12:
+        raise nk.DeviceError("it supports CUDA {}.{}, and nkcore needs 12.0".format(*version))
+    return "CUDA {}.{}, {} GPU(s)".format(*version, driver.gpu_count())
+
+
+def _language() -> str:
+    from numba import cuda
+
+    return f"numba.cuda imports ({cuda.implementation})"
+
+
+def _cache() -> str:
+    cache.directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache.directory()):
+        return str(cache.directory())
+
+
+def _kernel(name: str) -> str:
+    device = nk.device(name)
+    from numba import cuda
+
+    @nk.kernel(cache=False)
+    def squares(out: Any) -> None:
+        i = cuda.grid(1)
+        if i < out.size:
+            out[i] = i * i
+
+    out = nk.empty(1000, "int64", device=device)
+    squares.forall(out.size)(out)
+    out.synchronize(timeout=60)
+    if out.to_numpy().tolist() != [i * i for i in range(out.size)]:
+        raise nk.DeviceError("a kernel ran, and gave a wrong result")
+    return f"{device.model}; compiled and ran a kernel"
+
+
+def _check(name: str, probe: Callable[[], object], remedy: str) -> bool:
+    try:
+        print(f"ok    {name:9s}{probe()}", flush=True)
+    except Exception as error:
+        reason = " ".join(str(error).split()) or type(error).__name__
+        print(f"FAIL  {name:9s}{reason}\n      {'mend':9s}{remedy}", flush=True)
+        return False
+    return True
+
+
+def run() -> int:
+    toolchain = driver.install_command()
+    has_extra = installed_version("numba-cuda") is not None
+    language = toolchain if has_extra else _REINSTALL
+    driver_works = _check("versions", _versions, _REINSTALL) & _check(
+        "driver", _driver, "nvidia-smi  (then update the NVIDIA driver, or export NKCORE_DEVICE=cpu)"
+    )
+    checks: list[tuple[str, Callable[[], object], str]] = [
+        ("language", _language, language),
+        ("cache", _cache, "export NKCORE_CACHE_DIR=$(mktemp -d)  (or any directory you can write)"),
+        ("sharing", transport.directory, "export NKCORE_SOCKET_DIR=$(mktemp -d)"),
+    ]
+    for name in [f"cuda:{index}" for index in range(driver.gpu_count() if driver_works else 0)]:
+        checks.append((name, functools.partial(_kernel, name), toolchain))
+    checks.append(("cpu:0", functools.partial(_kernel, "cpu:0"), language))
+    is_chosen = "NKCORE_DEVICE" in os.environ
+    checks.append(("default", lambda: nk.device().name, "unset NKCORE_DEVICE" if is_chosen else toolchain))
+    results = [_check(*check) for check in checks]
+    return 0 if driver_works and all(results) else 1

@@ -1,0 +1,140 @@
+"""Kernels to PTX and cubins with numba-cuda, for any architecture and without a GPU."""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nkcore._backends import Binary
+from nkcore._backends.cuda.driver import install_command
+from nkcore._compiler.numba_types import to_numba
+from nkcore._compiler.options import Options
+from nkcore._compiler.signature import Signature
+from nkcore._compiler.translate import Translator
+from nkcore._compiler.writes import written_arguments
+from nkcore._dtypes import DType, is_bfloat16
+from nkcore._errors import DeviceError
+
+
+@functools.cache
+def _cuda() -> Any:
+    """`numba.cuda`, with its registries loaded."""
+    # numba-cuda 0.30 looks up numpy.row_stack as they load, and NumPy 2.5 has removed it.
+    stand_in = "row_stack" not in vars(np)
+    try:
+        if importlib.util.find_spec("numba_cuda") is None:
+            raise ImportError("numba-cuda is not installed")
+        if stand_in:
+            vars(np)["row_stack"] = lambda tup: np.vstack(tup)
+        from numba import cuda
+        from numba.cuda.descriptor import cuda_target
+
+        cuda.cudadrv.nvvm.NVVM()
+        cuda.cudadrv.nvrtc.get_supported_ccs()
+        cuda_target.typing_context.refresh()
+        cuda_target.target_context.refresh()
+    except Exception as error:
+        raise DeviceError(
+            f"the CUDA compiler does not work ({error}); run `{install_command()}`"
+        ) from error
+    finally:
+        if stand_in:
+            vars(np).pop("row_stack", None)
+    return cuda
+
+
+class GpuTranslator(Translator):
+    def jit(self, function: FunctionType, options: dict[str, Any]) -> Any:
+        kept = ("fastmath", "lineinfo", "inline", "forceinline")
+        chosen = {name: options[name] for name in kept if options.get(name)}
+        return _cuda().jit(device=True, **chosen)(function)
+
+    def declare(self, dispatcher: Any, signature: Any) -> None:
+        dispatcher.compile_device(signature.args, signature.return_type)
+
+
+def new_translator() -> Translator:
+    _cuda()
+    return GpuTranslator()
+
+
+def _element_type(dtype: DType) -> Any:
+    if is_bfloat16(dtype):
+        return _cuda().types.bfloat16
+    return importlib.import_module("numba.cuda.np.numpy_support").from_dtype(dtype)
+
+
+def _capability(arch: str) -> tuple[int, int]:
+    # Left to itself, numba-cuda would compile for the nearest one that it knows.
+    known = {f"sm_{cc[0]}{cc[1]}": cc for cc in _cuda().cudadrv.nvrtc.get_supported_ccs()}
+    if arch not in known:
+        raise ValueError(f"this CUDA compiler has no {arch!r}; it knows {', '.join(known)}")
+    capability: tuple[int, int] = known[arch]
+    return capability
+
+
+@contextlib.contextmanager
+def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
+    """Answer for the current device, which numba-cuda asks for when it meets a helper."""
+    from numba.core.compiler_lock import global_compiler_lock
+
+    module = _cuda().dispatcher
+    with global_compiler_lock, _cuda().compiler.global_compiler_lock:
+        real = module.get_current_device
+        module.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        try:
+            yield
+        finally:
+            module.get_current_device = real
+
+
+def _lower(
+    function: FunctionType, signature: Signature, options: Options, translator: Translator, cc: Any
+) -> Any:
+    cuda = _cuda()
+    compiled = cuda.compiler.compile_cuda(
+        translator.kernel(function),
+        cuda.types.void,
+        tuple(to_numba(kind, _element_type) for kind in signature),
+        lineinfo=options.lineinfo,
+        fastmath=options.fastmath,
+        nvvm_options={"fastmath": options.fastmath, "opt": 3},
+        cc=cc,
+        max_registers=options.max_registers,
+    )
+    entry = compiled.library.get_function(compiled.fndesc.llvm_func_name)
+    cuda.compiler.kernel_fixup(entry, False)
+    cuda.cudadrv.nvvm.set_launch_bounds(entry, options.launch_bounds)
+    return compiled
+
+
+def to_ptx(function: FunctionType, signature: Signature, options: Options, arch: str) -> str:
+    cc = _capability(arch)
+    with _compiling_for(cc):
+        compiled = _lower(function, signature, options, GpuTranslator(), cc)
+        return str(compiled.library.get_asm_str(cc))
+
+
+def to_binary(
+    function: FunctionType,
+    signature: Signature,
+    options: Options,
+    arch: str,
+    translator: Translator,
+) -> Binary:
+    """A cubin, because a driver refuses PTX from a compiler that is newer than itself."""
+    cc = _capability(arch)
+    with _compiling_for(cc):
+        compiled = _lower(function, signature, options, translator, cc)
+        library = compiled.library
+        if library.use_cooperative:
+            raise TypeError(f"kernel {function.__name__} needs a cooperative launch; nkcore has none")
+        if "numba_attempt_nocopy_reshape" in library.get_asm_str(cc):
+            library.add_linking_file(str(Path(_cuda().__file__).with_name("reshape_funcs.cu")))
+        cubin = bytes(library.get_cubin(cc).code)
+    return Binary(cubin, compiled.fndesc.llvm_func_name, written_arguments(compiled))

@@ -1,0 +1,36 @@
+"""What a function refers to from outside its own body."""
+
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+_LIBRARIES = sys.stdlib_module_names | {"numba", "numba_cuda", "numpy", "ml_dtypes"}
+
+
+def is_library(module_name: str | None) -> bool:
+    """Whether a module's contents are fixed by the versions of Python, NumPy and Numba."""
+    return (module_name or "").partition(".")[0] in _LIBRARIES
+
+
+def code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from code_objects(constant)
+
+
+def names_in(function: FunctionType) -> list[str]:
+    """Every global and attribute name in the function and in those nested in it."""
+    return sorted({name for code in code_objects(function.__code__) for name in code.co_names})
+
+
+def jitted_source(value: Any) -> FunctionType | None:
+    """The Python function behind a `@cuda.jit`, `@njit` or `@nk.kernel` object."""
+    source = getattr(value, "__dict__", {}).get("py_func")
+    return source if isinstance(source, FunctionType) else None
+
+
+def fixed_signatures(dispatcher: Any) -> list[Any]:
+    """The signatures that a function was declared with; calls are cast to these."""
+    return [] if getattr(dispatcher, "_can_compile", True) else dispatcher.nopython_signatures

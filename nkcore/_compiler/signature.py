@@ -1,0 +1,77 @@
+"""The types of a kernel's arguments, described without Numba so that a warm start needs none."""
+
+from __future__ import annotations
+
+import typing
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nkcore._dtypes import DType, is_bfloat16
+
+_FORMATS = {
+    **{f"i{size}": code for size, code in zip((1, 2, 4, 8), "bhiq", strict=True)},
+    **{f"u{size}": code for size, code in zip((1, 2, 4, 8), "BHIQ", strict=True)},
+    **{"b1": "?", "f2": "e", "f4": "f", "f8": "d", "c8": "ff", "c16": "dd", "M8": "q", "m8": "q"},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayType:
+    dtype: DType
+    ndim: int
+    order: str  # "C", "F" or "A"
+
+    @property
+    def format(self) -> str:
+        """Numba's ABI: two null pointers, size and item size; the data; shape and strides."""
+        return f"0q32sQ{16 * self.ndim}s"
+
+    def __str__(self) -> str:
+        axes = [":"] * self.ndim
+        if axes and self.order != "A":
+            axes[-1 if self.order == "C" else 0] = "::1"
+        return f"{self.dtype}[{', '.join(axes)}]"
+
+
+@dataclass(frozen=True, slots=True)
+class ScalarType:
+    dtype: DType
+
+    @property
+    def format(self) -> str:
+        """Empty if a kernel cannot take this scalar."""
+        if is_bfloat16(self.dtype):
+            return "H"
+        return _FORMATS.get(f"{self.dtype.kind}{self.dtype.itemsize}", "")
+
+    def __str__(self) -> str:
+        return str(self.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class TupleType:
+    items: tuple[ArgType, ...]
+    named: type | None = None
+
+    @property
+    def format(self) -> str:
+        return "".join(item.format for item in self.items)
+
+    def __str__(self) -> str:
+        fields = "" if self.named is None else f"{self.named.__name__}{vars(self.named)['_fields']}"
+        return f"{fields}({', '.join(map(str, self.items))})"
+
+
+ArgType: TypeAlias = ArrayType | ScalarType | TupleType
+Signature: TypeAlias = tuple[ArgType, ...]
+
+
+def from_annotation(annotation: Any) -> ArgType:
+    if typing.get_origin(annotation) is tuple:
+        return TupleType(tuple(map(from_annotation, typing.get_args(annotation))))
+    if issubclass(annotation, tuple):
+        fields = typing.get_type_hints(annotation).values()
+        return TupleType(tuple(map(from_annotation, fields)), annotation)
+    return ScalarType(np.dtype(annotation))

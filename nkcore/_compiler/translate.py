@@ -1,0 +1,78 @@
+"""Copies of a kernel and its helpers, bound to one target.
+
+A copy shares the original's code object, so no source text is needed and errors keep their lines.
+The user's own dispatchers are never compiled: code they had cached could be older than the globals
+in the cache key.
+"""
+
+from collections.abc import Callable
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+from nkcore._compiler.references import fixed_signatures, is_library, jitted_source, names_in
+
+
+class _ModuleView(ModuleType):
+    """A module whose attributes are translated as the compiler asks for them."""
+
+    def __init__(self, module: ModuleType, translate: Callable[[Any], Any]) -> None:
+        super().__init__(module.__name__)
+        self.__dict__["__getattr__"] = lambda name: translate(getattr(module, name))
+
+
+class Translator:
+    """Subclasses say how to compile a helper, and what stands for a library's objects."""
+
+    def __init__(self) -> None:
+        self._done: dict[int, tuple[Any, Any]] = {}
+
+    def jit(self, function: FunctionType, options: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def declare(self, dispatcher: Any, signature: Any) -> None:
+        raise NotImplementedError
+
+    def substitute(self, value: Any) -> Any:
+        return value
+
+    def looks_inside(self, module: ModuleType) -> bool:
+        return not is_library(module.__name__)
+
+    def kernel(self, function: FunctionType) -> FunctionType:
+        copy = self._blank_copy(function)
+        self._bind(copy, function)
+        return copy
+
+    def value(self, value: Any) -> Any:
+        if id(value) in self._done:
+            return self._done[id(value)][1]
+        if (source := jitted_source(value)) is not None:
+            copy = self._blank_copy(source)
+            helper = self.jit(copy, getattr(value, "targetoptions", {}))
+            helper.locals = getattr(value, "locals", {})
+            self._done[id(value)] = value, helper  # Before its body, which may call it.
+            self._bind(copy, source)
+            for signature in fixed_signatures(value):
+                self.declare(helper, signature)
+            if fixed_signatures(value):
+                helper.disable_compile()
+            return helper
+        if isinstance(value, ModuleType) and self.looks_inside(value):
+            translated = _ModuleView(value, self.value)
+        else:
+            translated = self.substitute(value)
+        self._done[id(value)] = value, translated
+        return translated
+
+    @staticmethod
+    def _blank_copy(function: FunctionType) -> FunctionType:
+        namespace = {"__name__": function.__module__, "__builtins__": function.__builtins__}
+        cells = tuple(CellType() for _ in function.__closure__ or ())
+        return FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
+
+    def _bind(self, copy: FunctionType, function: FunctionType) -> None:
+        for name in names_in(function):
+            if name in function.__globals__:
+                copy.__globals__[name] = self.value(function.__globals__[name])
+        for new, old in zip(copy.__closure__ or (), function.__closure__ or (), strict=True):
+            new.cell_contents = self.value(old.cell_contents)

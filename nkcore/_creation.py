@@ -1,0 +1,102 @@
+"""The functions that make arrays.
+
+`device`, `memory` and `stream` must agree; any of them may be left out. Fresh memory is safe on
+every stream: `stream` is where the array is first written, and whose dropped blocks it can reuse.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from nkcore._array import Array, allocate_like, copy_of
+from nkcore._device import Device
+from nkcore._dtypes import encode, is_scalar
+from nkcore._exchange.inbound import Host, operand, operand_or_values
+from nkcore._layout import dense_layout
+from nkcore._memory.resource import MemoryResource, allocate, place
+from nkcore._ops.fill import fill_view
+from nkcore._ops.operands import Target
+
+DeviceLike = Device | str | None
+
+
+def empty(
+    shape: Any,
+    dtype: Any = None,
+    *,
+    device: DeviceLike = None,
+    memory: MemoryResource | None = None,
+    stream: Any = None,
+) -> Array:
+    """An array that is not initialised."""
+    layout = dense_layout(shape, dtype)
+    memory, lane = place(device, memory, stream)
+    anchor = allocate(memory, layout.nbytes, lane)
+    return Array(anchor, anchor.allocation.ptr, layout)
+
+
+def zeros(
+    shape: Any,
+    dtype: Any = None,
+    *,
+    device: DeviceLike = None,
+    memory: MemoryResource | None = None,
+    stream: Any = None,
+) -> Array:
+    """An array of zeros. The fill is queued."""
+    array = empty(shape, dtype, device=device, memory=memory, stream=stream)
+    fill_view(array.reshape(array.size).view(np.uint8), b"\0", Target(stream).choose({"": array}))
+    return array
+
+
+def full(
+    shape: Any,
+    value: Any,
+    dtype: Any = None,
+    *,
+    device: DeviceLike = None,
+    memory: MemoryResource | None = None,
+    stream: Any = None,
+) -> Array:
+    """An array of one value, with that value's dtype by default. The fill is queued."""
+    if dtype is None and (is_scalar(value) or isinstance(value, np.ndarray)):
+        dtype = np.asarray(value).dtype
+    element = encode(value, dense_layout(shape, dtype).dtype)
+    array = empty(shape, dtype, device=device, memory=memory, stream=stream)
+    fill_view(array, element, Target(stream).choose({"": array}))
+    return array
+
+
+def empty_like(
+    a: Any, *, device: DeviceLike = None, memory: MemoryResource | None = None, stream: Any = None
+) -> Array:
+    """A C-contiguous array with the shape and dtype of `a`, on its device by default."""
+    return allocate_like(operand(a), device, memory, stream)[0]
+
+
+def zeros_like(
+    a: Any, *, device: DeviceLike = None, memory: MemoryResource | None = None, stream: Any = None
+) -> Array:
+    """Like `empty_like`, with a fill of zeros queued."""
+    array, lane = allocate_like(operand(a), device, memory, stream)
+    fill_view(array.reshape(array.size).view(np.uint8), b"\0", lane)
+    return array
+
+
+def to_device(
+    obj: Any, *, device: DeviceLike = None, memory: MemoryResource | None = None, stream: Any = None
+) -> Array:
+    """A C-contiguous copy of any array or nested list. A host array may change once this returns."""
+    return copy_of(operand_or_values(obj, Target(stream).lane), device, memory, stream)
+
+
+def asarray(obj: Any) -> Array:
+    """A view of another library's memory that keeps it alive. It never copies.
+
+    Host memory gives an array on the CPU device.
+    """
+    found = operand(obj)
+    if isinstance(found, Array):
+        return found
+    view = found.as_view() if isinstance(found, Host) else found
+    return Array(view._open_anchor(), view._ptr, view._layout, view._readonly, view._source)

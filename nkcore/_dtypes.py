@@ -1,0 +1,70 @@
+"""Element types, and Python values turned into elements."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+DType: TypeAlias = np.dtype[Any]
+HostArray: TypeAlias = npt.NDArray[Any]
+
+
+def bfloat16() -> DType:
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def is_inexact(dtype: DType) -> bool:
+    return dtype.kind in "fc" or is_bfloat16(dtype)
+
+
+def as_dtype(spec: Any) -> DType:
+    """Read a NumPy or PyTorch dtype, or "bfloat16". `None` is float64, as in NumPy."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(spec, torch.dtype):
+        spec = str(spec).removeprefix("torch.")
+    if isinstance(spec, str) and spec == "bfloat16":
+        return bfloat16()
+    dtype: DType = np.dtype(spec)
+    if dtype.hasobject:
+        raise TypeError(f"dtype {dtype} holds Python objects, which a device cannot use")
+    if dtype.itemsize == 0 or dtype.subdtype is not None:
+        raise TypeError(f"dtype {dtype} is not one element of a fixed, non-zero size")
+    if not dtype.isnative:
+        raise TypeError(
+            f"dtype {dtype} has the wrong byte order; use .astype({dtype.newbyteorder('=')!r})"
+        )
+    return dtype
+
+
+def is_scalar(value: object) -> bool:
+    return isinstance(value, (int, float, complex, str, bytes, np.generic))
+
+
+def encode(value: Any, dtype: DType) -> bytes:
+    """The bytes of `value` as one element. Floats round; an integer must fit."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if not (is_scalar(value) or (dtype.names is not None and isinstance(value, tuple))):
+        raise TypeError(f"the value must be a scalar, not {type(value).__name__}")
+    if dtype.kind in "biu" or is_inexact(dtype):
+        is_complex = isinstance(value, (complex, np.complexfloating))
+        if isinstance(value, (str, bytes)) or (is_complex and dtype.kind != "c"):
+            raise TypeError(f"cannot store {value!r} as {dtype}")
+    element = np.zeros((), dtype)
+    try:
+        with np.errstate(over="ignore"):
+            if dtype.kind in "iu":
+                value = int(value)  # NumPy would wrap its own scalars without a word.
+            elif is_bfloat16(dtype) and isinstance(value, int):
+                value = float(value)
+            element[()] = value
+    except (OverflowError, ValueError) as error:
+        raise ValueError(f"cannot store {value!r} as {dtype}: {error}") from None
+    return element.tobytes()

@@ -1,0 +1,39 @@
+"""The exceptions and warnings that nkcore raises."""
+
+import warnings
+
+
+class Error(Exception):
+    """The base of nkcore's errors. Wrong arguments raise Python's own errors instead."""
+
+
+class ClosedError(Error):
+    """An object was used after its `close()`."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """There was no memory, even after reclaiming what could be."""
+
+
+class DeviceError(Error):
+    """No such device, a driver failure, a broken toolchain, or use after `fork`."""
+
+
+class LatchError(Error):
+    """A latch timed out, or a call would block uninterruptibly behind one."""
+
+
+class PeerError(Error, ConnectionError):
+    """The other process is gone, or a handle is stale or malformed."""
+
+
+class CleanupWarning(Error, RuntimeWarning):
+    """Releasing something failed. It was leaked and will not be tried again."""
+
+
+def closed(what: str) -> ClosedError:
+    return ClosedError(f"this {what} is closed; make a new one, or close it later")
+
+
+def warn_cleanup(what: str, cause: BaseException) -> None:
+    warnings.warn(f"could not release {what}: {cause!r}", CleanupWarning, stacklevel=2)

@@ -1,0 +1,201 @@
+"""DLPack capsules, version 1 and legacy: making them and reading them."""
+
+import ctypes
+import functools
+import sys
+from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint8, c_uint64, c_void_p, py_object
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nkcore import _native, _runtime
+from nkcore._dtypes import DType, bfloat16, is_bfloat16
+from nkcore._layout import MAX_NDIM, Layout
+
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+
+_READ_ONLY, _COPIED = 1, 2
+_BFLOAT = 4
+_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_DTYPES = {
+    (_CODES[dtype.kind], 8 * dtype.itemsize): dtype for dtype in map(np.dtype, "?bhilBHILefdFD")
+}
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class _Legacy(ctypes.Structure):
+    _fields_ = (("tensor", _Tensor), ("context", c_void_p), ("deleter", c_void_p))
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("context", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+# A capsule keeps the address of its name.
+_NAMES = {_Versioned: b"dltensor_versioned", _Legacy: b"dltensor"}
+_USED_NAMES = {form: b"used_" + name for form, name in _NAMES.items()}
+_exports: dict[int, object] = {}  # By the address of the node that the deleter hands back.
+_native.leak((_NAMES, _USED_NAMES, _exports))
+
+
+def _api(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+_new_capsule = _api("PyCapsule_New", py_object, c_void_p, c_char_p, c_void_p)
+_is_valid = _api("PyCapsule_IsValid", c_int, py_object, c_char_p)
+_get_pointer = _api("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)
+_set_name = _api("PyCapsule_SetName", c_int, py_object, c_char_p)
+_Deleter = ctypes.PYFUNCTYPE(None, c_void_p)
+
+
+@functools.cache
+def _symbols() -> dict[str, int]:
+    symbols = _native.load_source(
+        Path(__file__).with_name("dlpack.ll"),
+        LEGACY_CONTEXT=_Legacy.context.offset,
+        VERSIONED_CONTEXT=_Versioned.context.offset,
+    )
+    take_released = ctypes.PYFUNCTYPE(c_void_p)(symbols["nk_take_released"])
+
+    def collect_released() -> None:
+        node = take_released()
+        while node:
+            following = c_void_p.from_address(node).value
+            del _exports[node]
+            node = following
+
+    _runtime.collectors.insert(0, collect_released)
+    return symbols
+
+
+def check_expressible(layout: Layout) -> None:
+    dtype = layout.dtype
+    if not is_bfloat16(dtype) and dtype not in _DTYPES.values():
+        raise BufferError(f"DLPack has no dtype {dtype}; export .view('uint8') instead")
+    if layout.size and layout.stride_bits % dtype.itemsize:
+        raise BufferError(
+            f"DLPack counts strides in elements, which {layout.strides} are not; export a .copy()"
+        )
+
+
+def make_capsule(
+    ptr: int,
+    layout: Layout,
+    place: tuple[int, int],
+    owner: object,
+    *,
+    versioned: bool,
+    readonly: bool = False,
+    copied: bool = False,
+) -> Any:
+    """A capsule that keeps `owner` alive until its consumer is done, or it is dropped unused."""
+    symbols, dtype, axes = _symbols(), layout.dtype, c_int64 * len(layout.shape)
+    tensor = _Tensor(
+        ptr if layout.size else None,
+        *place,
+        len(layout.shape),
+        _BFLOAT if is_bfloat16(dtype) else _CODES[dtype.kind],
+        8 * dtype.itemsize,
+        1,
+        axes(*layout.shape),
+        axes(*(stride // dtype.itemsize for stride in layout.strides)),
+    )
+    node = c_void_p()
+    context = ctypes.addressof(node)
+    managed: Any
+    if versioned:
+        flags = _READ_ONLY * readonly | _COPIED * copied
+        managed = _Versioned(1, 0, context, symbols["nk_delete_versioned"], flags, tensor)
+    else:
+        managed = _Legacy(tensor, context, symbols["nk_delete_legacy"])
+    _exports[context] = node, tensor, managed, owner
+    name = _NAMES[type(managed)]
+    return _new_capsule(ctypes.addressof(managed), name, symbols["nk_destroy_capsule"])
+
+
+class _Consumed:
+    """Calls a producer's deleter, once."""
+
+    def __init__(self, managed: Any) -> None:
+        self._address = ctypes.addressof(managed)
+        self._deleter = _Deleter(managed.deleter) if managed.deleter else None
+
+    def __del__(self, _is_finalizing: Any = sys.is_finalizing) -> None:
+        if self._deleter is not None and not _is_finalizing() and not _runtime.forked:
+            self._deleter(self._address)
+
+
+@dataclass(frozen=True)
+class Contents:
+    ptr: int
+    layout: Layout
+    device_type: int
+    readonly: bool
+    device_id: int
+    owner: object
+
+
+def is_capsule(obj: object) -> bool:
+    return type(obj).__name__ == "PyCapsule"
+
+
+def consume(capsule: Any) -> Contents:
+    """Take over a capsule's tensor. A capsule that is refused stays its producer's to free."""
+    if not is_capsule(capsule):
+        raise TypeError(f"__dlpack__ must return a capsule, not {type(capsule).__name__}")
+    with _runtime.lock:  # Two threads must not both take it.
+        form = next((form for form, name in _NAMES.items() if _is_valid(capsule, name)), None)
+        if form is None:
+            raise ValueError(f"{capsule!r} is not an unused DLPack capsule; each is read only once")
+        managed = form.from_address(_get_pointer(capsule, _NAMES[form]))
+        if form is _Versioned and managed.major != 1:
+            raise ValueError(f"DLPack {managed.major}.{managed.minor} is not supported; 1.x is")
+        tensor = managed.tensor
+        layout = _layout_of(tensor)
+        _set_name(capsule, _USED_NAMES[form])
+    readonly = form is _Versioned and bool(managed.flags & _READ_ONLY)
+    ptr = (tensor.data or 0) + tensor.byte_offset
+    return Contents(ptr, layout, tensor.device_type, readonly, tensor.device_id, _Consumed(managed))
+
+
+def _layout_of(tensor: _Tensor) -> Layout:
+    if tensor.device_type not in (CPU, CUDA, CUDA_HOST, CUDA_MANAGED):
+        raise ValueError(f"DLPack device type {tensor.device_type} is neither the host nor CUDA")
+    ndim = tensor.ndim
+    if not 0 <= ndim <= MAX_NDIM or (ndim and not tensor.shape):
+        raise ValueError(f"malformed DLPack tensor: {ndim} dimensions, or no shape")
+    key = tensor.code, tensor.bits
+    dtype: DType | None = bfloat16() if key == (_BFLOAT, 16) else _DTYPES.get(key)
+    if dtype is None or tensor.lanes != 1:
+        raise TypeError(
+            f"no dtype matches DLPack type {tensor.code} of {tensor.bits} bits x {tensor.lanes}"
+        )
+    strides = [step * dtype.itemsize for step in tensor.strides[:ndim]] if tensor.strides else None
+    layout = Layout.checked(dtype, tensor.shape[:ndim] if ndim else (), strides)
+    if layout.size and not tensor.data:
+        raise ValueError(f"malformed DLPack tensor: shape {layout.shape} with a null pointer")
+    return layout

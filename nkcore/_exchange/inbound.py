@@ -1,0 +1,157 @@
+"""The one path by which other libraries' arrays are validated and become views."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nkcore import _runtime
+from nkcore._backends.cuda import driver
+from nkcore._device import Device, device
+from nkcore._dtypes import HostArray, as_dtype
+from nkcore._exchange import dlpack, interface, libraries
+from nkcore._lane import Lane
+from nkcore._layout import Layout
+from nkcore._memory.allocation import Anchor, ForeignAllocation, exported
+from nkcore._view import Source, View, host_array
+
+
+@dataclass(frozen=True, eq=False)
+class Host:
+    """An array in ordinary host memory, which calls copy in and out."""
+
+    array: HostArray
+    source: Source
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.array.dtype, self.array.shape, self.array.strides)
+
+    @property
+    def _readonly(self) -> bool:
+        return not self.array.flags.writeable
+
+    def as_view(self) -> View:
+        ptr = self.array.ctypes.data
+        return _view(device("cpu"), "device", ptr, self._layout, self._readonly, self.source)
+
+
+Operand = View | Host
+
+
+def operand(obj: Any, lane: Lane | None = None) -> Operand:
+    """Read any array. `lane` is the stream that it will be used on, if that is known yet."""
+    if (found := find_operand(obj, lane)) is None:
+        raise TypeError(
+            f"expected an array (nkcore, NumPy, CUDA Array Interface or DLPack), not "
+            f"{type(obj).__name__}"
+        )
+    return found
+
+
+def operand_or_values(obj: Any, lane: Lane | None = None, dtype: Any = None) -> Operand:
+    """Like `operand`, but nested lists and scalars will do."""
+    found = find_operand(obj, lane)
+    return _from_numpy(np.asarray(obj, dtype)) if found is None else found
+
+
+def find_operand(obj: Any, lane: Lane | None) -> Operand | None:
+    if isinstance(obj, View):
+        obj._open_anchor()
+        return obj
+    if isinstance(obj, np.ndarray):
+        return _from_numpy(obj)
+    if libraries.is_tensor(obj):
+        return _from_tensor(obj)
+    if libraries.is_cupy_array(obj):
+        gpu = device(f"cuda:{obj.data.device_id}")
+        layout = Layout(as_dtype(obj.dtype), obj.shape, obj.strides)
+        return _view(gpu, "device", obj.data.ptr, layout, False, libraries.CupySource(obj, gpu))
+    if dlpack.is_capsule(obj):
+        return _from_capsule(obj, None)
+    described = getattr(obj, "__cuda_array_interface__", None)
+    has_dlpack = hasattr(obj, "__dlpack__")
+    if described is not None and not (has_dlpack and interface.is_untyped(described)):
+        return _from_interface(obj, interface.read(described))
+    if has_dlpack:
+        return _from_dlpack(obj, lane)
+    if hasattr(obj, "__array_interface__") and not isinstance(obj, np.generic):
+        return _from_numpy(np.asarray(obj))
+    if isinstance(obj, (memoryview, bytearray)):
+        return _from_numpy(np.asarray(memoryview(obj)))
+    return None
+
+
+def _view(
+    where: Device, kind: str, ptr: int, layout: Layout, readonly: bool, source: Source
+) -> View:
+    low, high = ptr + layout.low, ptr + layout.high
+    with _runtime.lock:
+        # Memory of ours that comes back keeps its history.
+        ours = exported.covering(low, high) if layout.size else None
+        if ours is not None:
+            return View(Anchor.another(ours), ptr, layout, readonly, source)
+    allocation = ForeignAllocation(where, kind, low, high - low, source.owner)
+    return View(Anchor(allocation), ptr, layout, readonly, source)
+
+
+def _from_numpy(array: HostArray) -> Host:
+    if type(array) is not np.ndarray and hasattr(array, "mask"):
+        raise TypeError("a masked array would lose its mask; pass .filled(value) or .data")
+    as_dtype(array.dtype)
+    return Host(np.asarray(array), Source(array))
+
+
+def _from_tensor(tensor: Any) -> Operand:
+    layout, ptr = libraries.tensor_layout(tensor), tensor.data_ptr()
+    if not tensor.is_cuda:
+        return Host(host_array(ptr, layout, False, tensor), libraries.TorchSource(tensor, None))
+    gpu = device(f"cuda:{tensor.get_device()}")
+    return _view(gpu, "device", ptr, layout, False, libraries.TorchSource(tensor, gpu))
+
+
+def _locate(ptr: int, layout: Layout, index_if_empty: int = 0) -> tuple[Device, str]:
+    if not layout.size:
+        return device(f"cuda:{index_if_empty}"), "device"
+    first, last = (driver.locate_pointer(ptr + end) for end in (layout.low, layout.high - 1))
+    if first is None or first != last:
+        raise ValueError(
+            f"the {layout.high - layout.low} bytes at {ptr + layout.low:#x} are not all memory "
+            "that CUDA knows; check the producer's pointer, shape and strides"
+        )
+    return device(f"cuda:{first[0]}"), first[1]
+
+
+def _from_interface(owner: object, found: interface.Description) -> View:
+    gpu, kind = _locate(found.ptr, found.layout)
+    lane = None if found.stream is None else gpu._lane_for(found.stream)
+    return _view(gpu, kind, found.ptr, found.layout, found.readonly, Source(owner, lane))
+
+
+def _from_dlpack(producer: Any, lane: Lane | None) -> Operand:
+    match producer.__dlpack_device__() if hasattr(producer, "__dlpack_device__") else None:
+        case (dlpack.CUDA | dlpack.CUDA_MANAGED, int(index)):
+            gpu = device(f"cuda:{index}")
+            lane = lane if lane is not None and lane.device is gpu else gpu._default_lane
+            keywords = {"stream": lane.handle}
+        case (int(), int()):
+            lane, keywords = None, {}
+        case answer:
+            raise TypeError(f"__dlpack_device__ must give (type, id), not {answer!r}")
+    try:
+        capsule = producer.__dlpack__(max_version=(1, 0), **keywords)
+    except TypeError:  # A producer from before DLPack 1.0.
+        capsule = producer.__dlpack__(**keywords)
+    return _from_capsule(capsule, lane)
+
+
+def _from_capsule(capsule: Any, lane: Lane | None) -> Operand:
+    found = dlpack.consume(capsule)
+    if found.device_type in (dlpack.CPU, dlpack.CUDA_HOST):
+        array = host_array(found.ptr, found.layout, found.readonly, found.owner)
+        return Host(array, Source(found.owner))
+    gpu, kind = _locate(found.ptr, found.layout, found.device_id)
+    source = Source(found.owner, lane or gpu._default_lane)
+    return _view(gpu, kind, found.ptr, found.layout, found.readonly, source)

@@ -1,0 +1,82 @@
+"""CuPy's and PyTorch's arrays and current streams. Neither library is ever imported here."""
+
+import sys
+from typing import Any
+
+from nkcore._device import Device
+from nkcore._dtypes import as_dtype
+from nkcore._lane import Lane
+from nkcore._layout import Layout
+from nkcore._view import Source
+
+
+def is_tensor(obj: object) -> bool:
+    return isinstance(obj, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_cupy_array(obj: object) -> bool:
+    return isinstance(obj, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def torch_lane(device: Device) -> Lane:
+    torch = sys.modules["torch"]
+    if not torch.cuda.is_initialized():
+        return device._default_lane
+    # torch.cuda.current_stream() costs more than a whole launch.
+    return device._lane_for(torch._C._cuda_getCurrentRawStream(device.index))
+
+
+def cupy_lane(device: Device) -> Lane:
+    stream = sys.modules["cupy"].cuda.get_current_stream(device.index)
+    return device._lane_for(stream.ptr, stream)
+
+
+def current_lanes(device: Device) -> list[Lane]:
+    """The current stream of each library that is loaded."""
+    readers = (("torch", "Tensor", torch_lane), ("cupy", "ndarray", cupy_lane))
+    return [read(device) for name, kind, read in readers if hasattr(sys.modules.get(name), kind)]
+
+
+class CupySource(Source):
+    has_current_stream = True
+
+    def __init__(self, array: Any, device: Device) -> None:
+        super().__init__(array)
+        self._device = device
+
+    def lane(self) -> Lane:
+        return cupy_lane(self._device)
+
+
+class TorchSource(Source):
+    def __init__(self, tensor: Any, device: Device | None) -> None:
+        super().__init__(tensor)
+        self._device = device
+        self.has_current_stream = device is not None
+
+    def lane(self) -> Lane | None:
+        return None if self._device is None else torch_lane(self._device)
+
+    def note_write(self) -> None:
+        # So that autograd notices if it had saved the old values.
+        sys.modules["torch"].autograd.graph.increment_version(self.owner)
+
+
+def tensor_layout(tensor: Any) -> Layout:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "this tensor requires grad, which nkcore cannot track; pass tensor.detach(), or call "
+            "from torch.no_grad() or an autograd.Function"
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested or not (tensor.is_cuda or tensor.is_cpu):
+        raise TypeError(f"expected a dense CPU or CUDA tensor, not {tensor.layout} on {tensor.device}")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError(
+            "this tensor's memory does not hold its values; pass .resolve_conj().resolve_neg()"
+        )
+    dtype = as_dtype(tensor.dtype)
+    layout = Layout(dtype, tuple(tensor.shape), tuple(s * dtype.itemsize for s in tensor.stride()))
+    if layout.size and not tensor.data_ptr():
+        raise TypeError(f"this {type(tensor).__name__} has no memory of its own")
+    return layout

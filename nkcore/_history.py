@@ -1,0 +1,139 @@
+"""Who last read and wrote which bytes. A pure model: it knows only positions on timelines."""
+
+from bisect import bisect_left, bisect_right
+from typing import Generic, Protocol, TypeVar
+
+
+class Progress(Protocol):
+    done: int  # Work up to this position is known to have finished.
+
+
+T = TypeVar("T", bound=Progress)
+
+_SMALL = 64
+
+
+class Use:
+    """One timeline's latest read and write of one segment.
+
+    While `may_read` or `may_write` names a timeline, another such access by it of exactly this
+    segment needs no wait, and is recorded just by storing its position here.
+    """
+
+    __slots__ = ("may_read", "may_write", "read", "wrote")
+
+    def __init__(self, read: int = 0, wrote: int = 0) -> None:
+        self.read, self.wrote = read, wrote
+        self.may_read: object = None
+        self.may_write: object = None
+
+
+NO_USE = Use()
+
+
+class History(Generic[T]):
+    """Segment `i` covers the addresses from `_starts[i]` up to the next start."""
+
+    __slots__ = ("_compact_at", "_segments", "_starts")
+
+    def __init__(self) -> None:
+        self._starts = [0]
+        self._segments: list[dict[T, Use]] = [{}]
+        self._compact_at = _SMALL
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def conflicts(self, low: int, high: int, write: bool) -> dict[T, int]:
+        """The unfinished positions that a read or a write of `low:high` must come after."""
+        needs: dict[T, int] = {}
+        first, end = bisect_right(self._starts, low) - 1, bisect_left(self._starts, high)
+        for segment in self._segments[first:end]:
+            for timeline, use in segment.items():
+                position = use.read if write and use.read > use.wrote else use.wrote
+                if position > timeline.done and position > needs.get(timeline, 0):
+                    needs[timeline] = position
+        return needs
+
+    def record(self, low: int, high: int, timeline: T, position: int, write: bool) -> Use | None:
+        """Note an access that was ordered after its conflicts.
+
+        Returns the `Use` for repeating it, if one segment covers exactly this range.
+        """
+        if len(self._starts) > self._compact_at:
+            self._tidy(0, len(self._starts))
+            self._compact_at = max(_SMALL, 2 * len(self._starts))
+        first, end = self._split(low), self._split(high)
+        if write:
+            use = self._segments[first].pop(timeline, None) if end == first + 1 else None
+            for segment in self._segments[first:end]:
+                _revoke(segment)
+            use = use or Use()
+            use.wrote = position
+            self._segments[first:end] = [{timeline: use}]
+            del self._starts[first + 1 : end]
+            return use
+        self.note(low, high, timeline, position, write=False)
+        if end > first + 1:
+            end = self._tidy(first, end)
+        return self._segments[first][timeline] if end == first + 1 else None
+
+    def note(self, low: int, high: int, timeline: T, position: int, write: bool) -> None:
+        """Add an access without assuming that it came after the others."""
+        first, end = self._split(low), self._split(high)
+        for segment in self._segments[first:end]:
+            for other, use in segment.items():
+                if other is not timeline:
+                    use.may_write = None
+                    if write:
+                        use.may_read = None
+            use = segment.get(timeline) or segment.setdefault(timeline, Use())
+            if write:
+                use.wrote = max(use.wrote, position)
+            else:
+                use.read = max(use.read, position)
+
+    def revoke_shortcuts(self) -> None:
+        for segment in self._segments:
+            _revoke(segment)
+
+    def _split(self, address: int) -> int:
+        index = bisect_left(self._starts, address)
+        if index == len(self._starts) or self._starts[index] != address:
+            # Both halves get new uses: the old ones stood for the whole segment.
+            whole = self._segments[index - 1]
+            self._segments[index - 1 : index] = _renewed(whole), _renewed(whole)
+            self._starts.insert(index, address)
+        return index
+
+    def _tidy(self, first: int, end: int) -> int:
+        """Forget finished work and join equal neighbours; return the range's new end."""
+        starts: list[int] = []
+        segments: list[dict[T, Use]] = []
+        previous = None
+        for start, segment in zip(self._starts[first:end], self._segments[first:end], strict=True):
+            _revoke(segment)
+            state = {
+                timeline: (use.read * (use.read > done), use.wrote * (use.wrote > done))
+                for timeline, use in segment.items()
+                if max(use.read, use.wrote) > (done := timeline.done)
+            }
+            if state != previous:
+                starts.append(start)
+                segments.append({timeline: Use(*latest) for timeline, latest in state.items()})
+            previous = state
+        self._starts[first:end] = starts
+        self._segments[first:end] = segments
+        return first + len(starts)
+
+
+def _revoke(segment: dict[T, Use]) -> None:
+    for use in segment.values():
+        use.may_read = use.may_write = None
+
+
+def _renewed(segment: dict[T, Use]) -> dict[T, Use]:
+    if not segment:
+        return {}
+    _revoke(segment)
+    return {timeline: Use(use.read, use.wrote) for timeline, use in segment.items()}

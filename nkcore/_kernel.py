@@ -1,0 +1,247 @@
+"""`@nk.kernel`: Numba compiles, and nkcore launches."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from types import FunctionType
+from typing import Any, NoReturn, overload
+
+from nkcore import _compiler, _holds
+from nkcore._compiler.options import Options
+from nkcore._compiler.references import jitted_source
+from nkcore._compiler.signature import Signature
+from nkcore._device import Device
+from nkcore._lane import Lane
+from nkcore._launch import geometry, shortcut
+from nkcore._launch.arguments import Arguments
+from nkcore._launch.variant import Variant, command_format
+from nkcore._ops.operands import Target, require_writable
+from nkcore._stream import Stream, as_stream
+from nkcore._units import as_int
+
+_OPTIONS = tuple(option.name for option in fields(Options))
+_DEFAULT_THREADS = 256
+_SIZES_KEPT = 256
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """What a compiled kernel uses. The CPU device reports no registers or local memory."""
+
+    registers: int
+    shared_bytes: int
+    local_bytes: int
+    max_threads: int
+    writes: tuple[str, ...]
+
+
+class Launch:
+    """A kernel with its launch sizes and stream. Call it with the kernel's arguments."""
+
+    __slots__ = ("_follows_library", "_geometry", "_kernel", "_shared", "_stream", "_threads")
+
+    def __init__(self, kernel: Kernel, sizes: tuple[bytes, int, int], stream: Any) -> None:
+        self._kernel = kernel
+        self._geometry, self._threads, self._shared = sizes
+        self._stream: Stream | None = stream if type(stream) is Stream else as_stream(stream)
+        self._follows_library = stream is None
+
+    def __call__(self, *args: Any) -> None:
+        """Queue the kernel. Only a host array that it writes makes the call wait."""
+        for attempt in self._kernel._shortcuts:
+            if not attempt(self, args):
+                return
+        self._launch(args)
+
+    def bind(self, *args: Any) -> Callable[[], None]:
+        """Check and compile now; the result launches with these arguments each time it is called."""
+        self._prepare(args)
+        return functools.partial(self, *args)
+
+    def _prepare(self, args: tuple[Any, ...]) -> tuple[Arguments, Lane, Variant, list[int]]:
+        kernel = self._kernel
+        target = Target(None if self._follows_library else self._stream or 0)
+        arguments = kernel._read(args, target.lane)
+        lane = target.choose(arguments.operands)
+        variant = kernel._variant(lane.device, arguments.signature)
+        if self._threads > variant.max_threads:
+            raise ValueError(
+                f"kernel {kernel.__name__} runs at most {variant.max_threads} threads in a block, "
+                f"not {self._threads}; see its launch_bounds and registers"
+            )
+        if self._shared > (most := variant.function.max_dynamic_shared):
+            raise ValueError(f"sharedmem is {self._shared} bytes, and this kernel can have {most}")
+        written = [i for i, at in enumerate(arguments.parameter_of) if at in variant.written]
+        named = list(arguments.operands.items())
+        for index in written:
+            require_writable(*named[index])
+        return arguments, lane, variant, written
+
+    def _launch(self, args: tuple[Any, ...]) -> None:
+        arguments, lane, variant, written = self._prepare(args)
+        views = arguments.staging.views(lane, written)
+        values = arguments.values(views)
+        command = variant.command.pack(variant.function.handle, lane.handle, self._geometry, *values)
+        reads = [view for index, view in enumerate(views) if index not in written]
+        shortcut.enqueue(lane, reads, [views[index] for index in written], command)
+        arguments.staging.copy_back()
+        kinds = tuple(map(type, args))
+        if kinds not in variant.shortcuts_tried and len(args) == len(variant.signature):
+            variant.shortcuts_tried.add(kinds)
+            if made := shortcut.generate(variant, args):
+                self._kernel._shortcuts = (made, *self._kernel._shortcuts)
+
+
+class _NoThreads(Launch):
+    """`forall(0)`: the arguments are checked, and nothing runs."""
+
+    __slots__ = ()
+
+    def __call__(self, *args: Any) -> None:
+        self._prepare(args)
+
+
+class Kernel:
+    """A function in Numba-CUDA's language that runs on any device. Make one with `nk.kernel`."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(
+        self, function: FunctionType, options: Options, cache: bool, reads: Iterable[str]
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.py_func = function
+        self._options, self._cache = options, cache
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        if any(p.kind not in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters):
+            raise TypeError(f"kernel {self.__name__} must take only plain positional parameters")
+        self._names = tuple(parameter.name for parameter in parameters)
+        reads = {reads} if isinstance(reads, str) else set(reads)
+        if unknown := reads.difference(self._names):
+            raise ValueError(f"reads names {unknown}, but the parameters are {self._names}")
+        self._reads = frozenset(map(self._names.index, reads))
+        self._variants: dict[tuple[Device, Signature], Variant] = {}
+        self._shortcuts: tuple[shortcut.Shortcut, ...] = ()
+        self._sizes: dict[tuple[int, int], tuple[bytes, int, int]] = {}
+
+    def __getitem__(self, config: Any) -> Launch:
+        """`k[grid, block]`, `k[grid, block, stream]` or `k[grid, block, stream, sharedmem]`."""
+        if type(config) is not tuple or not 2 <= len(config) <= 4:
+            raise ValueError(f"launch as k[grid, block, stream, sharedmem], not k[{config!r}]")
+        if len(config) == 4:
+            return Launch(self, geometry.pack(config[0], config[1], config[3]), config[2])
+        return Launch(self, self._sized(config[0], config[1]), config[2] if config[2:] else None)
+
+    def _sized(self, grid: Any, block: Any) -> tuple[bytes, int, int]:
+        # 4.0 and True hash like integers, so only exact integers may reach the cache.
+        if not (type(grid) is type(block) is int or (_is_exact(grid) and _is_exact(block))):
+            return geometry.pack(grid, block, 0)
+        sizes = self._sizes.get((grid, block))
+        if sizes is None:
+            if len(self._sizes) >= _SIZES_KEPT:
+                self._sizes.clear()
+            sizes = self._sizes[grid, block] = geometry.pack(grid, block, 0)
+        return sizes
+
+    def forall(self, n: int, tpb: int = 0, stream: Any = None, sharedmem: int = 0) -> Launch:
+        """A 1-D launch of at least `n` threads, `tpb` to a block. The kernel checks its bounds."""
+        if type(n) is not int or type(tpb) is not int:
+            n, tpb = as_int(n, "n"), as_int(tpb, "tpb")
+        if n < 0 or tpb < 0:
+            raise ValueError(f"forall needs n and tpb of zero or more, not {n} and {tpb}")
+        tpb = tpb or min(_DEFAULT_THREADS, self._options.max_threads)
+        blocks = -(-n // tpb) or 1
+        sizes = geometry.pack(blocks, tpb, sharedmem) if sharedmem else self._sized(blocks, tpb)
+        return (Launch if n else _NoThreads)(self, sizes, stream)
+
+    def compile(self, *args: Any) -> KernelInfo:
+        """Compile and load for these arguments without running, as is needed before a latch."""
+        arguments = self._read(args, None)
+        variant = self._variant(Target(None).choose(arguments.operands).device, arguments.signature)
+        used = variant.function
+        writes = tuple(self._names[index] for index in sorted(variant.written))
+        return KernelInfo(
+            used.registers, used.shared_bytes, used.local_bytes, variant.max_threads, writes
+        )
+
+    def ptx(self, *args: Any, arch: str = "sm_90") -> str:
+        """The PTX for these arguments. It needs a CUDA extra, but no GPU."""
+        signature = self._read(args, None).signature
+        return _compiler.compile_ptx(self.py_func, signature, self._options, arch)
+
+    def _read(self, args: tuple[Any, ...], lane: Lane | None) -> Arguments:
+        defaults = self.py_func.__defaults__ or ()
+        missing = len(self._names) - len(args)
+        if not 0 <= missing <= len(defaults):
+            raise TypeError(
+                f"kernel {self.__name__}({', '.join(self._names)}) takes {len(self._names)} "
+                f"arguments, not {len(args)}"
+            )
+        return Arguments(self._names, (*args, *defaults[len(defaults) - missing :]), lane)
+
+    def _variant(self, device: Device, signature: Signature) -> Variant:
+        if (variant := self._variants.get((device, signature))) is not None:
+            return variant
+        command, arch = command_format(signature), device._backend.arch
+        binary, function = _holds.load(
+            device,
+            self.__name__,
+            lambda: _compiler.compile_kernel(self.py_func, signature, self._options, arch, self._cache),
+        )
+        threads = min(function.max_threads, self._options.max_threads)
+        written = frozenset(binary.written) - self._reads
+        variant = Variant(device, signature, command, function, threads, written)
+        return self._variants.setdefault((device, signature), variant)
+
+    def __call__(self, *args: Any) -> NoReturn:
+        name = self.__name__
+        raise TypeError(f"give a launch size: {name}[grid, block](...) or {name}.forall(n)(...)")
+
+    def __reduce__(self) -> str:
+        return self.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<nkcore.Kernel {self.__name__}({', '.join(self._names)})>"
+
+
+def _is_exact(size: Any) -> bool:
+    return type(size) is int or (type(size) is tuple and set(map(type, size)) == {int})
+
+
+@overload
+def kernel(
+    function: Callable[..., Any], /, *, cache: bool = ..., reads: Iterable[str] = ..., **options: Any
+) -> Kernel: ...
+
+
+@overload
+def kernel(
+    *, cache: bool = ..., reads: Iterable[str] = ..., **options: Any
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+
+
+def kernel(
+    function: Any = None, /, *, cache: bool = True, reads: Iterable[str] = (), **options: Any
+) -> Any:
+    """Make a kernel from Numba-CUDA source, or from a `@cuda.jit` kernel.
+
+    It is compiled at its first launch with each set of argument types, and cached on disk. Globals
+    are read then. Which arguments it writes is inferred; when that is unsure they count as
+    written, and `reads` names those that are not. Options: `fastmath`, `lineinfo`,
+    `max_registers`, `launch_bounds`.
+    """
+    if unknown := set(options).difference(_OPTIONS):
+        raise TypeError(f"unknown kernel options {sorted(unknown)}; there are {_OPTIONS}")
+    if function is None:
+        Options(**options)
+        return functools.partial(kernel, cache=cache, reads=reads, **options)
+    source = function if isinstance(function, FunctionType) else jitted_source(function)
+    if source is None:
+        raise TypeError(f"nk.kernel takes a function or a @cuda.jit kernel, not {function!r}")
+    theirs = getattr(function, "targetoptions", {})
+    inherited = {name: theirs[name] for name in _OPTIONS if theirs.get(name)}
+    return Kernel(source, Options(**inherited | options), bool(cache), reads)

@@ -1,0 +1,210 @@
+"""A lane is nkcore's record of one stream: how much was queued, what is done, what it waits for.
+
+Work is tracked by its position on the lane, which costs no driver call. An event is recorded only
+when somebody needs one. Methods expect the lock to be held, except where they say otherwise.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import deque
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from nkcore import _native, _runtime
+from nkcore._deadline import Deadline
+from nkcore._units import MiB
+
+if TYPE_CHECKING:
+    from nkcore._device import Device
+
+Clock = dict["Timeline", int]
+
+_POLL_AT_MARKS = 32
+_KEEP_WEIGHT = MiB // 4  # Charged for each kept object, so that many small ones count too.
+_RELIEVE_EVERY = 64 * MiB
+
+_position = attrgetter("position")
+
+
+class Timeline:
+    """Work that finishes in order: a lane here, or a counter that another process advances."""
+
+    done = 0
+
+    def is_done(self, position: int) -> bool:
+        raise NotImplementedError
+
+    def wait(self, position: int, deadline: Deadline) -> None:
+        """Block the host. The caller does not hold the lock."""
+        raise NotImplementedError
+
+    def hold_back(self, lane: Lane, position: int) -> None:
+        raise NotImplementedError
+
+    def clock_at(self, position: int) -> Clock:
+        """What a wait for this position would also wait for."""
+        return {self: position}
+
+
+class Mark:
+    """An event recorded on a lane. The native event is used again once nobody refers to this."""
+
+    __slots__ = ("_spares", "clock", "event", "position")
+
+    def __init__(self, event: Any, position: int, clock: Clock, spares: deque[Any]) -> None:
+        self._spares, self.event, self.position, self.clock = spares, event, position, clock
+
+    def __del__(self) -> None:
+        self._spares.append(self.event)
+
+
+class Lane(Timeline):
+    def __init__(self, device: Device, handle: int, priority: int | None, owner: object) -> None:
+        self.device = device
+        self.backend = device._backend
+        self.handle = handle
+        self.priority = priority  # None for the default stream and other libraries' streams
+        self.owner = owner
+        self.users = 0
+        self.position = 0
+        self.gate = 0  # The latest latch or wait came after this position.
+        self.clock: Clock = {}  # Replaced and never changed, so that marks can share it.
+        self.kept: dict[int, list[Any]] = {}  # id -> [position, object, weight]
+        self.crowded = False
+        self.scratch: Any = None  # A comparison's running totals.
+        self._marks: list[Mark] = []
+        self._kept_weight = self._weight_since_relief = 0
+
+    def advance(self) -> int:
+        """A new position, after everything that any library has queued so far."""
+        self.position += 1
+        return self.position
+
+    def mark(self, timing: bool = False) -> Mark:
+        """Record an event at the current position, which must not have one yet."""
+        if len(self._marks) > _POLL_AT_MARKS:
+            self._poll()
+        spares = self.device._spare_events[timing]
+        event = spares.pop() if spares else self.backend.create_event(timing)
+        mark = Mark(event, self.position, self.clock, spares)
+        self.backend.record(event, self.handle)
+        self._marks.append(mark)
+        return mark
+
+    def _find_mark(self, position: int) -> Mark | None:
+        index = bisect_left(self._marks, position, key=_position)
+        return self._marks[index] if index < len(self._marks) else None
+
+    def clock_at(self, position: int) -> Clock:
+        mark = self._find_mark(position)
+        return self.clock if mark is None else mark.clock
+
+    def close_gate(self) -> None:
+        """Call before queuing a latch or a wait, or a late event would land behind it."""
+        if self.position > self.done and self._find_mark(self.position) is None:
+            self.mark()
+        self.gate = self.position
+
+    def follow(self, other: Timeline, position: int) -> None:
+        """Order this lane's later work after a position on another timeline."""
+        if other is not self and position > other.done and position > self.clock.get(other, 0):
+            other.hold_back(self, position)
+
+    def hold_back(self, lane: Lane, position: int) -> None:
+        mark = self._find_mark(position) or self.mark()
+        lane.close_gate()
+        lane.backend.wait_on_stream(mark.event, lane.handle)
+        lane.learn(mark.clock | {self: mark.position})
+
+    def learn(self, order: Clock) -> None:
+        clock = {timeline: at for timeline, at in self.clock.items() if at > timeline.done}
+        for timeline, at in order.items():
+            if at > timeline.done and at > clock.get(timeline, 0):
+                clock[timeline] = at
+        self.clock = clock
+
+    def is_done(self, position: int) -> bool:
+        if position <= self.done:
+            return True
+        if self._find_mark(position) is None:
+            if self.backend.is_capturing(self.handle):
+                return False  # Asking would spoil another library's graph capture.
+            if self.backend.is_idle(self.handle):
+                self._finish(self.position)
+                return True
+            self.mark()
+        self._poll()
+        return position <= self.done
+
+    def is_idle(self) -> bool:
+        if not self.backend.is_idle(self.handle):
+            return False
+        self._finish(self.position)
+        return True
+
+    def wait(self, position: int, deadline: Deadline) -> None:
+        with _runtime.lock:
+            if self.is_done(position):
+                return
+            mark = self._find_mark(position) or self.mark()
+        self.backend.wait_on_host(mark.event, deadline)
+        with _runtime.lock:
+            self._finish(mark.position)
+
+    def _poll(self) -> None:
+        reached = 0
+        for mark in self._marks:
+            if not self.backend.is_reached(mark.event):
+                break
+            reached = mark.position
+        self._finish(reached)
+
+    def _finish(self, position: int) -> None:
+        if position <= self.done:
+            return
+        self.done = position
+        del self._marks[: bisect_left(self._marks, position + 1, key=_position)]
+        for key in [key for key, entry in self.kept.items() if entry[0] <= position]:
+            _, owner, weight = self.kept.pop(key)
+            self._kept_weight -= weight
+            _runtime.discarded.append(owner)
+
+    def keep(self, owner: object, nbytes: int) -> None:
+        """Keep another library's array alive until the current position is done."""
+        if entry := self.kept.get(id(owner)):
+            entry[0] = self.position
+            return
+        weight = nbytes + _KEEP_WEIGHT
+        self.kept[id(owner)] = [self.position, owner, weight]
+        self._kept_weight += weight
+        self._weight_since_relief += weight
+        self.crowded = self._weight_since_relief > _RELIEVE_EVERY
+        _keeping.add(self)
+
+    def relieve(self, may_wait: bool) -> None:
+        """Let finished arrays go. The caller does not hold the lock.
+
+        A loop that makes a temporary for each launch would otherwise run far ahead of the device
+        and exhaust its library's memory, so past an eighth of the device the host waits.
+        """
+        with _runtime.lock:
+            self.crowded, self._weight_since_relief = False, 0
+            self.is_done(self.position)
+            is_full = self._kept_weight > self.backend.total_memory // 8 and len(self._marks) > 2
+            position = self._marks[-3].position if is_full and may_wait else 0
+        self.wait(position, Deadline())
+        _runtime.finish_outside_lock()
+
+
+_keeping: set[Lane] = set()
+
+
+def _release_kept() -> None:
+    for lane in list(_keeping):
+        if lane.backend.failure is None and lane.is_done(lane.position):
+            _keeping.discard(lane)
+
+
+_runtime.collectors.append(_release_kept)
+_native.leak(_keeping)

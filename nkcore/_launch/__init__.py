@@ -1,0 +1,1 @@
+"""Packing and launching the arguments of a user's kernel."""

@@ -1,0 +1,1 @@
+"""Pools, and the life of one allocation."""

@@ -1,0 +1,132 @@
+"""Best fit with split and merge over slabs. A pure model: it never calls a device."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from typing import Any
+
+from nkcore._backends import Slab
+
+
+class Block:
+    """Part of a slab. Until `lane` is done with `position`, only that lane may use it again."""
+
+    __slots__ = ("after", "before", "is_free", "lane", "position", "ptr", "size", "slab")
+
+    def __init__(self, slab: Slab, ptr: int, size: int, lane: Any = None, position: int = 0) -> None:
+        self.slab, self.ptr, self.size, self.lane, self.position = slab, ptr, size, lane, position
+        self.before: Block | None = None
+        self.after: Block | None = None
+        self.is_free = False
+
+
+class Arena:
+    def __init__(self) -> None:
+        # Sorted (size, ptr, block) for each lane; the idle blocks are under None.
+        self._free: dict[Any, list[tuple[int, int, Block]]] = {}
+
+    def add_slab(self, slab: Slab) -> None:
+        self._insert(Block(slab, slab.ptr, slab.nbytes))
+
+    def take(self, size: int, lane: Any) -> Block | None:
+        """The smallest block that is idle or was last used on `lane`, cut to size."""
+        fits = [
+            entries[index]
+            for entries in (self._free.get(key, []) for key in {lane, None})
+            if (index := bisect_left(entries, (size,))) < len(entries)
+        ]
+        if not fits:
+            return None
+        block = min(fits)[2]
+        self._remove(block)
+        return self._cut(block, size)
+
+    def take_joined(self, size: int, lane: Any) -> Block | None:
+        """Like `take`, but from a run of idle blocks and the lane's own.
+
+        They are not joined sooner, because idle memory would then wait for the lane.
+        """
+        seen: set[Block] = set()
+        for _, _, block in self._free.get(lane, []):
+            if block in seen:
+                continue
+            run = self._run_around(block, lane)
+            seen.update(run)
+            if sum(part.size for part in run) >= size:
+                first, *rest = run
+                self._remove(first)
+                while first.size < size:
+                    self._remove(rest[0])
+                    self._absorb(first, rest.pop(0))
+                return self._cut(first, size)
+        return None
+
+    def give(self, block: Block) -> None:
+        before, after = block.before, block.after
+        if after is not None and after.is_free and after.lane is block.lane:
+            self._remove(after)
+            self._absorb(block, after)
+        if before is not None and before.is_free and before.lane is block.lane:
+            self._remove(before)
+            self._absorb(before, block)
+            block = before
+        self._insert(block)
+
+    def busy(self) -> Iterator[Block]:
+        """The free blocks that a lane may still be using."""
+        for lane, entries in self._free.items():
+            if lane is not None:
+                yield from (block for _, _, block in entries)
+
+    def settle(self) -> None:
+        """Make idle the blocks whose last use is known to be done."""
+        for block in [block for block in self.busy() if block.position <= block.lane.done]:
+            self._remove(block)
+            block.lane, block.position = None, 0
+            self.give(block)
+
+    def remove_idle_slabs(self) -> list[Slab]:
+        whole = [block for size, _, block in self._free.get(None, []) if size == block.slab.nbytes]
+        for block in whole:
+            self._remove(block)
+        return [block.slab for block in whole]
+
+    def _cut(self, block: Block, size: int) -> Block:
+        if block.size > size:
+            rest = Block(block.slab, block.ptr + size, block.size - size, block.lane, block.position)
+            rest.before, rest.after = block, block.after
+            if block.after is not None:
+                block.after.before = rest
+            block.after, block.size = rest, size
+            self.give(rest)
+        return block
+
+    @staticmethod
+    def _run_around(block: Block, lane: Any) -> list[Block]:
+        while (before := block.before) and before.is_free and before.lane in (lane, None):
+            block = before
+        run = [block]
+        while (after := run[-1].after) and after.is_free and after.lane in (lane, None):
+            run.append(after)
+        return run
+
+    @staticmethod
+    def _absorb(block: Block, after: Block) -> None:
+        block.size += after.size
+        block.lane = block.lane or after.lane
+        block.position = max(block.position, after.position)
+        block.after = after.after
+        if after.after is not None:
+            after.after.before = block
+
+    def _insert(self, block: Block) -> None:
+        block.is_free = True
+        insort(self._free.setdefault(block.lane, []), (block.size, block.ptr, block))
+
+    def _remove(self, block: Block) -> None:
+        block.is_free = False
+        entries = self._free[block.lane]
+        del entries[bisect_left(entries, (block.size, block.ptr))]
+        if not entries:
+            del self._free[block.lane]

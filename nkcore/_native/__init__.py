@@ -1,0 +1,101 @@
+"""Native code for a pure-Python wheel: LLVM IR, compiled and linked in this process."""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+_METH_O = 0x0008
+_library_numbers = itertools.count()
+
+
+def leak(obj: object) -> None:
+    """Keep `obj` through interpreter shutdown, for native code that may still use it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(obj))
+
+
+@functools.cache
+def llvm() -> Any:
+    import llvmlite.binding
+
+    llvmlite.binding.initialize_native_target()
+    llvmlite.binding.initialize_native_asmprinter()
+    return llvmlite.binding
+
+
+@functools.cache
+def host_processor() -> tuple[str, str]:
+    return llvm().get_host_cpu_name(), llvm().get_host_cpu_features().flatten()
+
+
+def target_machine() -> Any:
+    name, features = host_processor()
+    target = llvm().Target.from_triple(llvm().get_process_triple())
+    return target.create_target_machine(name, features, opt=3, reloc="pic", codemodel="small")
+
+
+def parse(source: str, machine: Any) -> Any:
+    module = llvm().parse_assembly(source)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    return module
+
+
+@functools.cache
+def _jit() -> Any:
+    jit = llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    leak(jit)
+    return jit
+
+
+def link(image: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> dict[str, int]:
+    """Load an object file for the life of the process, and return the addresses of `exports`."""
+    builder = llvm().JITLibraryBuilder().add_object_img(image).add_current_process()
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    for name in exports:
+        builder.export_symbol(name)
+    library = builder.link(_jit(), f"nkcore{next(_library_numbers)}")
+    leak(library)
+    return {name: library[name] for name in exports}
+
+
+def load_source(path: Path, **constants: int) -> dict[str, int]:
+    """Compile an IR file, with `$NAME` replaced, and return the addresses of what it defines."""
+    source = path.read_text()
+    for name, value in constants.items():
+        source = source.replace(f"${name}", str(value))
+    machine = target_machine()
+    module = parse(source, machine)
+    exports = [
+        function.name
+        for function in module.functions
+        if not function.is_declaration and function.linkage == llvm().Linkage.external
+    ]
+    return link(machine.emit_object(module), exports, {})
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def builtin(address: int, state: bytes = b"") -> Callable[[bytes], int]:
+    """Wrap `PyObject *f(state, argument)` as a builtin, which is far cheaper than a ctypes call."""
+    definition = _MethodDef(b"submit", address, _METH_O, None)
+    leak(definition)
+    signature = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    )
+    create = signature(("PyCFunction_NewEx", ctypes.pythonapi))
+    function: Callable[[bytes], int] = create(ctypes.addressof(definition), state, None)
+    return function

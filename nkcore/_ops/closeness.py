@@ -1,0 +1,87 @@
+"""Turns two dtypes and the tolerances into the compare kernel's `Rule` and `Screen`."""
+
+import functools
+import numbers
+import struct
+from typing import Any
+
+import numpy as np
+
+from nkcore._dtypes import DType, encode, is_bfloat16, is_inexact
+from nkcore.kernels import params
+
+_PACKED = struct.Struct("@6q2d4Q")  # Rule, Screen
+_FLOATS = {2: params.HALF, 4: params.FLOAT, 8: params.DOUBLE}
+_KINDS = {
+    "b1": params.BOOL,
+    **{f"i{size}": params.SIGNED for size in (1, 2, 4, 8)},
+    **{f"u{size}": params.UNSIGNED for size in (1, 2, 4, 8)},
+    **{f"f{size}": kind for size, kind in _FLOATS.items()},
+    "c8": params.COMPLEX,
+    "c16": params.COMPLEX_DOUBLE,
+}
+
+
+def as_tolerance(value: Any, name: str) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not float(value) >= 0:
+        raise ValueError(f"{name} must be zero or more, not {value}")
+    return float(value)
+
+
+def kind_of(dtype: DType) -> int:
+    kind = params.BFLOAT if is_bfloat16(dtype) else _KINDS.get(f"{dtype.kind}{dtype.itemsize}")
+    if kind is None:
+        raise TypeError(f"cannot compare {dtype} as numbers; compare .view('uint8') instead")
+    return kind
+
+
+def as_expected_scalar(value: Any, actual: DType) -> Any:
+    """A NumPy scalar, of `actual`'s dtype where NumPy would use that or nothing is lost."""
+    if isinstance(value, np.generic):
+        return value
+    if not isinstance(value, (int, float, complex)):
+        raise TypeError(f"expected must be an array or a number, not {value!r}")
+    dtype = actual
+    if is_inexact(actual):
+        if isinstance(value, complex) and actual.kind != "c":
+            dtype = np.dtype(np.complex128 if actual.itemsize == 8 else np.complex64)
+    elif not isinstance(value, int):
+        dtype = np.dtype(type(value))
+    else:
+        ranges = [(np.dtype(np.int64), -(1 << 63), 1 << 63), (np.dtype(np.uint64), 0, 1 << 64)]
+        if actual.kind == "b":
+            ranges.insert(0, (actual, 0, 2))
+        else:
+            ranges.insert(0, (actual, np.iinfo(actual).min, np.iinfo(actual).max + 1))
+        dtype = next((d for d, low, high in ranges if low <= value < high), np.dtype(np.float64))
+    return np.frombuffer(encode(value, dtype), dtype)[0]
+
+
+@functools.lru_cache(maxsize=256)
+def packed_rule(actual: DType, expected: DType, rtol: float, atol: float, equal_nan: bool) -> bytes:
+    a_kind, b_kind = kind_of(actual), kind_of(expected)
+    exact = not (is_inexact(actual) or is_inexact(expected) or rtol or atol)
+    # NumPy works out the tolerance in `expected`'s precision, and the difference in the common one.
+    a, b = (np.dtype(np.float32) if is_bfloat16(d) else d for d in (actual, expected))
+    b = np.result_type(b, 1.0)
+    tolerance, difference = np.finfo(b).dtype, np.finfo(np.result_type(a, b)).dtype
+    with np.errstate(over="ignore"):
+        rounded = float(tolerance.type(rtol)), float(tolerance.type(atol))
+    precisions = _FLOATS[difference.itemsize], _FLOATS[tolerance.itemsize]
+    rule = params.Rule(a_kind, b_kind, exact, equal_nan, *precisions, *rounded)
+    return _PACKED.pack(*rule, *_screen(actual, atol if rtol < np.inf else 0, equal_nan))
+
+
+def _screen(dtype: DType, atol: float, equal_nan: bool) -> tuple[int, int, int, int]:
+    size = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
+    ones = ((1 << 64) - 1) // ((1 << 8 * size) - 1)
+    top = 1 << 8 * size - 1
+    nan_bias = slack = 0
+    if is_inexact(dtype) and not equal_nan:
+        real = dtype if dtype.kind != "c" else np.dtype(f"f{size}")
+        nan_bias = top - 1 - int.from_bytes(encode(np.inf, real), "little")
+    elif dtype.kind in "iu" and size <= 4:  # NumPy rounds wider integers before subtracting.
+        slack = int(min(atol, top // 4 - 1))
+    return top * ones, nan_bias * ones, top * ones * (dtype.kind == "i"), slack * ones

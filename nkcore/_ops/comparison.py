@@ -1,0 +1,137 @@
+"""The result of a comparison, which stays on the device until it is read."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nkcore import _order
+from nkcore._deadline import as_seconds
+from nkcore._dtypes import DType
+from nkcore._view import View
+from nkcore.kernels import params
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was compared."""
+
+    shape: tuple[int, ...]
+    actual: DType
+    expected: DType
+    scalar: Any = None
+    rtol: float = 0.0
+    atol: float = 0.0
+    unit: str = "elements"
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    mismatches: int = 0
+    first_index: tuple[int, ...] | None = None
+    actual: Any = None
+    expected: Any = None
+    max_abs_error: float = 0.0
+    max_rel_error: float = 0.0
+
+
+class Comparison:
+    """From `nk.compare` or `nk.verify_pattern`. Reading any result blocks until it is known."""
+
+    def __init__(self, subject: Subject, report: View | None) -> None:
+        self._subject = subject
+        self._state: View | _Outcome = _Outcome() if report is None else report
+
+    @property
+    def is_done(self) -> bool:
+        state = self._state
+        return isinstance(state, _Outcome) or _order.is_done(state)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until the result is known. A timeout or Ctrl-C abandons only the wait."""
+        self._outcome(timeout)
+
+    def _outcome(self, timeout: float | None = None) -> _Outcome:
+        state = self._state
+        if isinstance(state, View):
+            _order.wait(state, write=False, timeout=timeout)
+            state = self._state = _decode(state._host_array().tobytes(), self._subject)
+        elif timeout is not None:
+            as_seconds(timeout)
+        return state
+
+    @property
+    def equal(self) -> bool:
+        return not self._outcome().mismatches
+
+    def __bool__(self) -> bool:
+        return self.equal
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._subject.shape)
+
+    @property
+    def mismatches(self) -> int:
+        return self._outcome().mismatches
+
+    @property
+    def first_index(self) -> tuple[int, ...] | None:
+        """The first mismatch in C order."""
+        return self._outcome().first_index
+
+    @property
+    def actual(self) -> Any:
+        """The value at `first_index` when it was compared, as a Python number."""
+        return self._outcome().actual
+
+    @property
+    def expected(self) -> Any:
+        return self._outcome().expected
+
+    @property
+    def max_abs_error(self) -> float:
+        """Among the mismatches: 0 if there are none, NaN if one involves a NaN."""
+        return self._outcome().max_abs_error
+
+    @property
+    def max_rel_error(self) -> float:
+        """Likewise, each error divided by the magnitude of what was expected."""
+        return self._outcome().max_rel_error
+
+    def __str__(self) -> str:
+        outcome, subject = self._outcome(), self._subject
+        has_tolerance = subject.rtol or subject.atol
+        within = f" (rtol={subject.rtol:g}, atol={subject.atol:g})" if has_tolerance else ""
+        if not outcome.mismatches:
+            return f"all {self.size:,} {subject.unit} match{within}"
+        return (
+            f"{outcome.mismatches:,} of {self.size:,} {subject.unit} differ{within}\n"
+            f"first at {outcome.first_index}: actual {outcome.actual}, expected {outcome.expected}\n"
+            f"largest error: absolute {outcome.max_abs_error:g}, relative {outcome.max_rel_error:g}"
+        )
+
+    def __repr__(self) -> str:
+        """Unlike `str`, this never waits."""
+        summary = str(self).partition("\n")[0] if self.is_done else "pending"
+        return f"<nkcore.Comparison: {summary}>"
+
+
+def _decode(report: bytes, subject: Subject) -> _Outcome:
+    def read(word: int, dtype: Any) -> Any:
+        return np.frombuffer(report, dtype, 1, 8 * word).item()
+
+    mismatches = read(params.COUNT, np.int64)
+    if not mismatches:
+        return _Outcome()
+    index = np.unravel_index(~read(params.NOT_FIRST, np.int64), subject.shape)
+    scalar = subject.scalar
+    return _Outcome(
+        mismatches,
+        tuple(map(int, index)),
+        read(params.ACTUAL, subject.actual),
+        read(params.EXPECTED, subject.expected) if scalar is None else scalar.item(),
+        read(params.MAX_ABS, np.float64),
+        read(params.MAX_REL, np.float64),
+    )

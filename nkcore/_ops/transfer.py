@@ -1,0 +1,154 @@
+"""Copies to and from ordinary host memory.
+
+They go through pinned chunks. The driver would accept the ordinary memory, but then blocks until
+the stream gets there, where Ctrl-C cannot reach.
+"""
+
+from collections import deque
+
+import numpy as np
+
+from nkcore import _holds, _order, _runtime
+from nkcore._deadline import Deadline
+from nkcore._device import Device, opened
+from nkcore._dtypes import HostArray
+from nkcore._lane import Lane
+from nkcore._layout import Layout, dense_layout
+from nkcore._memory.allocation import Anchor
+from nkcore._memory.pool import PoolAllocation
+from nkcore._ops.device_copy import copy_views, dense, temporary
+from nkcore._units import MiB
+from nkcore._view import View
+
+CHUNK = 4 * MiB
+_IN_FLIGHT = 8 * CHUNK
+_IDLE_STAGING = 4 * _IN_FLIGHT
+
+_uploads: deque[tuple[Lane, int, int]] = deque()  # lane, position, running total of bytes
+
+
+def pinned_bytes(device: Device, nbytes: int) -> View:
+    """Pinned memory that the host may touch at once."""
+    pool = device._staging
+    allocation = PoolAllocation(pool, pool._take(nbytes, None), nbytes)
+    return View(Anchor(allocation), allocation.ptr, dense_layout(nbytes, np.uint8))
+
+
+def _as_bytes(array: HostArray) -> HostArray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _bytes_of(view: View, start: int, count: int) -> View:
+    return view._part(start, dense_layout(count, np.uint8))
+
+
+def _transposed(view: View) -> View:
+    return view._part(0, view._layout.transpose(None))
+
+
+def _prefers_transpose(layout: Layout) -> bool:
+    return not layout.is_c_contiguous and layout.is_f_contiguous
+
+
+def upload(dst: View, array: HostArray, lane: Lane) -> None:
+    """Queue a copy of `array`, which may change again once this returns."""
+    if dst._allocation().is_on_host or not array.size:
+        with _runtime.lock:
+            is_free = lane.is_idle() and _order.is_done(dst)
+        if is_free or not array.size:
+            _copy_on_host(dst._host_array(), array)
+            if dst._source is not None:
+                dst._source.note_write()
+            return
+    if _prefers_transpose(dst._layout):
+        dst, array = _transposed(dst), array.T
+    if not dst._layout.is_c_contiguous:
+        between = temporary(lane, dense(dst))
+        upload(between, array, lane)
+        copy_views(dst, between, lane)
+        return
+    data = _as_bytes(np.ascontiguousarray(array))
+    # Behind a held stream no chunk would come back to be used again.
+    is_held = bool(_holds.holds and _holds.active())
+    step = data.size if is_held or dst._allocation().is_on_host else CHUNK
+    for start in range(0, data.size, step):
+        piece = data[start : start + step]
+        if not is_held:
+            _limit_uploads()
+        staged = pinned_bytes(lane.device, piece.size)
+        staged._host_array()[...] = piece
+        position = copy_views(_bytes_of(dst, start, piece.size), staged, lane)
+        if not is_held:
+            with _runtime.lock:
+                lane.is_done(position)  # Records an event, so that the chunk can come back.
+                _uploads.append((lane, position, piece.size + (_uploads[-1][2] if _uploads else 0)))
+
+
+def _limit_uploads() -> None:
+    while True:
+        with _runtime.lock:
+            if not _uploads:
+                return
+            lane, position, total = _uploads[0]
+            if position > lane.done and _uploads[-1][2] - total < _IN_FLIGHT:
+                return
+            _uploads.popleft()
+            if _holds.is_held(lane, position):
+                continue
+        lane.wait(position, Deadline())
+
+
+def download(src: View, out: HostArray) -> None:
+    """Wait for the work that `src` needs, and for nothing else, then copy it into `out`."""
+    _order.wait(src, write=False)
+    allocation = src._allocation()
+    if allocation.is_on_host or not out.size:
+        _copy_on_host(out, src._host_array())
+        return
+    if _prefers_transpose(src._layout) and out.flags.f_contiguous:
+        src, out = _transposed(src), out.T
+    target = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
+    with allocation.device.stream() as stream:
+        lane = stream._open_lane()
+        if not src._layout.is_c_contiguous:
+            between = temporary(lane, dense(src))
+            copy_views(between, src, lane)
+            src = between
+        _download_dense(src, _as_bytes(target), lane)
+    if target is not out:
+        _copy_on_host(out, target)
+
+
+def _download_dense(src: View, data: HostArray, lane: Lane) -> None:
+    """The device fills one chunk while the host empties the one before."""
+    previous = None
+    for start in (*range(0, data.size, CHUNK), None):
+        current = None
+        if start is not None:
+            piece = data[start : start + CHUNK]
+            staged = pinned_bytes(lane.device, piece.size)
+            position = copy_views(staged, _bytes_of(src, start, piece.size), lane)
+            current = piece, staged, position
+        if previous is not None:
+            piece, staged, position = previous
+            lane.wait(position, Deadline())
+            piece[...] = staged._host_array()
+        with _runtime.lock:
+            lane.is_done(lane.position)  # Records an event before the next chunk is queued.
+        previous = current
+
+
+def _copy_on_host(out: HostArray, array: HostArray) -> None:
+    if out.dtype.names is not None:  # NumPy would leave out the padding.
+        raw = np.dtype((np.void, out.dtype.itemsize))
+        out, array = out.view(raw), array.view(raw)
+    np.copyto(out, array)
+
+
+def _trim_staging() -> None:
+    for device in list(opened.values()):
+        if device._staging._reserved > _IDLE_STAGING and device._backend.failure is None:
+            device._staging.trim()
+
+
+_runtime.tickers.append(_trim_staging)

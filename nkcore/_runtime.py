@@ -1,0 +1,149 @@
+"""Process-wide state: the lock, the finalizer queue, the service thread, exit and fork.
+
+Locking rules:
+
+- `lock` guards all bookkeeping and is held while work is queued, so that the two agree.
+- Nobody waits for a device, or runs a user's code, while holding it.
+- A finalizer only appends to `dropped`: the collector can run inside any lock, on any thread, or in
+  a forked child.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from multiprocessing import util
+from typing import TYPE_CHECKING, Any
+
+from nkcore import _native
+from nkcore._errors import DeviceError, warn_cleanup
+
+if TYPE_CHECKING:
+    from nkcore._backends import Backend
+
+Chore = Callable[[], object]
+
+_TICK_SECONDS = 0.05
+_FORKED = (
+    "this process was forked after its parent had used an nkcore device; start it with "
+    "multiprocessing.get_context('spawn') or 'forkserver' instead"
+)
+
+lock: Any = threading.RLock()
+
+dropped: deque[Chore] = deque()  # run under the lock
+deferred: deque[Chore] = deque()  # run outside it
+discarded: list[object] = []  # let go outside it, because their destructors may block
+collectors: list[Chore] = []  # find more to drop; run under the lock by `collect`
+tickers: list[Chore] = []  # run outside the lock by the service thread
+first_exit_steps: list[Chore] = []  # before child processes are joined
+last_exit_steps: list[Chore] = []  # after queues have sent what they held
+
+_backends: list[Backend] = []
+_stopping = threading.Event()
+_service: threading.Thread | None = None
+forked = False
+
+
+def drain() -> None:
+    """Run the finalizers that are waiting. The caller holds the lock."""
+    while dropped:
+        dropped.popleft()()
+
+
+def sweep() -> None:
+    """Like `drain`, and also look for what has finished since. The caller holds the lock."""
+    drain()
+    for collector in collectors:
+        collector()
+    drain()
+
+
+def collect(*, wait: bool = True) -> None:
+    """Release all that can be released now. With `wait=False` it is safe inside a destructor."""
+    if forked or lock._is_owned() or not lock.acquire(wait):
+        return
+    try:
+        sweep() if wait else drain()
+    finally:
+        lock.release()
+    if deferred or discarded:
+        finish_outside_lock()
+        collect(wait=wait)
+
+
+def finish_outside_lock() -> None:
+    discarded.clear()
+    while True:
+        try:
+            chore = deferred.popleft()
+        except IndexError:
+            return
+        chore()
+
+
+def check_not_forked() -> None:
+    if forked:
+        raise DeviceError(_FORKED)
+
+
+def serve(backend: Backend) -> None:
+    """Have the service thread tidy up after this back end while the process is idle."""
+    global _service
+    _backends.append(backend)
+    if _service is None:
+        _service = threading.Thread(target=_serve, name="nkcore-service", daemon=True)
+        _service.start()
+        _arrange_exit()
+        util.register_after_fork(_service, lambda _: _arrange_exit())
+
+
+def _arrange_exit() -> None:
+    # Unlike atexit, these also run in multiprocessing's workers, which clear them as they start.
+    if not forked:
+        util.Finalize(None, _run_all, (first_exit_steps,), exitpriority=100)
+        util.Finalize(None, _shut_down, exitpriority=-100)
+
+
+def _run_all(chores: list[Chore]) -> None:
+    for chore in chores:
+        chore()
+
+
+def _serve() -> None:
+    prepared = 0
+    while not _stopping.wait(_TICK_SECONDS):
+        for chore in (*[b.prepare_service_thread for b in _backends[prepared:]], collect, *tickers):
+            try:
+                chore()
+            except Exception as error:
+                # After a device fault, every call by the user reports it already.
+                if not any(backend.failure for backend in _backends):
+                    warn_cleanup("resources in the background", error)
+        prepared = len(_backends)
+
+
+def _shut_down() -> None:
+    """Stop our own activity and leave the rest to the system: queued work may still be running."""
+    if _stopping.is_set() or _service is None:
+        return
+    try:
+        _run_all(last_exit_steps)
+    finally:
+        _stopping.set()
+        _native.leak(dropped)
+        _service.join(1)
+
+
+def _after_fork() -> None:
+    global forked
+    lock._at_fork_reinit()
+    if _backends:
+        forked = True
+        for backend in _backends:
+            backend.failure = _FORKED
+
+
+os.register_at_fork(after_in_child=_after_fork)

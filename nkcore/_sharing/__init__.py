@@ -1,0 +1,87 @@
+"""Arrays, buffers and events through `multiprocessing`, without copying and in order."""
+
+import sys
+from multiprocessing.reduction import ForkingPickler
+from types import FrameType
+from typing import Any, NoReturn
+
+from nkcore._array import Array, Buffer
+from nkcore._errors import Error
+from nkcore._stream import Event
+
+
+class _Undelivered:
+    """Arrives in place of an object that could not be sent or opened, and raises when used."""
+
+    __slots__ = ()
+    _error: Exception
+
+    def __getattr__(self, name: str) -> NoReturn:
+        """Every use gets here, because the object has none of its usual state."""
+        raise type(self._error)(*self._error.args)
+
+    def __repr__(self) -> str:
+        return f"<nkcore object that was not delivered: {self._error}>"
+
+
+class _UndeliveredArray(_Undelivered, Array):
+    pass
+
+
+class _UndeliveredBuffer(_Undelivered, Buffer):
+    pass
+
+
+class _UndeliveredEvent(_Undelivered, Event):
+    pass
+
+
+_STAND_INS = {"array": _UndeliveredArray, "buffer": _UndeliveredBuffer, "event": _UndeliveredEvent}
+
+
+def _undelivered(kind: str, error: Exception) -> Any:
+    stand_in = object.__new__(_STAND_INS[kind])
+    stand_in._error = error.with_traceback(None)
+    return stand_in
+
+
+def _errors_would_be_lost() -> bool:
+    """Whether a queue's feeder or a pool's loop is calling, which would drop the message or hang."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(
+        ("multiprocessing.", "concurrent.futures.")
+    ):
+        if frame.f_code.co_name in _UNATTENDED:
+            return True
+        frame = frame.f_back
+    return False
+
+
+_UNATTENDED = {"_feed", "worker", "_handle_results", "_process_worker", "wait_result_broken_or_wakeup"}
+
+
+def _send(obj: Array | Buffer | Event) -> tuple[Any, ...]:
+    from nkcore._sharing import handles
+
+    kind = "event" if isinstance(obj, Event) else "buffer" if isinstance(obj, Buffer) else "array"
+    try:
+        return _receive, (handles.export(obj) | {"type": kind},)
+    except (Error, TypeError) as error:
+        if not _errors_would_be_lost():
+            raise
+        return _undelivered, (kind, error)
+
+
+def _receive(handle: Any) -> Any:
+    from nkcore._sharing import handles
+
+    try:
+        return handles.open_handle(handle)
+    except Error as error:
+        if not _errors_would_be_lost():
+            raise
+        return _undelivered(handle["type"], error)
+
+
+for _kind in (Array, Buffer, Event, *_STAND_INS.values()):
+    ForkingPickler.register(_kind, _send)

@@ -1,0 +1,122 @@
+"""Order between processes: a page of counters that one process's streams write and others await.
+
+A driver IPC event whose exporter is killed never completes. A counter can be written by anybody,
+so a survivor marks it broken, which frees every stream that waits for it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import weakref
+from typing import Any
+
+from nkcore import _holds, _runtime
+from nkcore._backends import Slab, host_memory
+from nkcore._deadline import Deadline
+from nkcore._device import Device
+from nkcore._errors import PeerError
+from nkcore._holds import Hold
+from nkcore._lane import Lane, Timeline
+
+WORDS = 8192
+PAGE_BYTES = 8 * WORDS
+SLAB_EPOCH = 0  # This word changes whenever the page's owner releases a shared slab.
+BROKEN = 1 << 62  # Above every position, and the bits below it keep the last true one.
+
+
+class Page:
+    def __init__(self, slab: Slab) -> None:
+        self.slab = slab
+        self.words = (ctypes.c_uint64 * WORDS).from_address(slab.ptr)
+        self._devices: list[Device] = []
+
+    def address(self, slot: int, device: Device) -> int:
+        if device not in self._devices:
+            device._backend.expose_host_memory(self.slab.ptr, PAGE_BYTES)
+            self._devices.append(device)
+        return self.slab.ptr + 8 * slot
+
+    def __del__(self, _drop: Any = _runtime.dropped.append, _bind: Any = functools.partial) -> None:
+        _drop(_bind(_unused_pages.append, (self.slab, self._devices)))
+
+
+_unused_pages: list[tuple[Slab, list[Device]]] = []
+
+
+def _release_pages() -> None:
+    while _unused_pages and not _holds.active():  # Unregistering would block behind a hold.
+        slab, devices = _unused_pages.pop()
+        for device in devices:
+            if device._backend.failure is None:
+                device._backend.hide_host_memory(slab.ptr)
+        host_memory.release(slab)
+
+
+_runtime.collectors.append(_release_pages)
+
+
+class Counter(Timeline):
+    """Another process's lane, as far as its counter tells."""
+
+    def __init__(self, origin: str, slot: int, page: Page | None) -> None:
+        self.origin, self.slot, self.page = origin, slot, page
+        self.is_broken = page is None
+        self._fences: weakref.WeakValueDictionary[tuple[Device, int], Fence]
+        self._fences = weakref.WeakValueDictionary()
+
+    def is_done(self, position: int) -> bool:
+        if position > self.done and (page := self.page) is not None:
+            value = page.words[self.slot]
+            self.done = max(self.done, value & ~BROKEN)
+            self.is_broken |= value >= BROKEN
+        return position <= self.done or self.is_broken
+
+    def wait(self, position: int, deadline: Deadline) -> None:
+        deadline.poll(lambda: self.is_done(position))
+
+    def hold_back(self, lane: Lane, position: int) -> None:
+        if self.is_done(position):
+            return
+        assert self.page is not None
+        lane.close_gate()
+        lane.backend.wait_counter(lane.handle, self.page.address(self.slot, lane.device), position)
+        lane.learn({self: position})
+        lane.advance()
+        lane.keep(self.page, PAGE_BYTES)
+        if (fence := self.fence(lane.device, position)) not in _holds.holds:
+            _holds.holds.append(fence)
+
+    def fence(self, device: Device, position: int) -> Fence:
+        return self._fences.setdefault((device, position), Fence(device, self, position))
+
+    def abandon(self) -> None:
+        """Its process has gone, so nothing else writes the counter."""
+        if self.page is not None:
+            self.page.words[self.slot] |= BROKEN
+            self.is_done(BROKEN)
+            self.page = None
+
+
+class Fence(Hold):
+    """Work in another process that something here depends on."""
+
+    timeline: Counter
+    _was_reported = False
+
+    def is_active(self) -> bool:
+        return not self.timeline.is_done(self.position)
+
+    def is_settled(self) -> bool:
+        return self.timeline.is_done(self.position) and self.position <= self.timeline.done
+
+    def is_spent(self) -> bool:
+        return self._was_reported or self.is_settled()
+
+    def check(self) -> None:
+        if not self.is_active() and not self.is_settled():
+            self._was_reported = True
+            raise PeerError(
+                "this depends on work in another process, which exited or faulted before the work "
+                "had finished; the contents cannot be trusted"
+            )

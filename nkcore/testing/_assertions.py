@@ -1,0 +1,48 @@
+"""`nk.compare` as assertions."""
+
+from typing import Any
+
+from nkcore._ops.compare import compare_operands, read_operands
+from nkcore._ops.operands import Target
+
+# torch.testing's (rtol, atol). Other dtypes are compared exactly.
+_TOLERANCES = {
+    "float16": (1e-3, 1e-5),
+    "bfloat16": (1.6e-2, 1e-5),
+    "float32": (1.3e-6, 1e-5),
+    "float64": (1e-7, 1e-7),
+    "complex64": (1.3e-6, 1e-5),
+    "complex128": (1e-7, 1e-7),
+}
+
+
+def assert_equal(actual: Any, expected: Any, *, equal_nan: bool = False, stream: Any = None) -> None:
+    """Block until the comparison is done, and raise `AssertionError` if any element differs."""
+    __tracebackhide__ = True
+    assert_close(actual, expected, rtol=0, atol=0, equal_nan=equal_nan, stream=stream)
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    stream: Any = None,
+) -> None:
+    """Like `assert_equal`, within a tolerance.
+
+    One that is left out is `torch.testing`'s for the less precise of the two dtypes.
+    """
+    __tracebackhide__ = True
+    target = Target(stream)
+    operands = read_operands(actual, expected, target)
+    layouts = [found._layout for found in operands.values()]
+    if layouts[-1].shape not in (layouts[0].shape, ()):
+        raise AssertionError(f"actual has shape {layouts[0].shape} but expected {layouts[-1].shape}")
+    defaults = max(_TOLERANCES.get(layout.dtype.name, (0.0, 0.0)) for layout in layouts)
+    rtol, atol = defaults[0] if rtol is None else rtol, defaults[1] if atol is None else atol
+    comparison = compare_operands(operands, expected, target, rtol, atol, equal_nan)
+    if not comparison:
+        raise AssertionError(str(comparison))
