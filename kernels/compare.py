@@ -13,6 +13,7 @@ from nkcore.kernels.params import (
     EXPECTED,
     FLOAT,
     NOT_FIRST,
+    VECTOR,
     Bits,
     Rule,
     Screen,
@@ -78,6 +79,20 @@ def _surely_close(
 
 
 @device_function
+def _next_doubtful(
+    walk: Walk, rule: Rule, screen: Screen, repeated: Bits, offset: int, end: int, step: int
+) -> int:
+    """The hot loop, apart from the rest so that it has the registers to itself."""
+    while offset < end:
+        a = op.load_vector(walk.a + offset)
+        b = op.load_vector(walk.b + offset) if walk.b else (repeated.low, repeated.high)
+        if not _surely_close(rule, screen, a, b):
+            break
+        offset += step
+    return offset
+
+
+@device_function
 def _check(
     tally: Tally, walk: Walk, rule: Rule, scalar: Bits, index: int, a_at: int, b_at: int
 ) -> Tally:
@@ -95,18 +110,18 @@ def compare(
     """
     tally = EMPTY
     vector, stop, step = share(walk, walk.vectors)
-    while vector < stop:
-        offset = vector_offset(walk, vector)
-        a = op.load_vector(walk.a + offset)
-        b = op.load_vector(walk.b + offset) if walk.b else (repeated.low, repeated.high)
-        if not _surely_close(rule, screen, a, b):
-            index = walk.head + vector * walk.per_vector
-            end = index + walk.per_vector
-            while index < end:
-                tally = _check(tally, walk, rule, scalar, index, walk.a + offset, walk.b + offset)
-                offset += walk.a_size
-                index += 1
-        vector += step
+    offset, end = vector_offset(walk, vector), vector_offset(walk, stop)
+    while True:
+        offset = _next_doubtful(walk, rule, screen, repeated, offset, end, step * VECTOR)
+        if offset >= end:
+            break
+        index = walk.head + ((offset - vector_offset(walk, 0)) >> 4) * walk.per_vector
+        at = offset
+        while at < offset + VECTOR:
+            tally = _check(tally, walk, rule, scalar, index, walk.a + at, walk.b + at)
+            at += walk.a_size
+            index += 1
+        offset += step * VECTOR
     number, stop, step = share(walk, walk.loose)
     while number < stop:
         index = loose_index(walk, number)

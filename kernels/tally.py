@@ -17,7 +17,7 @@ _MAGNITUDE = uint64((1 << 63) - 1)
 @device_function
 def note(tally: Tally, index: int, error: float, scale: float) -> Tally:
     count, not_first, max_abs, max_rel = tally
-    if not error <= op.as_double(max_rel) * scale * 0.999:  # Dividing is slow; rule most out.
+    if not error < op.as_double(max_rel) * scale * 0.999:  # Dividing is slow; rule most out.
         max_rel = max(max_rel, op.as_word(error / scale) & _MAGNITUDE)
     max_abs = max(max_abs, op.as_word(error) & _MAGNITUDE)
     return count + ONE, max(not_first, ~uint64(index)), max_abs, max_rel

@@ -12,12 +12,12 @@ from typing import Any, NoReturn, overload
 from nkcore import _compiler, _holds
 from nkcore._compiler.options import Options
 from nkcore._compiler.references import jitted_source
-from nkcore._compiler.signature import Signature
+from nkcore._compiler.signature import Signature, command_format
 from nkcore._device import Device
 from nkcore._lane import Lane
 from nkcore._launch import geometry, shortcut
 from nkcore._launch.arguments import Arguments
-from nkcore._launch.variant import Variant, command_format
+from nkcore._launch.variant import Variant
 from nkcore._ops.operands import Target, require_writable
 from nkcore._stream import Stream, as_stream
 from nkcore._units import as_int

@@ -50,14 +50,17 @@ def compile_ptx(function: FunctionType, signature: Signature, options: Options, 
         return str(_target("sm").to_ptx(function, signature, options, arch))
 
 
+def builtin_source(name: str) -> tuple[FunctionType, Signature]:
+    function = getattr(importlib.import_module(f"nkcore.kernels.{BUILTINS[name]}"), name)
+    annotations = [kind for key, kind in function.__annotations__.items() if key != "return"]
+    return function, tuple(map(from_annotation, annotations))
+
+
 def compile_builtin(name: str, arch: str) -> Binary:
     def build() -> Binary:
-        target = _target(arch)
         translator = _builtin_translator(arch)
-        function = getattr(importlib.import_module(f"nkcore.kernels.{BUILTINS[name]}"), name)
-        annotations = [kind for key, kind in function.__annotations__.items() if key != "return"]
-        signature = tuple(map(from_annotation, annotations))
-        binary: Binary = target.to_binary(function, signature, _BUILTIN_OPTIONS, arch, translator)
+        source = builtin_source(name)
+        binary: Binary = _target(arch).to_binary(*source, _BUILTIN_OPTIONS, arch, translator)
         return binary
 
     return _cached(build, arch, name, _source_digest("kernels"))

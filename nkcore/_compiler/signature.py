@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import struct
 import typing
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from nkcore._backends import COMMAND_HEAD
 from nkcore._dtypes import DType, is_bfloat16
+
+MAX_PARAMETER_BYTES = 4096
 
 _FORMATS = {
     **{f"i{size}": code for size, code in zip((1, 2, 4, 8), "bhiq", strict=True)},
@@ -66,6 +70,17 @@ class TupleType:
 
 ArgType: TypeAlias = ArrayType | ScalarType | TupleType
 Signature: TypeAlias = tuple[ArgType, ...]
+
+
+def command_format(signature: Signature) -> struct.Struct:
+    command = struct.Struct(COMMAND_HEAD + "".join(kind.format for kind in signature))
+    size = command.size - struct.calcsize(COMMAND_HEAD)
+    if size > MAX_PARAMETER_BYTES:
+        raise ValueError(
+            f"these arguments take {size} bytes, and a launch passes at most "
+            f"{MAX_PARAMETER_BYTES}; put them in an array"
+        )
+    return command
 
 
 def from_annotation(annotation: Any) -> ArgType:

@@ -58,7 +58,7 @@ class Arena:
                 self._remove(first)
                 while first.size < size:
                     self._remove(rest[0])
-                    self._absorb(first, rest.pop(0))
+                    self._absorb(first, self._cut(rest.pop(0), size - first.size))
                 return self._cut(first, size)
         return None
 

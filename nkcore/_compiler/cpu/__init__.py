@@ -14,7 +14,7 @@ from nkcore._compiler.cpu import entry, indices, maths
 from nkcore._compiler.cpu.atomics import atomic
 from nkcore._compiler.numba_types import to_numba
 from nkcore._compiler.options import Options
-from nkcore._compiler.signature import Signature
+from nkcore._compiler.signature import Signature, command_format
 from nkcore._compiler.translate import Translator
 from nkcore._compiler.writes import written_arguments
 from nkcore._dtypes import DType, is_bfloat16
@@ -90,7 +90,7 @@ def to_binary(
         dispatcher = translator.jit(translator.kernel(function), {"fastmath": options.fastmath})
         dispatcher.compile(types.void(*arguments))
         compiled = dispatcher.overloads[arguments]
-        module = entry.build(compiled)
+        module = entry.build(compiled, command_format(signature).size)
     declared = (*module.functions, *module.global_variables)
     imports = [v.name for v in declared if v.is_declaration and not v.name.startswith("llvm.")]
     if compiled.library.has_dynamic_globals:

@@ -16,7 +16,7 @@ _PLACEHOLDER_CALL = re.compile(rf"(?:tail )?call i32 @{re.escape(PLACEHOLDER)}(\
 _THREAD_BODY = re.compile(rf"^define [^\n]*@{_THREAD}\(.*?^}}", re.MULTILINE | re.DOTALL)
 
 
-def build(compiled: Any) -> Any:
+def build(compiled: Any, command_bytes: int) -> Any:
     """An optimised module that defines ENTRY and nothing else."""
     machine = _native.target_machine()
     module = _native.parse(_thread_source(compiled), machine)
@@ -27,7 +27,8 @@ def build(compiled: Any) -> Any:
     )
     if _PLACEHOLDER_CALL.search(source):
         raise TypeError("on the CPU device, a recursive function cannot read thread indices")
-    module = _native.parse(Path(__file__).with_name("grid.ll").read_text(), machine)
+    loops = Path(__file__).with_name("grid.ll").read_text()
+    module = _native.parse(loops.replace("$COMMAND_BYTES", str(command_bytes)), machine)
     module.link_in(_native.parse(source, machine))
     _inline_into(ENTRY, module, machine)
     tuning = _native.llvm().create_pipeline_tuning_options(speed_level=3)

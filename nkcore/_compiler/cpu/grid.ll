@@ -5,7 +5,9 @@
 ; parameters, threadIdx, blockDim, blockIdx, gridDim
 declare void @nk_thread(ptr, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32)
 
-define void @nk_kernel(ptr noalias readonly %command, i64 %begin, i64 %end) {
+; These attributes let LLVM hoist the parameters out of the loops, which vectorising needs.
+define void @nk_kernel(ptr noalias readonly nofree align 8 dereferenceable($COMMAND_BYTES) %command,
+                       i64 %begin, i64 %end) {
 entry:
   %head = load %Command, ptr %command, align 8
   %parameters = getelementptr %Command, ptr %command, i32 0, i32 5

@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import DTYPES, assert_same_bytes, assert_waiting, placements, random_bytes, shapes
+
+import nkcore as nk
+
+
+@st.composite
+def two_placements(draw):
+    dtype, shape = draw(st.sampled_from(DTYPES)), draw(shapes)
+    return draw(placements(dtype, shape)), draw(placements(dtype, shape))
+
+
+def numpy_copy(dst, src):
+    raw = np.dtype((np.void, dst.dtype.itemsize))
+    dst.view(raw)[...] = src.view(raw).copy()
+
+
+def put(values, where):
+    if where == "host":
+        return values.copy()
+    if where == "pinned":
+        return nk.to_device(values, memory=nk.device().pinned_memory)
+    return nk.to_device(values, device=None if where == "device" else "cpu:1")
+
+
+places = st.sampled_from(["device", "device", "pinned", "host", "another device"])
+
+
+@given(two_placements(), places, places)
+def test_copy_between_any_layouts_and_places(pair, to, source):
+    dst, src = pair
+    expected, values = random_bytes(dst.nbytes, 1), random_bytes(src.nbytes, 2)
+    ours = put(expected, to)
+    nk.copy(dst.view(ours), src.view(put(values, source)))
+    numpy_copy(dst.view(expected), src.view(values))
+    assert_same_bytes(nk.asarray(ours), expected)
+
+
+@given(two_placements())
+def test_an_overlapping_copy_reads_before_it_writes(pair):
+    dst, src = pair
+    expected = random_bytes(max(dst.nbytes, src.nbytes), 3)
+    ours = nk.to_device(expected)
+    nk.copy(dst.view(ours), src.view(ours))
+    numpy_copy(dst.view(expected), src.view(expected))
+    assert_same_bytes(ours, expected)
+
+
+def test_a_transfer_of_many_chunks_uses_bounded_staging(device):
+    values = random_bytes((100 << 20) + 5, 4)
+    device._staging.trim()
+    device._staging.reset_peak()
+    before = device._staging.stats().reserved
+    assert_same_bytes(nk.to_device(values), values)
+    assert device._staging.stats().peak - before <= 48 << 20
+
+
+def test_a_host_source_is_read_before_the_call_returns(first):
+    values, a = np.ones(5 << 20, "i4"), nk.zeros(5 << 20, "i4")
+    with nk.Latch(first):
+        nk.copy(a, values, stream=first)
+        values[:] = 2
+        assert_waiting(a)
+    assert nk.compare(a, 1)
+
+
+def test_copies_with_pinned_memory_are_asynchronous(device, first):
+    a = nk.full(1000, 5, "i4")
+    pinned, again = (nk.zeros(1000, "i4", memory=device.pinned_memory) for _ in range(2))
+    with nk.Latch(first):
+        nk.copy(pinned, a, stream=first)
+        nk.copy(again, pinned, stream=first)
+        assert_waiting(again)
+    assert (np.asarray(again) == 5).all()
+
+
+def test_reading_an_array_waits_for_nothing_else(first, device):
+    a = nk.to_device(np.arange(12).reshape(3, 4), stream=first)
+    with nk.Latch(first), nk.Latch(device.default_stream):
+        assert a.T[1].to_numpy().tolist() == [1, 5, 9]
+
+
+def test_to_numpy_fills_out():
+    out = np.zeros((4, 6), "i8")
+    assert nk.to_device(np.arange(6).reshape(2, 3)).to_numpy(out[::2, ::-2]).base is out
+    assert out[2].tolist() == [0, 5, 0, 4, 0, 3]
+
+
+def test_mismatches_are_refused():
+    a = nk.zeros(4, "f4")
+    with pytest.raises(ValueError, match=r"\(5,\) into shape \(4,\)"):
+        nk.copy(a, nk.zeros(5, "f4"))
+    with pytest.raises(TypeError, match="float64 into float32"):
+        nk.copy(a, np.zeros(4))
+    with pytest.raises(ValueError, match="read-only"):
+        nk.copy(np.broadcast_to(np.float32(0), 4), a)
+    with pytest.raises(TypeError, match="expected an array"):
+        nk.copy([0] * 4, a)

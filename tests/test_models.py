@@ -1,0 +1,143 @@
+"""The two pure models, each against a brute-force one."""
+
+import itertools
+from dataclasses import dataclass
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from nkcore._backends import Slab
+from nkcore._history import History
+from nkcore._memory.arena import Arena
+
+
+@dataclass(eq=False)
+class Timeline:
+    position: int = 0
+    done: int = 0
+
+
+spans = st.lists(st.integers(1, 9), min_size=2, max_size=2, unique=True).map(sorted)
+accesses = st.tuples(st.integers(0, 2), spans, st.sampled_from(["read", "write", "unseen", "finish"]))
+
+
+@settings(max_examples=400)
+@given(st.lists(accesses, max_size=40))
+def test_history_knows_exactly_what_each_byte_needs(program):
+    history, lanes = History(), [Timeline() for _ in range(3)]
+    uses = {byte: [] for byte in range(10)}
+    shortcuts = {}
+
+    def expected(low, high, write):
+        needs = {}
+        for lane, position, wrote in itertools.chain(*(uses[byte] for byte in range(low, high))):
+            if (write or wrote) and position > lane.done:
+                needs[lane] = max(position, needs.get(lane, 0))
+        return needs
+
+    for index, (low, high), action in program:
+        lane, write = lanes[index], action != "read"
+        if action == "finish":
+            lane.done = lane.position
+            continue
+        assert history.conflicts(low, high, write) == expected(low, high, write)
+        lane.position += 1
+        use = shortcuts.get((low, high))
+        if action == "unseen":
+            history.note(low, high, lane, lane.position, write)
+        elif use and write and use.may_write is lane:
+            assert set(expected(low, high, write)) <= {lane}
+            use.wrote = lane.position
+        elif use and not write and use.may_read is lane:
+            use.read = lane.position
+        elif use := history.record(low, high, lane, lane.position, write):
+            use.may_read, use.may_write = lane, lane if write else use.may_write
+            shortcuts[low, high] = use
+        for byte in range(low, high):
+            uses[byte] = [*(() if action == "write" else uses[byte]), (lane, lane.position, write)]
+    for byte, write in itertools.product(range(1, 9), (False, True)):
+        assert history.conflicts(byte, byte + 1, write) == expected(byte, byte + 1, write)
+
+
+def test_history_forgets_finished_work():
+    history, lane = History(), Timeline()
+    for position in range(1, 10_000):
+        history.record(2 * position, 2 * position + 1, lane, position, write=True)
+        lane.done = position - 5
+    assert len(history) < 100
+
+
+class ArenaModel(RuleBasedStateMachine):
+    """Keeps, for each byte, whether it is live, and who used it last."""
+
+    def __init__(self):
+        super().__init__()
+        self.arena, self.lanes = Arena(), [Timeline(), Timeline()]
+        self.slabs, self.live, self.last_use = [], [], {}
+        self.addresses = itertools.count(0, 16)  # Slabs touch, and still must not merge.
+
+    def is_usable(self, byte, lane):
+        user, position = self.last_use.get(byte, (lane, 0))
+        is_live = any(block.ptr <= byte < block.ptr + block.size for block in self.live)
+        return not is_live and (user is lane or position <= user.done)
+
+    @rule()
+    def grow(self):
+        self.slabs.append(Slab("device", next(self.addresses), 16))
+        self.arena.add_slab(self.slabs[-1])
+
+    @rule(size=st.integers(1, 16), index=st.integers(0, 1))
+    def take(self, size, index):
+        lane = self.lanes[index]
+        block = self.arena.take(size, lane) or self.arena.take_joined(size, lane)
+        if block is None:
+            # Merged blocks wait for their latest use, so only untouched runs surely count.
+            for slab in self.slabs:
+                for start in range(slab.ptr, slab.ptr + 17 - size):
+                    run = range(start, start + size)
+                    users = {self.last_use.get(byte, (lane,))[0] for byte in run}
+                    assert users != {lane} or not all(self.is_usable(byte, lane) for byte in run)
+            return
+        assert block.size == size
+        assert block.slab.ptr <= block.ptr <= block.slab.ptr + 16 - size
+        for byte in range(block.ptr, block.ptr + size):
+            assert self.is_usable(byte, lane)
+            user, position = self.last_use.get(byte, (lane, 0))
+            assert position <= user.done or (block.lane is user and block.position >= position)
+        self.live.append(block)
+
+    @precondition(lambda self: self.live)
+    @rule(which=st.integers(0, 99), index=st.integers(0, 1))
+    def give(self, which, index):
+        block, lane = self.live.pop(which % len(self.live)), self.lanes[index]
+        lane.position += 1
+        block.lane, block.position = lane, lane.position
+        self.last_use |= dict.fromkeys(range(block.ptr, block.ptr + block.size), (lane, lane.position))
+        self.arena.give(block)
+
+    @rule(index=st.integers(0, 1))
+    def finish(self, index):
+        self.lanes[index].done = self.lanes[index].position
+        self.arena.settle()
+
+    @rule()
+    def trim(self):
+        for slab in self.arena.remove_idle_slabs():
+            assert all(self.is_usable(byte, Timeline()) for byte in range(slab.ptr, slab.ptr + 16))
+            self.slabs.remove(slab)
+
+    @invariant()
+    def every_byte_is_accounted_for(self):
+        free = sum(size for entries in self.arena._free.values() for size, _, _ in entries)
+        assert free + sum(block.size for block in self.live) == 16 * len(self.slabs)
+
+    def teardown(self):
+        while self.live:
+            self.give(0, 0)
+        self.finish(0)
+        self.finish(1)
+        assert set(self.arena.remove_idle_slabs()) == set(self.slabs)
+
+
+TestArena = ArenaModel.TestCase
