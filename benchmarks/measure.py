@@ -58,7 +58,9 @@ class Table:
         print("|---|--:|---|--:|--:|---|")
 
     def rate(self, name: str, ours: float, peer: str, theirs: float, goal: float | None) -> None:
-        self._row(name, f"{ours / 1e9:,.0f} GB/s", peer, f"{theirs / 1e9:,.0f} GB/s", ours / theirs, goal)
+        self._row(
+            name, f"{ours / 1e9:,.0f} GB/s", peer, f"{theirs / 1e9:,.0f} GB/s", ours / theirs, goal
+        )
 
     def time(self, name: str, ours: float, peer: str, theirs: float, goal: float | None) -> None:
         self._row(name, _duration(ours), peer, _duration(theirs), theirs / ours, goal)

@@ -30,11 +30,17 @@ def run(device: nk.Device) -> int:
 
     actual = rng.random(1 << 26, np.float32) + 1
     ours_actual = nk.to_device(actual, device=device)
-    for name, expected in (("equal data", actual.copy()), ("all slightly off", np.nextafter(actual, 3))):
+    for name, expected in (
+        ("equal data", actual.copy()),
+        ("all slightly off", np.nextafter(actual, 3)),
+    ):
         ours_expected = nk.to_device(expected, device=device)
         ours = wall_seconds(
-            device, lambda e=ours_expected: nk.testing.assert_close(ours_actual, e, rtol=1e-5, atol=0)
+            device,
+            lambda e=ours_expected: nk.testing.assert_close(ours_actual, e, rtol=1e-5, atol=0),
         )
-        peer = wall_seconds(device, lambda e=expected: np.testing.assert_allclose(actual, e, rtol=1e-5))
+        peer = wall_seconds(
+            device, lambda e=expected: np.testing.assert_allclose(actual, e, rtol=1e-5)
+        )
         table.time(f"compare, 256 MiB, {name}", ours, "`assert_allclose`", peer, 10)
     return table.missed

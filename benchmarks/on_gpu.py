@@ -53,7 +53,9 @@ def reading(device: nk.Device, table: Table) -> None:
         ("torch.equal", exact, lambda: torch.equal(ta, tb)),
         ("torch.testing.assert_close", close, lambda: torch.testing.assert_close(ta, tb)),
     ):
-        table.rate("compare float32", ours, f"`{name}`", 2 * GIB / device_seconds(device, peer), None)
+        table.rate(
+            "compare float32", ours, f"`{name}`", 2 * GIB / device_seconds(device, peer), None
+        )
 
     tb.view(torch.uint8)[::4] ^= 1
     compare("float32, tolerance, all slightly off", a, b, 0.9, rtol=1e-5, atol=1e-8)
@@ -101,7 +103,7 @@ def allocating(device: nk.Device, table: Table) -> None:
 
 
 def run(device: nk.Device) -> int:
-    warnings.filterwarnings("ignore", "Grid size")  # numba-cuda's advice about small launches
+    warnings.filterwarnings("ignore", ".*Grid size")  # numba-cuda's advice about small launches
     table = Table(f"{device.model}; bandwidths are for 1 GiB operands, bytes read plus written")
     for benchmark in (writing, reading, launching, allocating):
         benchmark(device, table)

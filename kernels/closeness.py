@@ -91,8 +91,10 @@ def judge(
         return gap == ZERO, float64(gap), abs(y)
     if x == y and x_imaginary == y_imaginary:
         return True, 0.0, 0.0
-    if rule.equal_nan and (x != x or x_imaginary != x_imaginary) and (
-        y != y or y_imaginary != y_imaginary
+    if (
+        rule.equal_nan
+        and (x != x or x_imaginary != x_imaginary)
+        and (y != y or y_imaginary != y_imaginary)
     ):
         return True, 0.0, 0.0
     error, scale = _modulus(x - y, x_imaginary - y_imaginary), _modulus(y, y_imaginary)

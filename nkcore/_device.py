@@ -198,7 +198,9 @@ def device(name: str | Device | None = None) -> Device:
     if isinstance(name, Device):
         return name
     if name is None:
-        _default = device(os.environ.get("NKCORE_DEVICE") or ("cuda" if driver.gpu_count() else "cpu"))
+        _default = device(
+            os.environ.get("NKCORE_DEVICE") or ("cuda" if driver.gpu_count() else "cpu")
+        )
         return _default
     if not isinstance(name, str):
         raise TypeError(f"a device is a Device or a name such as 'cuda:0', not {name!r}")

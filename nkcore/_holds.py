@@ -87,7 +87,9 @@ def count(lane: Lane, operations: int = 1) -> None:
         hold.queued[lane] = hold.queued.get(lane, 0) + operations
 
 
-def load(device: Device, name: str, compile_binary: Callable[[], Binary]) -> tuple[Binary, Function]:
+def load(
+    device: Device, name: str, compile_binary: Callable[[], Binary]
+) -> tuple[Binary, Function]:
     """Load code at a moment when no stream is held, since the driver would wait for all of them."""
     if any(hold.is_latch for hold in active(device)):
         _refuse_load(name)

@@ -84,7 +84,9 @@ class Launch:
         arguments, lane, variant, written = self._prepare(args)
         views = arguments.staging.views(lane, written)
         values = arguments.values(views)
-        command = variant.command.pack(variant.function.handle, lane.handle, self._geometry, *values)
+        command = variant.command.pack(
+            variant.function.handle, lane.handle, self._geometry, *values
+        )
         reads = [view for index, view in enumerate(views) if index not in written]
         shortcut.enqueue(lane, reads, [views[index] for index in written], command)
         arguments.staging.copy_back()
@@ -190,7 +192,9 @@ class Kernel:
         binary, function = _holds.load(
             device,
             self.__name__,
-            lambda: _compiler.compile_kernel(self.py_func, signature, self._options, arch, self._cache),
+            lambda: _compiler.compile_kernel(
+                self.py_func, signature, self._options, arch, self._cache
+            ),
         )
         threads = min(function.max_threads, self._options.max_threads)
         written = frozenset(binary.written) - self._reads
@@ -214,7 +218,12 @@ def _is_exact(size: Any) -> bool:
 
 @overload
 def kernel(
-    function: Callable[..., Any], /, *, cache: bool = ..., reads: Iterable[str] = ..., **options: Any
+    function: Callable[..., Any],
+    /,
+    *,
+    cache: bool = ...,
+    reads: Iterable[str] = ...,
+    **options: Any,
 ) -> Kernel: ...
 
 

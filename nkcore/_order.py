@@ -162,7 +162,9 @@ def refuse_behind_latch(lane: Lane, reads: Iterable[View], writes: Iterable[View
         clocks = [lane.clock]
         for write, views in ((False, reads), (True, writes)):
             for view in views:
-                clocks += [timeline.clock_at(at) for timeline, at in unfinished(view, write).items()]
+                clocks += [
+                    timeline.clock_at(at) for timeline, at in unfinished(view, write).items()
+                ]
         if any(hold.is_latch and hold.is_active() for hold in _holds.ahead_of(clocks)):
             raise LatchError(
                 "this call writes a host array, so it would block behind the latch that is held; "

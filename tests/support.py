@@ -99,7 +99,9 @@ class Placement:
 
 @st.composite
 def placements(draw, dtype, shape):
-    skew = draw(st.one_of(st.just(0), st.integers(0, 8).map(dtype.itemsize.__mul__), st.integers(0, 17)))
+    skew = draw(
+        st.one_of(st.just(0), st.integers(0, 8).map(dtype.itemsize.__mul__), st.integers(0, 17))
+    )
     if draw(st.booleans()):
         return Placement(dtype, shape, skew, [1] * len(shape), list(range(len(shape))))
     steps = [draw(st.sampled_from([1, 1, -1, 2, -3])) for _ in shape]

@@ -48,7 +48,11 @@ def test_views_agree_with_numpy(data, shape):
                 apply(argument)
             continue
         ours = apply(argument)
-        assert (ours.shape, ours.dtype, ours.nbytes) == (expected.shape, expected.dtype, expected.nbytes)
+        assert (ours.shape, ours.dtype, ours.nbytes) == (
+            expected.shape,
+            expected.dtype,
+            expected.nbytes,
+        )
         assert ours.to_numpy().tobytes() == expected.tobytes()
         if expected.size:
             assert ours.ptr - root.ptr == expected.ctypes.data - base.ctypes.data
@@ -183,7 +187,14 @@ def test_closing_leaves_views_valid(pool):
     assert a.closed
     assert a.shape == (64,)
     assert "closed" in repr(a)
-    for use in (a.to_numpy, a.copy, a.__enter__, lambda: a[0], lambda: a.ptr, lambda: nk.fill(a, 0)):
+    for use in (
+        a.to_numpy,
+        a.copy,
+        a.__enter__,
+        lambda: a[0],
+        lambda: a.ptr,
+        lambda: nk.fill(a, 0),
+    ):
         with pytest.raises(nk.ClosedError):
             use()
     nk.full(64, 2, "int32", memory=pool)

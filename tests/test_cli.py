@@ -27,7 +27,9 @@ def test_the_demo_takes_a_file(tmp_path, values):
     assert f"all {values.size} elements match" in result.stdout
 
 
-@pytest.mark.parametrize("fault", ["missing", "folder", "empty", "text", "cut", "objects", "strings"])
+@pytest.mark.parametrize(
+    "fault", ["missing", "folder", "empty", "text", "cut", "objects", "strings"]
+)
 def test_a_bad_file_gets_one_line(tmp_path, fault):
     path = tmp_path / "data.npy"
     if fault == "folder":

@@ -15,7 +15,9 @@ def numbers(dtype, size, rng):
     if dtype.kind in "iu":
         info = np.iinfo(dtype)
         ends = np.array([info.min, info.min + 1, info.max - 1, info.max, info.max // 2], dtype)
-        return np.where(rng.random(size) < 0.2, rng.choice(ends, size), rng.integers(0, 127, size, dtype))
+        return np.where(
+            rng.random(size) < 0.2, rng.choice(ends, size), rng.integers(0, 127, size, dtype)
+        )
     values = np.where(rng.random(size) < 0.05, rng.choice(SPECIALS, size), rng.normal(0, 50, size))
     if dtype.kind == "c":
         values = values + 1j * rng.integers(-1, 2, size)
@@ -53,7 +55,9 @@ def check_against_numpy(found, actual, expected, rtol=0, atol=0, equal_nan=False
         return
     index = np.unravel_index(wrong.argmax(), wrong.shape)
     assert found.first_index == index
-    np.testing.assert_equal((found.actual, found.expected), (actual[index].item(), expected[index].item()))
+    np.testing.assert_equal(
+        (found.actual, found.expected), (actual[index].item(), expected[index].item())
+    )
     error = np.abs(x[wrong] - y[wrong]).astype("f8")
     np.testing.assert_allclose(found.max_abs_error, error.max(), rtol=1e-12)
     relative = error / np.abs(y[wrong]).astype("f8")
@@ -135,7 +139,7 @@ def test_one_byte_past_two_gibibytes(pool):
     a[-1] = 2
     found = nk.compare(a, 1)
     assert (found.mismatches, found.first_index, found.actual) == (1, (2**31 + 4,), 2)
-    assert nk.compare(a[::-(2**20)], 1).first_index == (0,)
+    assert nk.compare(a[:: -(2**20)], 1).first_index == (0,)
     nk.fill_pattern(a, kind="ramp")
     a[-1] = 0
     assert nk.verify_pattern(a, kind="ramp").first_index == (2**31 + 4,)

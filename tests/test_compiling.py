@@ -102,7 +102,9 @@ def test_the_key_covers_helpers_globals_and_modules(monkeypatch):
             x[0] = helper()
     """
     for changed in range(6):
-        literal, number, table, settings.OFFSET, inner = (int(i == changed) * 2**i for i in range(5))
+        literal, number, table, settings.OFFSET, inner = (
+            int(i == changed) * 2**i for i in range(5)
+        )
         settings.inner = make("@numba.njit\ndef function(): return VALUE", VALUE=inner)
         namespace = {"NUMBER": number, "TABLE": np.array([0, table]), "settings": settings}
         assert result_of(make(source.format(literal=literal), **namespace)) == 2**changed % 32

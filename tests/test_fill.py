@@ -20,7 +20,9 @@ def raw_view(array):
 def test_fill_writes_the_view_and_nothing_else(place, seed):
     expected = random_bytes(place.nbytes, seed)
     ours = nk.to_device(expected)
-    value = (random_bytes(place.dtype.itemsize, seed) % 2 * (1 + 62 * (place.dtype != bool))).astype("u1")
+    value = (
+        random_bytes(place.dtype.itemsize, seed) % 2 * (1 + 62 * (place.dtype != bool))
+    ).astype("u1")
     value = value.view(place.dtype)[0]
     place.view(expected)[...] = value
     nk.fill(place.view(ours), value)

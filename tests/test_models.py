@@ -19,7 +19,9 @@ class Timeline:
 
 
 spans = st.lists(st.integers(1, 9), min_size=2, max_size=2, unique=True).map(sorted)
-accesses = st.tuples(st.integers(0, 2), spans, st.sampled_from(["read", "write", "unseen", "finish"]))
+accesses = st.tuples(
+    st.integers(0, 2), spans, st.sampled_from(["read", "write", "unseen", "finish"])
+)
 
 
 @settings(max_examples=400)
@@ -113,7 +115,9 @@ class ArenaModel(RuleBasedStateMachine):
         block, lane = self.live.pop(which % len(self.live)), self.lanes[index]
         lane.position += 1
         block.lane, block.position = lane, lane.position
-        self.last_use |= dict.fromkeys(range(block.ptr, block.ptr + block.size), (lane, lane.position))
+        self.last_use |= dict.fromkeys(
+            range(block.ptr, block.ptr + block.size), (lane, lane.position)
+        )
         self.arena.give(block)
 
     @rule(index=st.integers(0, 1))

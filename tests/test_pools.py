@@ -143,7 +143,9 @@ def test_out_of_memory_gives_the_numbers_and_does_not_wait_behind_a_latch(first)
     with nk.Pool(limit="8MiB") as pool:
         with nk.Latch(first):
             nk.zeros(6 * MiB, "u1", memory=pool, stream=first)
-            with pytest.raises(MemoryError, match=r"4\.0 MiB .* limit is 8\.0 MiB.*latch") as raised:
+            with pytest.raises(
+                MemoryError, match=r"4\.0 MiB .* limit is 8\.0 MiB.*latch"
+            ) as raised:
                 nk.empty(4 * MiB, "u1", memory=pool)
         assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
         assert nk.empty(8 * MiB, "u1", memory=pool).nbytes == 8 * MiB

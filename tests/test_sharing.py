@@ -199,7 +199,12 @@ def test_a_handle_opens_where_it_was_made_until_it_is_stale(pool):
 
 @pytest.mark.parametrize(
     "change",
-    [{"version": 99}, {"offset": 1 << 20}, {"layout": ("f8", (5,), (8,))}, {"order": [("x", -1, 1)]}],
+    [
+        {"version": 99},
+        {"offset": 1 << 20},
+        {"layout": ("f8", (5,), (8,))},
+        {"order": [("x", -1, 1)]},
+    ],
     ids=str,
 )
 def test_a_malformed_handle_is_refused(pool, change):

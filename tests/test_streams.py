@@ -13,7 +13,9 @@ import nkcore as nk
 
 
 def test_there_is_one_object_for_each_device(device):
-    assert nk.device(device.name) is nk.device(device) is pickle.loads(pickle.dumps(device)) is device
+    assert (
+        nk.device(device.name) is nk.device(device) is pickle.loads(pickle.dumps(device)) is device
+    )
     assert nk.device("cpu") is nk.device("cpu:0") is nk.devices()[-1] is not nk.device("cpu:1")
     assert device.name == f"{device.kind}:{device.index}"
     assert device.sm_count >= 1
@@ -21,7 +23,9 @@ def test_there_is_one_object_for_each_device(device):
 
 
 def test_asking_for_a_missing_gpu_fails():
-    result = python("-c", "import nkcore; nkcore.empty(1)", NKCORE_DEVICE="cuda", CUDA_VISIBLE_DEVICES="")
+    result = python(
+        "-c", "import nkcore; nkcore.empty(1)", NKCORE_DEVICE="cuda", CUDA_VISIBLE_DEVICES=""
+    )
     assert "DeviceError: there is no cuda:0" in result.stderr
 
 
@@ -145,7 +149,10 @@ def test_a_latch_holds_work_back(first):
 
 
 def test_a_latch_that_times_out_lets_the_work_run_and_says_why(first):
-    with pytest.raises(nk.LatchError, match="host synchronize"), nk.Latch(first, timeout=0.01) as latch:  # noqa: PT012
+    with (
+        pytest.raises(nk.LatchError, match="host synchronize"),
+        nk.Latch(first, timeout=0.01) as latch,
+    ):
         a = nk.full(4, 1, stream=first)
         assert nk.compare(a, 1)
         assert (latch.is_held, latch.timed_out) == (False, True)

@@ -17,7 +17,9 @@ def where(device):
     return device.name if device.kind == "cuda" else "cpu"
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.bfloat16, torch.complex64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.float16, torch.bfloat16, torch.complex64], ids=str
+)
 def test_dtypes_make_the_round_trip(where, dtype):
     tensor = torch.ones(2, 3, dtype=dtype, device=where)
     a = nk.asarray(tensor)

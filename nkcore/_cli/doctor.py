@@ -75,7 +75,9 @@ def run() -> int:
     has_extra = installed_version("numba-cuda") is not None
     language = toolchain if has_extra else _REINSTALL
     driver_works = _check("versions", _versions, _REINSTALL) & _check(
-        "driver", _driver, "nvidia-smi  (then update the NVIDIA driver, or export NKCORE_DEVICE=cpu)"
+        "driver",
+        _driver,
+        "nvidia-smi  (then update the NVIDIA driver, or export NKCORE_DEVICE=cpu)",
     )
     checks: list[tuple[str, Callable[[], object], str]] = [
         ("language", _language, language),
@@ -86,6 +88,8 @@ def run() -> int:
         checks.append((name, functools.partial(_kernel, name), toolchain))
     checks.append(("cpu:0", functools.partial(_kernel, "cpu:0"), language))
     is_chosen = "NKCORE_DEVICE" in os.environ
-    checks.append(("default", lambda: nk.device().name, "unset NKCORE_DEVICE" if is_chosen else toolchain))
+    checks.append(
+        ("default", lambda: nk.device().name, "unset NKCORE_DEVICE" if is_chosen else toolchain)
+    )
     results = [_check(*check) for check in checks]
     return 0 if driver_works and all(results) else 1

@@ -59,7 +59,10 @@ class _Digest:
             self._add_value(contents, names)
         for code in code_objects(function.__code__):
             for instruction in dis.get_instructions(code):
-                if instruction.opname == "LOAD_GLOBAL" and instruction.argval in function.__globals__:
+                if (
+                    instruction.opname == "LOAD_GLOBAL"
+                    and instruction.argval in function.__globals__
+                ):
                     self._add(instruction.argval)
                     self._add_value(function.__globals__[instruction.argval], names)
 
@@ -87,7 +90,9 @@ class _Digest:
             self._add(options, getattr(value, "locals", None), fixed_signatures(value))
             self.add_function(source)
         elif isinstance(value, enum.EnumType):
-            self._add_value(tuple((k, m.value) for k, m in vars(value)["_member_map_"].items()), names)
+            self._add_value(
+                tuple((k, m.value) for k, m in vars(value)["_member_map_"].items()), names
+            )
         elif isinstance(value, type) and issubclass(value, tuple) and hasattr(value, "_fields"):
             self._add(value._fields, getattr(value, "_field_defaults", None))
         else:

@@ -133,7 +133,9 @@ def to_binary(
         compiled = _lower(function, signature, options, translator, cc)
         library = compiled.library
         if library.use_cooperative:
-            raise TypeError(f"kernel {function.__name__} needs a cooperative launch; nkcore has none")
+            raise TypeError(
+                f"kernel {function.__name__} needs a cooperative launch; nkcore has none"
+            )
         if "numba_attempt_nocopy_reshape" in library.get_asm_str(cc):
             library.add_linking_file(str(Path(_cuda().__file__).with_name("reshape_funcs.cu")))
         cubin = bytes(library.get_cubin(cc).code)

@@ -17,7 +17,14 @@ MAX_PARAMETER_BYTES = 4096
 _FORMATS = {
     **{f"i{size}": code for size, code in zip((1, 2, 4, 8), "bhiq", strict=True)},
     **{f"u{size}": code for size, code in zip((1, 2, 4, 8), "BHIQ", strict=True)},
-    **{"b1": "?", "f2": "e", "f4": "f", "f8": "d", "c8": "ff", "c16": "dd", "M8": "q", "m8": "q"},
+    "b1": "?",
+    "f2": "e",
+    "f4": "f",
+    "f8": "d",
+    "c8": "ff",
+    "c16": "dd",
+    "M8": "q",
+    "m8": "q",
 }
 
 

@@ -3,7 +3,17 @@
 import ctypes
 import functools
 import sys
-from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint8, c_uint64, c_void_p, py_object
+from ctypes import (
+    POINTER,
+    c_char_p,
+    c_int,
+    c_int32,
+    c_int64,
+    c_uint8,
+    c_uint64,
+    c_void_p,
+    py_object,
+)
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any

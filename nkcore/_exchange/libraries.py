@@ -69,8 +69,14 @@ def tensor_layout(tensor: Any) -> Layout:
             "this tensor requires grad, which nkcore cannot track; pass tensor.detach(), or call "
             "from torch.no_grad() or an autograd.Function"
         )
-    if tensor.layout is not torch.strided or tensor.is_nested or not (tensor.is_cuda or tensor.is_cpu):
-        raise TypeError(f"expected a dense CPU or CUDA tensor, not {tensor.layout} on {tensor.device}")
+    if (
+        tensor.layout is not torch.strided
+        or tensor.is_nested
+        or not (tensor.is_cuda or tensor.is_cpu)
+    ):
+        raise TypeError(
+            f"expected a dense CPU or CUDA tensor, not {tensor.layout} on {tensor.device}"
+        )
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError(
             "this tensor's memory does not hold its values; pass .resolve_conj().resolve_neg()"

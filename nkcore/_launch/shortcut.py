@@ -116,7 +116,9 @@ class _Source:
             self.foreign.append(i)
         else:
             return False
-        self.checks.append(f"if p{i}[0] is not K{i} or d{i} & {kind.dtype.alignment - 1}: return True")
+        self.checks.append(
+            f"if p{i}[0] is not K{i} or d{i} & {kind.dtype.alignment - 1}: return True"
+        )
         self.values.append(f"p{i}[1], d{i}, p{i}[2]")
         return True
 
@@ -161,10 +163,7 @@ class _Source:
             *self._record("      "),
             "      if status := submit(command): backend.launch_failed(status)",
             "      return False",
-            *(
-                f"  if a{i}._allocation().device is not device: return True"
-                for i, _ in self.ours
-            ),
+            *(f"  if a{i}._allocation().device is not device: return True" for i, _ in self.ours),
             f"  enqueue(lane, [{', '.join(reads)}], [{', '.join(writes)}], command)",
         ]
 

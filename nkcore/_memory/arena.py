@@ -14,7 +14,9 @@ class Block:
 
     __slots__ = ("after", "before", "is_free", "lane", "position", "ptr", "size", "slab")
 
-    def __init__(self, slab: Slab, ptr: int, size: int, lane: Any = None, position: int = 0) -> None:
+    def __init__(
+        self, slab: Slab, ptr: int, size: int, lane: Any = None, position: int = 0
+    ) -> None:
         self.slab, self.ptr, self.size, self.lane, self.position = slab, ptr, size, lane, position
         self.before: Block | None = None
         self.after: Block | None = None
@@ -94,7 +96,9 @@ class Arena:
 
     def _cut(self, block: Block, size: int) -> Block:
         if block.size > size:
-            rest = Block(block.slab, block.ptr + size, block.size - size, block.lane, block.position)
+            rest = Block(
+                block.slab, block.ptr + size, block.size - size, block.lane, block.position
+            )
             rest.before, rest.after = block, block.after
             if block.after is not None:
                 block.after.before = rest

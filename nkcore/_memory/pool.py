@@ -229,7 +229,12 @@ class Pool(Closing):
         yield
         if self._limit is not None and size > self._limit:
             return
-        for effort in (_runtime.collect, self._wait_for_dropped, gc.collect, self._wait_for_dropped):
+        for effort in (
+            _runtime.collect,
+            self._wait_for_dropped,
+            gc.collect,
+            self._wait_for_dropped,
+        ):
             effort()
             _runtime.collect()
             with _runtime.lock:

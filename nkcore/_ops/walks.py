@@ -27,7 +27,9 @@ class Pass(NamedTuple):
 
 
 def launch(lane: Lane, function: Function, geometry: bytes, parameters: bytes) -> None:
-    if status := lane.backend.submit(_HEAD.pack(function.handle, lane.handle, geometry) + parameters):
+    if status := lane.backend.submit(
+        _HEAD.pack(function.handle, lane.handle, geometry) + parameters
+    ):
         lane.backend.launch_failed(status)
 
 

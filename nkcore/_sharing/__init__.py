@@ -57,7 +57,13 @@ def _errors_would_be_lost() -> bool:
     return False
 
 
-_UNATTENDED = {"_feed", "worker", "_handle_results", "_process_worker", "wait_result_broken_or_wakeup"}
+_UNATTENDED = {
+    "_feed",
+    "worker",
+    "_handle_results",
+    "_process_worker",
+    "wait_result_broken_or_wakeup",
+}
 
 
 def _send(obj: Array | Buffer | Event) -> tuple[Any, ...]:

@@ -236,7 +236,11 @@ STALE = "this handle is stale: it was opened before, and its memory has since be
 
 def _slab_of(allocation: Allocation) -> Slab:
     slab = slabs.covering(allocation.ptr, allocation.ptr + allocation.nbytes)
-    if allocation.is_foreign or slab is None or allocation.device._backend.export_slab(slab) is None:
+    if (
+        allocation.is_foreign
+        or slab is None
+        or allocation.device._backend.export_slab(slab) is None
+    ):
         raise TypeError(
             "only memory from an nkcore Pool can be shared; send a .copy(), but note that a copy "
             "does not follow its source"

@@ -16,7 +16,9 @@ _TOLERANCES = {
 }
 
 
-def assert_equal(actual: Any, expected: Any, *, equal_nan: bool = False, stream: Any = None) -> None:
+def assert_equal(
+    actual: Any, expected: Any, *, equal_nan: bool = False, stream: Any = None
+) -> None:
     """Block until the comparison is done, and raise `AssertionError` if any element differs."""
     __tracebackhide__ = True
     assert_close(actual, expected, rtol=0, atol=0, equal_nan=equal_nan, stream=stream)
@@ -40,7 +42,9 @@ def assert_close(
     operands = read_operands(actual, expected, target)
     layouts = [found._layout for found in operands.values()]
     if layouts[-1].shape not in (layouts[0].shape, ()):
-        raise AssertionError(f"actual has shape {layouts[0].shape} but expected {layouts[-1].shape}")
+        raise AssertionError(
+            f"actual has shape {layouts[0].shape} but expected {layouts[-1].shape}"
+        )
     defaults = max(_TOLERANCES.get(layout.dtype.name, (0.0, 0.0)) for layout in layouts)
     rtol, atol = defaults[0] if rtol is None else rtol, defaults[1] if atol is None else atol
     comparison = compare_operands(operands, expected, target, rtol, atol, equal_nan)

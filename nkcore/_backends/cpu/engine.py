@@ -42,7 +42,9 @@ def core_count() -> int:
 class Engine:
     def __init__(self) -> None:
         if platform.machine() not in _SYS_FUTEX:
-            raise DeviceError(f"the CPU device runs on {', '.join(_SYS_FUTEX)}, not on this machine")
+            raise DeviceError(
+                f"the CPU device runs on {', '.join(_SYS_FUTEX)}, not on this machine"
+            )
         cores = core_count()
         self._symbols = _native.load_source(
             Path(__file__).with_name("engine.ll"),

@@ -42,7 +42,7 @@ class CudaBackend(SlabContext):
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.arch = f"sm_{major}{minor}"
         self.tuning = Tuning(
-            threads=256, chunk=1024, reduce_blocks=self.sm_count * 32, latch_nap_ns=256
+            threads=256, chunk=1024, reduce_blocks=self.sm_count * 64, latch_nap_ns=256
         )
         names = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
         calls = (ctypes.cast(getattr(driver.library(), name), ctypes.c_void_p) for name in names)
@@ -69,7 +69,12 @@ class CudaBackend(SlabContext):
 
         registers, shared, local, threads = (
             self.call(cu.cuFuncGetAttribute, named(name), function)
-            for name in "NUM_REGS SHARED_SIZE_BYTES LOCAL_SIZE_BYTES MAX_THREADS_PER_BLOCK".split()
+            for name in [
+                "NUM_REGS",
+                "SHARED_SIZE_BYTES",
+                "LOCAL_SIZE_BYTES",
+                "MAX_THREADS_PER_BLOCK",
+            ]
         )
         dynamic = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - shared
         self.call(cu.cuFuncSetAttribute, function, named("MAX_DYNAMIC_SHARED_SIZE_BYTES"), dynamic)

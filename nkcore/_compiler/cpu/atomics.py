@@ -32,7 +32,9 @@ def _element(
         if index is None:
             indices = [context.get_constant(types.intp, 0)]
         else:
-            raw = cgutils.unpack_tuple(builder, values[1]) if hasattr(index, "types") else values[1:2]
+            raw = (
+                cgutils.unpack_tuple(builder, values[1]) if hasattr(index, "types") else values[1:2]
+            )
             pairs = zip(raw, index_types, strict=True)
             indices = [context.cast(builder, value, kind, types.intp) for value, kind in pairs]
         view = context.make_array(array)(context, builder, values[0])

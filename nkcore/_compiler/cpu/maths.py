@@ -28,7 +28,9 @@ def _from_libm(name: str, arity: int) -> Any:
         real = _real_type(*kinds)
         return real(*[real] * arity), lambda _, builder, __, values: _call(builder, name, values)
 
-    typer: Callable[..., Any] = (lambda _, x: typed(x)) if arity == 1 else lambda _, x, y: typed(x, y)
+    typer: Callable[..., Any] = (
+        (lambda _, x: typed(x)) if arity == 1 else lambda _, x, y: typed(x, y)
+    )
     typer.__name__ = name
     return intrinsic(typer)
 
