@@ -86,7 +86,7 @@ def zeros_like(
 def to_device(
     obj: Any, *, device: DeviceLike = None, memory: MemoryResource | None = None, stream: Any = None
 ) -> Array:
-    """A C-contiguous copy of any array or nested list. A host array may change once this returns."""
+    """A C-contiguous copy of any array or nested list. A host array may change afterwards."""
     return copy_of(operand_or_values(obj, Target(stream).lane), device, memory, stream)
 
 

@@ -13,7 +13,8 @@ HostArray: TypeAlias = npt.NDArray[Any]
 def bfloat16() -> DType:
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def is_bfloat16(dtype: DType) -> bool:

@@ -57,7 +57,7 @@ class Launch:
         self._launch(args)
 
     def bind(self, *args: Any) -> Callable[[], None]:
-        """Check and compile now; the result launches with these arguments each time it is called."""
+        """Check and compile now; the result launches with these arguments at each call."""
         self._prepare(args)
         return functools.partial(self, *args)
 

@@ -118,7 +118,7 @@ class Layout:
         return offset, Layout(self.dtype, tuple(shape), tuple(strides))
 
     def _position(self, part: Any, axis: int) -> int:
-        if isinstance(part, (bool, np.bool_, list, tuple)) or getattr(part, "ndim", 0):
+        if isinstance(part, (bool, np.bool_, list, tuple)) or getattr(part, "ndim", 0) > 0:
             raise ValueError(
                 "indexing with a mask or a list would copy; index .to_numpy(), .to_cupy() "
                 "or .to_torch() instead"

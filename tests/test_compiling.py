@@ -43,7 +43,12 @@ def test_concurrent_writers_leave_one_good_entry(tmp_path):
 
 
 def test_builtins_start_warm_without_numba():
-    script = "import sys, nkcore as nk; assert nk.compare(nk.full(9, 1), 1); print('numba' in sys.modules)"
+    script = """
+        import sys
+        import nkcore as nk
+        assert nk.compare(nk.full(9, 1), 1)
+        print("numba" in sys.modules)
+    """
     run_script(script)
     assert run_script(script) == "False\n"
 

@@ -120,7 +120,7 @@ def test_ctrl_c_interrupts_a_wait(device, first, wait):
             "comparison": nk.compare(a, 3).__bool__,
         }[wait]
         interrupt = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        with pytest.raises(KeyboardInterrupt):
             interrupt.start()
             call()
         assert latch.is_held
@@ -214,7 +214,7 @@ def test_no_kind_of_operation_fills_the_queue_unnoticed(first, second, operation
         "wait": lambda: (nk.fill(a, 1, stream=first), nk.fill(a, 2, stream=second)),
     }[operation]
     with nk.Latch(first) as latch:
-        with pytest.raises(nk.LatchError, match="1,000"):  # noqa: PT012
+        with pytest.raises(nk.LatchError, match="1,000"):
             for _ in range(1000):
                 queue()
         assert latch.is_held
@@ -262,7 +262,8 @@ def test_a_forked_child_is_told_to_use_spawn():
         increase[1, 100](a, 1.0)
         increase[1, 100](a, 1.0)
         if os.fork() == 0:
-            for use in (a.to_numpy, lambda: increase[1, 100](a, 1.0), lambda: nk.empty(1), nk.device):
+            launch = lambda: increase[1, 100](a, 1.0)
+            for use in (a.to_numpy, launch, lambda: nk.empty(1), nk.device):
                 try:
                     use()
                 except nk.DeviceError as error:

@@ -37,7 +37,9 @@ def compile_kernel(
 ) -> Binary:
     def build() -> Binary:
         with _reporting(function, signature):
-            return _target(arch).to_binary(function, signature, options, arch, _translator(arch))
+            target = _target(arch)
+            binary: Binary = target.to_binary(function, signature, options, arch, _translator(arch))
+        return binary
 
     source = fingerprint(function, options.lineinfo) if use_cache else None
     if source is None:

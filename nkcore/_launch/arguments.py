@@ -106,7 +106,8 @@ class Arguments:
         return kind
 
     def values(self, views: Sequence[View]) -> list[Any]:
-        arrays, values = iter(views), []
+        arrays = iter(views)
+        values: list[Any] = []
         for value in self._flat:
             if value is None:
                 view = next(arrays)

@@ -131,7 +131,8 @@ class _Source:
         unset = "other0 if launch._follows_library else default_lane" if others else "default_lane"
         return [
             "def shortcut(launch, arguments):",
-            f"  if len(arguments) != {count} or launch._threads > {variant.max_threads}: return True",
+            f"  if len(arguments) != {count}: return True",
+            f"  if launch._threads > {variant.max_threads}: return True",
             f"  if launch._shared > {function.max_dynamic_shared}: return True",
             f"  {''.join(f'a{i}, ' for i in range(count))} = arguments",
             "  try:",

@@ -177,7 +177,7 @@ class Pool(Closing):
                 if block := self._find(size, lane) or self._grow(size):
                     self._live += size
                     return block
-        self._out_of_memory(nbytes)
+        raise self._out_of_memory(nbytes)
 
     def _cache(self, block: Block) -> None:
         try:
@@ -205,7 +205,7 @@ class Pool(Closing):
             return block
         _runtime.sweep()
         self._settle()
-        return arena.take(size, lane) or (lane and arena.take_joined(size, lane))
+        return arena.take(size, lane) or (arena.take_joined(size, lane) if lane else None)
 
     def _grow(self, size: int) -> Block | None:
         # Slabs grow with the pool, because each one that is shareable costs a descriptor.
@@ -261,7 +261,7 @@ class Pool(Closing):
         for timeline, position in uses:
             timeline.wait(position, Deadline())
 
-    def _out_of_memory(self, nbytes: int) -> NoReturn:
+    def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
         message = (
             f"cannot allocate {format_bytes(nbytes)} of {self._kind} memory on "
             f"{self._device.name}: this pool has {format_bytes(self._live)} live and "
@@ -272,7 +272,7 @@ class Pool(Closing):
             unit = format_bytes(self._backend.granularity(self._kind))
             message += f". Its limit is {format_bytes(self._limit)}, taken in units of {unit}"
         advice = ", or release the latch that holds dropped ones" if _holds.active() else ""
-        raise OutOfMemoryError(f"{message}. Drop or close arrays that you no longer need{advice}.")
+        return OutOfMemoryError(f"{message}. Drop or close arrays that you no longer need{advice}.")
 
     def _trim(self) -> int:
         self._settle()

@@ -86,8 +86,8 @@ def place(
 ) -> tuple[MemoryResource, Lane]:
     """Reconcile the `device=`, `memory=` and `stream=` of a call that allocates."""
     if device is None and memory is None and stream is None:
-        chosen = otherwise or default_device()
-        return chosen._memory, chosen._default_lane
+        default = otherwise or default_device()
+        return default._memory, default._default_lane
     stream = as_stream(stream)
     chosen, source = None if device is None else find_device(device), "device="
     if memory is not None:

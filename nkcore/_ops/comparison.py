@@ -108,8 +108,10 @@ class Comparison:
             return f"all {self.size:,} {subject.unit} match{within}"
         return (
             f"{outcome.mismatches:,} of {self.size:,} {subject.unit} differ{within}\n"
-            f"first at {outcome.first_index}: actual {outcome.actual}, expected {outcome.expected}\n"
-            f"largest error: absolute {outcome.max_abs_error:g}, relative {outcome.max_rel_error:g}"
+            f"first at {outcome.first_index}: "
+            f"actual {outcome.actual}, expected {outcome.expected}\n"
+            f"largest error: absolute {outcome.max_abs_error:g}, "
+            f"relative {outcome.max_rel_error:g}"
         )
 
     def __repr__(self) -> str:

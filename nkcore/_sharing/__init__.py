@@ -13,7 +13,6 @@ from nkcore._stream import Event
 class _Undelivered:
     """Arrives in place of an object that could not be sent or opened, and raises when used."""
 
-    __slots__ = ()
     _error: Exception
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -40,13 +39,13 @@ _STAND_INS = {"array": _UndeliveredArray, "buffer": _UndeliveredBuffer, "event":
 
 
 def _undelivered(kind: str, error: Exception) -> Any:
-    stand_in = object.__new__(_STAND_INS[kind])
+    stand_in: _Undelivered = object.__new__(_STAND_INS[kind])
     stand_in._error = error.with_traceback(None)
     return stand_in
 
 
 def _errors_would_be_lost() -> bool:
-    """Whether a queue's feeder or a pool's loop is calling, which would drop the message or hang."""
+    """Whether a queue's feeder or a pool's loop calls, which would drop the message or hang."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_globals.get("__name__", "").startswith(
         ("multiprocessing.", "concurrent.futures.")

@@ -26,7 +26,8 @@ Point = tuple[Timeline, int]
 
 def export(obj: Handle | Event) -> dict[str, Any]:
     """Capture the order that is pending now, and lend the memory until the handle is opened."""
-    allocation, fields = None, {}
+    allocation = None
+    fields: dict[str, Any] = {}
     with _runtime.lock:
         if isinstance(obj, Event):
             device, needs = obj.device, {obj._open_timeline(): obj._position}

@@ -1,0 +1,54 @@
+"""Runs each built-in kernel at every alignment, for `compute-sanitizer --tool memcheck`.
+
+A pool's slab would hide an overrun, so each array ends where its own driver allocation does.
+"""
+
+import itertools
+
+import numpy as np
+from cuda.bindings import driver
+
+import nkcore as nk
+
+
+class Exact:
+    kind = "device"
+
+    def __init__(self, device):
+        self.device = device
+
+    def allocate(self, nbytes, stream):
+        return int(driver.cuMemAlloc(nbytes)[1])
+
+    def deallocate(self, ptr, nbytes, stream):
+        stream.synchronize()
+        driver.cuMemFree(ptr)
+
+
+def main():
+    device = nk.device("cuda")
+    memory, cases = Exact(device), 0
+    nk.Latch(device.stream(), timeout=0.01).release()
+    dtypes = map(np.dtype, ("u1", "f2", "f4", "i8", "c16"))
+    for dtype, count, skew in itertools.product(dtypes, (1, 6, 4098), (0, 1, 4, 15)):
+        a, b = (
+            nk.empty(skew + count * dtype.itemsize, "u1", memory=memory)[skew:].view(dtype)
+            for _ in range(2)
+        )
+        views = [(a, b), (a[::-1], b), (a[1::2], b[1::2])]
+        views += [(a.reshape(2, -1).T, b.reshape(-1, 2))] if count > 1 else []
+        for x, y in views:
+            nk.fill_pattern(x, 1)
+            assert nk.verify_pattern(x, 1)
+            assert not x.size or not nk.verify_pattern(x, 1, kind="ramp")
+            nk.fill(x, 2)
+            nk.copy(y, x)
+            assert nk.compare(x, y)
+            nk.fill(y, 3)
+            assert nk.compare(x, y, rtol=0.1).mismatches == nk.compare(x, 1).mismatches == x.size
+            cases += 1
+    print(f"{cases} cases, with {sorted(device._builtins)}")
+
+
+if __name__ == "__main__":
+    main()
