@@ -60,10 +60,11 @@ def python(*arguments, timeout=240, **environment):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
 
 
-def run_script(source, **environment):
+def run_script(source, quiet=True, **environment):
     """Run it in a fresh process, which must end cleanly; return what it printed."""
     result = python("-c", textwrap.dedent(source), **environment)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0, result.stderr
+    assert not (quiet and result.stderr), result.stderr
     return result.stdout
 
 

@@ -1,0 +1,133 @@
+"""The package as a whole: its imports, surface, documents and wheel."""
+
+import ast
+import inspect
+import os
+import pickle
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from support import ROOT, python, run_script
+
+import nkcore as nk
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def test_importing_starts_nothing():
+    printed = run_script(
+        """
+        import os, sys
+        import numpy
+        threads = len(os.listdir("/proc/self/task"))
+        import nkcore
+        print(len(os.listdir("/proc/self/task")) - threads)
+        print("libcuda" in open("/proc/self/maps").read())
+        print(list({"numba", "llvmlite", "cuda.bindings", "torch"}.intersection(sys.modules)))
+        """
+    )
+    assert printed.split() == ["0", "False", "[]"]
+
+
+def test_only_the_declared_names_are_public():
+    assert {name for name in vars(nk) if not name.startswith("_")} - {"kernels"} == set(nk.__all__)
+    modules = {path.stem for path in (ROOT / "nkcore").iterdir() if not path.name.startswith("_")}
+    assert modules <= {"kernels", "py", "memory", "system", "interop", "testing"}
+
+
+def test_errors_survive_pickling():
+    kinds = [
+        kind for kind in vars(nk).values() if inspect.isclass(kind) and issubclass(kind, nk.Error)
+    ]
+    assert nk.PeerError in kinds
+    for kind in kinds:
+        copy = pickle.loads(pickle.dumps(kind("what failed")))
+        assert (type(copy), str(copy)) == (kind, "what failed")
+
+
+def imported_at_top(path):
+    for statement in ast.parse(path.read_text()).body:
+        if isinstance(statement, ast.ImportFrom) and statement.module.startswith("nkcore"):
+            yield from (f"{statement.module}.{alias.name}" for alias in statement.names)
+
+
+def test_imports_follow_the_layers_in_the_architecture_page():
+    table = (ROOT / "docs" / "architecture.md").read_text().partition("| Modules in")[2]
+    rows = [line.split("|")[1] for line in table.partition("\n\n")[0].splitlines()[2:]]
+    layer = {name: n for n, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
+    for path in (ROOT / "nkcore").rglob("*.py"):
+        parts = path.relative_to(ROOT / "nkcore").with_suffix("").parts
+        for name in imported_at_top(path) if not parts[0].startswith("__") else ():
+            assert layer.get(name.split(".")[1], 0) <= layer[parts[0]], f"{path} imports {name}"
+            if parts[0] == "_backends":
+                assert {"cpu", "cuda"} - {*parts, *name.split(".")}, f"{path} imports {name}"
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
+)
+def test_the_examples_run(page, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text("\n".join(EXAMPLE.findall(page.read_text())))
+    result = python(script)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_links_lead_somewhere():
+    links = [
+        page.parent / target
+        for page in PAGES
+        for target in re.findall(r"(?<!`)\[[\w ./`']+\]\(([\w./]+\.\w+)[#)]", page.read_text())
+    ]
+    assert links
+    assert [link for link in links if not link.exists()] == []
+
+
+@pytest.mark.tooling
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_the_notebooks_run_in_jupyter(path, tmp_path):
+    printed = run_script(
+        f"""
+        import nbclient, nbformat
+        notebook = nbclient.execute(nbformat.read({str(path)!r}, 4), cwd={str(tmp_path)!r})
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        print(bool(outputs), [output for output in outputs if output.get("name") == "stderr"])
+        """,
+        quiet=False,
+    )
+    assert printed == "True []\n"
+
+
+@pytest.mark.tooling
+def test_a_wheel_without_cuda_runs_the_demo_outside_the_checkout(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment |= {"NKCORE_DEVICE": "cpu", "NKCORE_CACHE_DIR": str(tmp_path / "cache")}
+
+    def run(*command):
+        result = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "*.egg-info"))
+    run(sys.executable, "-m", "build", "--no-isolation", source)  # An sdist, and its wheel.
+    (wheel,) = source.glob("dist/*-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        packed = {name for name in archive.namelist() if ".dist-info/" not in name}
+    files = [*source.glob("nkcore/**/*"), *source.glob("nkcore/kernels/*")]
+    wanted = [path for path in files if path.suffix in (".py", ".ll", ".typed")]
+    assert packed == {str(path.relative_to(source)) for path in wanted}
+
+    run(sys.executable, "-m", "venv", "--without-pip", "base")
+    run(
+        sys.executable, "-m", "pip", "--python", "base/bin/python", "install", "--no-compile", wheel
+    )
+    assert not list(tmp_path.glob("base/lib/*/site-packages/*cuda*"))
+    assert "all 16,777,216 elements match" in run("base/bin/nkcore", "demo")
