@@ -82,7 +82,7 @@ class Array(Handle):
         return (self[index] for index in range(len(self)))
 
     def _viewed(self, layout: Layout, offset: int = 0) -> Array:
-        return Array(self._open_anchor(), self._ptr + offset, layout, self._readonly, self._source)
+        return Array(self._open_anchor(), self._ptr + offset, layout, self._readonly)
 
     def __getitem__(self, key: Any) -> Array:
         offset, layout = self._layout.index(key)
@@ -121,7 +121,7 @@ class Array(Handle):
         return self._viewed(self._layout.view(as_dtype(dtype)))
 
     def as_readonly(self) -> Array:
-        return Array(self._open_anchor(), self._ptr, self._layout, True, self._source)
+        return Array(self._open_anchor(), self._ptr, self._layout, True)
 
     def copy(self, *, stream: Any = None) -> Array:
         """Queue a C-contiguous copy, in the device's default memory of the same kind."""
@@ -176,7 +176,7 @@ class Array(Handle):
         return operator.index(self.item())
 
     def __eq__(self, other: object) -> Any:
-        if isinstance(other, (int, float, complex, np.generic, np.ndarray)):
+        if isinstance(other, (int, float, complex, list, tuple, np.generic, np.ndarray)):
             raise TypeError("== does not compare an Array's values; use nk.compare(a, b)")
         return self is other
 
@@ -217,7 +217,7 @@ class Buffer(Handle):
     @classmethod
     def _over(cls, view: View, ptr: int, nbytes: int) -> Buffer:
         buffer, layout = cls.__new__(cls), dense_layout(nbytes, np.uint8)
-        View.__init__(buffer, view._open_anchor(), ptr, layout, view._readonly, view._source)
+        View.__init__(buffer, view._open_anchor(), ptr, layout, view._readonly)
         return buffer
 
     def view(self, dtype: Any, shape: Any = None) -> Array:
@@ -230,7 +230,7 @@ class Buffer(Handle):
             raise ValueError(
                 f"{dtype} {layout.shape} needs {layout.nbytes} bytes; the buffer has {self.nbytes}"
             )
-        return Array(anchor, self._ptr, layout, self._readonly, self._source)
+        return Array(anchor, self._ptr, layout, self._readonly)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, _by_value(self, is_buffer=True)

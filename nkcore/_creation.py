@@ -99,4 +99,4 @@ def asarray(obj: Any) -> Array:
     if isinstance(found, Array):
         return found
     view = found.as_view() if isinstance(found, Host) else found
-    return Array(view._open_anchor(), view._ptr, view._layout, view._readonly, view._source)
+    return Array(view._open_anchor(), view._ptr, view._layout, view._readonly)

@@ -38,6 +38,8 @@ class Device:
         from nkcore._memory.pool import Pool
         from nkcore._stream import Stream
 
+        if not hasattr(backend, "submit"):
+            raise TypeError("get a Device from nk.device(name)")
         self._backend = backend
         self._spare_events: tuple[deque[Any], deque[Any]] = deque(), deque()  # plain, timing
         self._default_lane = Lane(self, backend.default_stream, None, None)

@@ -70,8 +70,12 @@ class Handle(View, Closing):
         return self._anchor is None
 
     def close(self) -> None:
-        """Let go of the memory. Queued work, views and other libraries' arrays stay valid."""
-        self._anchor = self._source = None
+        """Let go of the memory. Queued work, views and other libraries' arrays stay valid.
+
+        After an export through an array interface, such as `numpy.asarray`, the memory is freed
+        only when this object is, because that is all that the consumer holds.
+        """
+        self._anchor = None
         self._use = NO_USE
         _runtime.collect(wait=False)
 

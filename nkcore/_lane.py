@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from nkcore import _native, _runtime
 from nkcore._deadline import Deadline
+from nkcore._history import Use
 from nkcore._units import MiB
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 Clock = dict["Timeline", int]
 
-_POLL_AT_MARKS = 32
+_MANY_MARKS = 16
 _KEEP_WEIGHT = MiB // 4  # Charged for each kept object, so that many small ones count too.
 _RELIEVE_EVERY = 64 * MiB
 
@@ -70,7 +71,8 @@ class Lane(Timeline):
         self.position = 0
         self.gate = 0  # The latest latch or wait came after this position.
         self.clock: Clock = {}  # Replaced and never changed, so that marks can share it.
-        self.kept: dict[int, list[Any]] = {}  # id -> [position, object, weight]
+        self.kept: dict[object, list[Any]] = {}  # key -> [position, object, weight]
+        self.foreign_uses: dict[tuple[int, int, int], Use] = {}  # by pointer, low and high
         self.crowded = False
         self.scratch: Any = None  # A comparison's running totals.
         self._marks: list[Mark] = []
@@ -83,7 +85,7 @@ class Lane(Timeline):
 
     def mark(self, timing: bool = False) -> Mark:
         """Record an event at the current position, which must not have one yet."""
-        if len(self._marks) > _POLL_AT_MARKS:
+        if len(self._marks) > _MANY_MARKS:
             self._poll()
         spares = self.device._spare_events[timing]
         event = spares.pop() if spares else self.backend.create_event(timing)
@@ -100,10 +102,14 @@ class Lane(Timeline):
         mark = self._find_mark(position)
         return self.clock if mark is None else mark.clock
 
-    def close_gate(self) -> None:
-        """Call before queuing a latch or a wait, or a late event would land behind it."""
+    def seal(self) -> None:
+        """Make sure that the work so far can be waited for without any that comes later."""
         if self.position > self.done and self._find_mark(self.position) is None:
             self.mark()
+
+    def close_gate(self) -> None:
+        """Call before queuing a latch or a wait, or a late event would land behind it."""
+        self.seal()
         self.gate = self.position
 
     def follow(self, other: Timeline, position: int) -> None:
@@ -131,36 +137,45 @@ class Lane(Timeline):
             if self.backend.is_capturing(self.handle):
                 return False  # Asking would spoil another library's graph capture.
             if self.backend.is_idle(self.handle):
-                self._finish(self.position)
+                self._finish(self.position, self.clock)
                 return True
-            self.mark()
+            if len(self._marks) < _MANY_MARKS:  # Or polling in a loop would flood the stream.
+                self.mark()
         self._poll()
         return position <= self.done
 
     def is_idle(self) -> bool:
         if not self.backend.is_idle(self.handle):
             return False
-        self._finish(self.position)
+        self._finish(self.position, self.clock)
         return True
 
     def wait(self, position: int, deadline: Deadline) -> None:
-        with _runtime.lock:
-            if self.is_done(position):
-                return
-            mark = self._find_mark(position) or self.mark()
-        self.backend.wait_on_host(mark.event, deadline)
-        with _runtime.lock:
-            self._finish(mark.position)
+        while position > self.done:
+            with _runtime.lock:
+                if self.is_done(position):
+                    return
+                is_flooded = len(self._marks) >= _MANY_MARKS
+                mark = self._find_mark(position) or (self._marks[0] if is_flooded else self.mark())
+            self.backend.wait_on_host(mark.event, deadline)
+            with _runtime.lock:
+                self._finish(mark.position, mark.clock)
 
     def _poll(self) -> None:
-        reached = 0
+        reached = None
         for mark in self._marks:
             if not self.backend.is_reached(mark.event):
                 break
-            reached = mark.position
-        self._finish(reached)
+            reached = mark
+        if reached is not None:
+            self._finish(reached.position, reached.clock)
 
-    def _finish(self, position: int) -> None:
+    def _finish(self, position: int, waited_for: Clock) -> None:
+        if waited_for:  # Nobody else may ever poll a stream that was only waited for.
+            for timeline, at in waited_for.items():
+                if isinstance(timeline, Lane):
+                    timeline._finish(at, {})
+            self.learn({})
         if position <= self.done:
             return
         self.done = position
@@ -170,13 +185,14 @@ class Lane(Timeline):
             self._kept_weight -= weight
             _runtime.discarded.append(owner)
 
-    def keep(self, owner: object, nbytes: int) -> None:
+    def keep(self, owner: object, nbytes: int, key: object = None) -> None:
         """Keep another library's array alive until the current position is done."""
-        if entry := self.kept.get(id(owner)):
+        key = key or id(owner)
+        if entry := self.kept.get(key):
             entry[0] = self.position
             return
         weight = nbytes + _KEEP_WEIGHT
-        self.kept[id(owner)] = [self.position, owner, weight]
+        self.kept[key] = [self.position, owner, weight]
         self._kept_weight += weight
         self._weight_since_relief += weight
         self.crowded = self._weight_since_relief > _RELIEVE_EVERY
@@ -190,7 +206,8 @@ class Lane(Timeline):
         """
         with _runtime.lock:
             self.crowded, self._weight_since_relief = False, 0
-            self.is_done(self.position)
+            if not self.is_done(self.position) and not self.backend.is_capturing(self.handle):
+                self.seal()
             is_full = self._kept_weight > self.backend.total_memory // 8 and len(self._marks) > 2
             position = self._marks[-3].position if is_full and may_wait else 0
         self.wait(position, Deadline())

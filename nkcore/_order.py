@@ -16,22 +16,24 @@ from nkcore._memory import allocation as allocations
 from nkcore._memory.allocation import Allocation, Anchor, ForeignAllocation
 from nkcore._view import View
 
+_FOREIGN_USES_KEPT = 4096
 
-def _foreign_lanes(view: View, allocation: Allocation) -> list[Lane]:
-    """The streams on which other libraries may be using this view, unseen."""
-    lanes = list(allocation.exports or ())
-    if view._source is not None and (lane := view._source.lane()) is not None:
+
+def _foreign_lanes(anchor: Anchor) -> list[Lane]:
+    """The streams on which other libraries may be using the memory, unseen."""
+    lanes = list(anchor.allocation.exports or ())
+    if anchor.source is not None and (lane := anchor.source.lane()) is not None:
         lanes.append(lane)
     return lanes
 
 
 def unfinished(view: View, write: bool) -> dict[Timeline, int]:
     """What an access to the view must come after. The caller holds the lock."""
-    allocation = view._allocation()
+    anchor = view._open_anchor()
     if not view._layout.size:
         return {}
-    needs = allocation.unfinished(*view._span(), write)
-    for lane in _foreign_lanes(view, allocation):
+    needs = anchor.allocation.unfinished(*view._span(), write)
+    for lane in _foreign_lanes(anchor):
         needs[lane] = lane.advance()
     return needs
 
@@ -61,27 +63,26 @@ def enqueue(
         _runtime.drain()
         lane.device._check()
         accesses = [
-            (view, allocation, write)
+            (view, anchor, write)
             for write, views in ((False, reads), (True, writes))
             for view in views
-            if (allocation := view._allocation()) and view._layout.size
+            if (anchor := view._open_anchor()) and view._layout.size
         ]
         foreign: dict[Lane, None] = {}
-        unseen = []
-        for view, allocation, write in accesses:
-            for timeline, position in allocation.unfinished(*view._span(), write).items():
+        for view, anchor, write in accesses:
+            for timeline, position in anchor.allocation.unfinished(*view._span(), write).items():
                 lane.follow(timeline, position)
-            others = [other for other in _foreign_lanes(view, allocation) if other is not lane]
-            foreign.update(dict.fromkeys(others))
-            unseen.append(bool(others))
+            if anchor.source is not None or anchor.allocation.exports:
+                foreign.update(dict.fromkeys(_foreign_lanes(anchor)))
+        foreign.pop(lane, None)
         for other in foreign:
             lane.follow(other, other.advance())
         _spread_suspects(lane, accesses)
 
         # Noted before it is queued: after Ctrl-C in between, the records err on the safe side.
         position = lane.advance()
-        for (view, allocation, write), has_others in zip(accesses, unseen, strict=True):
-            _note(view, allocation, lane, write, has_others)
+        for view, anchor, write in accesses:
+            _note(view, anchor, lane, write)
         issue()
         if holds:
             _holds.count(lane, operations)
@@ -94,34 +95,43 @@ def enqueue(
     return position
 
 
-def _note(view: View, allocation: Allocation, lane: Lane, write: bool, has_others: bool) -> None:
+def _note(view: View, anchor: Anchor, lane: Lane, write: bool) -> None:
+    allocation, source = anchor.allocation, anchor.source
     use = allocation.open_history().record(*view._span(), lane, lane.position, write)
-    if view._source is not None:
-        lane.keep(view._source.owner, view._layout.nbytes)
+    if source is not None:
+        lane.keep(source.owner, view._layout.nbytes, source.key)
         if write:
-            view._source.note_write()
-    elif use is not None and not has_others and not allocation.suspects:
-        use.may_read = lane
-        if write:
-            use.may_write = lane
+            source.note_write()
+    exports = allocation.exports
+    if use is None or allocation.suspects or (exports and exports.keys() != {lane}):
+        return
+    # Nothing but the history stands in the way of repeating this access.
+    use.may_read = lane
+    if write:
+        use.may_write = lane
+    if source is None:
         view._use = use
         if view._anchor is None:  # Another thread has just closed it.
             view._use = NO_USE
+    else:
+        if len(lane.foreign_uses) >= _FOREIGN_USES_KEPT:
+            lane.foreign_uses.clear()
+        lane.foreign_uses[view._ptr, view._layout.low, view._layout.high] = use
 
 
-def _spread_suspects(lane: Lane, accesses: list[tuple[View, Allocation, bool]]) -> None:
+def _spread_suspects(lane: Lane, accesses: list[tuple[View, Anchor, bool]]) -> None:
     """Whatever is written depends on all the peers' work that the inputs depend on."""
     suspects: set[Hold] = set()
     if holds:
         suspects.update(hold for hold in _holds.ahead_of([lane.clock]) if hold.taints_stream)
-    for _, allocation, _ in accesses:
-        if allocation.suspects:
+    for _, anchor, _ in accesses:
+        if (allocation := anchor.allocation).suspects:
             allocation.suspects = frozenset(s for s in allocation.suspects if not s.is_settled())
             suspects |= allocation.suspects
     if suspects:
-        for _, allocation, write in accesses:
+        for _, anchor, write in accesses:
             if write:
-                add_suspects(allocation, suspects)
+                add_suspects(anchor.allocation, suspects)
 
 
 def add_suspects(allocation: Allocation, suspects: Iterable[Hold]) -> None:

@@ -96,6 +96,8 @@ class Stream(Closing):
     _lane: Lane | None = None
 
     def __init__(self, lane: Lane, name: str | None = None) -> None:
+        if not isinstance(lane, Lane):
+            raise TypeError("get a Stream from device.stream() or Stream.borrow(obj)")
         self._device = lane.device
         self._name = name
         with _runtime.lock:

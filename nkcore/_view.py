@@ -21,6 +21,7 @@ class Source:
 
     def __init__(self, owner: object, lane: Lane | None = None) -> None:
         self.owner = owner
+        self.key: object = id(owner)  # The same for every use of one array.
         self._lane = lane
 
     def lane(self) -> Lane | None:
@@ -31,22 +32,22 @@ class Source:
         pass
 
 
-class View:
-    __slots__ = ("__weakref__", "_anchor", "_layout", "_ptr", "_readonly", "_source", "_use")
+class SourceAnchor(Anchor):
+    __slots__ = ("source",)
 
-    def __init__(
-        self,
-        anchor: Anchor,
-        ptr: int,
-        layout: Layout,
-        readonly: bool = False,
-        source: Source | None = None,
-    ) -> None:
+    def __init__(self, allocation: Allocation, source: Source) -> None:
+        super().__init__(allocation)
+        self.source = source
+
+
+class View:
+    __slots__ = ("__weakref__", "_anchor", "_layout", "_ptr", "_readonly", "_use")
+
+    def __init__(self, anchor: Anchor, ptr: int, layout: Layout, readonly: bool = False) -> None:
         self._anchor: Anchor | None = anchor
         self._ptr = ptr
         self._layout = layout
         self._readonly = readonly
-        self._source = source
         self._use = NO_USE
 
     def _open_anchor(self) -> Anchor:
@@ -63,7 +64,7 @@ class View:
         return self._ptr + self._layout.low, self._ptr + self._layout.high
 
     def _part(self, offset: int, layout: Layout) -> View:
-        return View(self._open_anchor(), self._ptr + offset, layout, self._readonly, self._source)
+        return View(self._open_anchor(), self._ptr + offset, layout, self._readonly)
 
     def _host_array(self) -> HostArray:
         """The memory as NumPy sees it, with no ordering. The host must be able to reach it."""

@@ -193,6 +193,7 @@ def test_assertions_say_what_differs():
         (TypeError, (np.zeros(3), 0), {"atol": "1"}),
         (TypeError, (np.zeros(3), "0"), {}),
         (TypeError, (np.zeros(3), None), {}),
+        (ValueError, (np.zeros(3, "u8"), 2**64), {}),
         (TypeError, (np.zeros(3, RECORD), 0), {}),
     ],
 )

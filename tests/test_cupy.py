@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from support import PATIENCE, assert_waiting, increase
@@ -86,3 +89,14 @@ def test_numba_arrays_work_through_their_interface():
     theirs = cuda.to_device(np.zeros(8))
     increase[1, 8](theirs, 2.0)
     assert theirs.copy_to_host().tolist() == [2] * 8
+
+
+def test_streams_that_were_only_waited_for_are_let_go(cupy, first):
+    theirs, streams = cupy.zeros(4), []
+    for _ in range(100):
+        with cupy.cuda.Stream(non_blocking=True) as side:
+            increase[1, 4, first](theirs, 1.0)
+            streams.append(weakref.ref(side))
+        first.synchronize()
+    gc.collect()
+    assert sum(stream() is not None for stream in streams) <= 2

@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import BFLOAT16, RECORD, assert_waiting, eventually, run_script
+from support import BFLOAT16, RECORD, assert_waiting, assign, eventually, run_script
 
 import nkcore as nk
 from nkcore._exchange import dlpack
@@ -291,3 +291,12 @@ def test_a_dlpack_consumers_stream_is_remembered(pool, first, second):
         del a, capsule
         assert pool.stats().live == 0
         assert nk.empty(4, memory=pool, stream=first).ptr != ptr
+
+
+def test_misaligned_host_arrays_reach_a_kernel_aligned_or_not_at_all():
+    host, out = np.ones(64, "u1")[1:33].view("f8"), nk.empty(4)
+    with pytest.raises(ValueError, match="aligned"):
+        assign[1, 4](host, host)
+    assign[1, 4](out, host)
+    assert nk.compare(out, host)
+    assert nk.compare(host, host[::-1])

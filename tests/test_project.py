@@ -50,6 +50,18 @@ def test_errors_survive_pickling():
         assert (type(copy), str(copy)) == (kind, "what failed")
 
 
+def test_a_users_module_named_like_a_standard_one_is_in_the_cache_key(tmp_path):
+    script = tmp_path / "main.py"
+    script.write_text(
+        "import wave, nkcore as nk\n"
+        "def speed(x): x[0] = wave.SPEED\n"
+        "x = nk.empty(1, 'i8'); nk.kernel(speed)[1, 1](x); print(x.item())\n"
+    )
+    for speed in ("1", "22"):
+        (tmp_path / "wave.py").write_text(f"SPEED = {speed}")
+        assert python(script).stdout.strip() == speed
+
+
 def imported_at_top(path):
     for statement in ast.parse(path.read_text()).body:
         if isinstance(statement, ast.ImportFrom) and statement.module.startswith("nkcore"):

@@ -274,3 +274,12 @@ def test_a_forked_child_is_told_to_use_spawn():
         """
     )
     assert printed.split() == ["True"] * 6
+
+
+def test_polling_does_not_flood_a_held_stream(first):
+    with nk.Latch(first):
+        for _ in range(3000):
+            with pytest.raises(TimeoutError):
+                first.synchronize(timeout=0)
+        assert len(first._lane._marks) <= 20
+    first.synchronize(timeout=PATIENCE)

@@ -190,3 +190,24 @@ def test_our_streams_work_in_torch(device, first):
     with torch.cuda.stream(first.to_torch()):
         assert nk.Stream.borrow(torch.cuda.current_stream()).handle == first.handle
     assert device.default_stream.to_torch() == torch.cuda.default_stream()
+
+
+def test_a_view_keeps_the_storage_when_a_module_changes_dtype(where):
+    layer = torch.nn.Linear(64, 64, bias=False, device=where).requires_grad_(False)
+    layer.weight.fill_(1)
+    view = nk.asarray(layer.weight)
+    layer.double()
+    others = [torch.zeros(64, 64, device=where) for _ in range(4)]
+    assert view.ptr not in [other.data_ptr() for other in others]
+    assert nk.compare(view, 1)
+
+
+@pytest.mark.gpu
+def test_repeated_launches_on_our_tensor_under_another_stream_are_seen():
+    a = nk.zeros(1 << 26, "f4")
+    tensor, side = a.to_torch(), torch.cuda.Stream()
+    for total in range(10, 50, 10):
+        with torch.cuda.stream(side):
+            for _ in range(10):
+                increase.forall(a.size)(tensor, 1.0)
+        assert a[-1].item() == total

@@ -1,16 +1,21 @@
 """What a function refers to from outside its own body."""
 
+import os
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-_LIBRARIES = sys.stdlib_module_names | {"numba", "numba_cuda", "numpy", "ml_dtypes"}
+_LIBRARIES = {"numba", "numba_cuda", "numpy", "ml_dtypes"}
+_STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
 def is_library(module_name: str | None) -> bool:
     """Whether a module's contents are fixed by the versions of Python, NumPy and Numba."""
-    return (module_name or "").partition(".")[0] in _LIBRARIES
+    name = (module_name or "").partition(".")[0]
+    if name in sys.stdlib_module_names:  # Unless it is the user's own wave.py or signal.py.
+        return (getattr(sys.modules.get(name), "__file__", None) or _STANDARD).startswith(_STANDARD)
+    return name in _LIBRARIES
 
 
 def code_objects(code: CodeType) -> Iterator[CodeType]:

@@ -14,8 +14,8 @@ from nkcore._dtypes import HostArray, as_dtype
 from nkcore._exchange import dlpack, interface, libraries
 from nkcore._lane import Lane
 from nkcore._layout import Layout
-from nkcore._memory.allocation import Anchor, ForeignAllocation, exported
-from nkcore._view import Source, View, host_array
+from nkcore._memory.allocation import ForeignAllocation, exported
+from nkcore._view import Source, SourceAnchor, View, host_array
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,9 +92,10 @@ def _view(
         # Memory of ours that comes back keeps its history.
         ours = exported.covering(low, high) if layout.size else None
         if ours is not None:
-            return View(Anchor.another(ours), ptr, layout, readonly, source)
+            ours.revive()
+            return View(SourceAnchor(ours, source), ptr, layout, readonly)
     allocation = ForeignAllocation(where, kind, low, high - low, source.owner)
-    return View(Anchor(allocation), ptr, layout, readonly, source)
+    return View(SourceAnchor(allocation, source), ptr, layout, readonly)
 
 
 def _from_numpy(array: HostArray) -> Host:
@@ -107,7 +108,8 @@ def _from_numpy(array: HostArray) -> Host:
 def _from_tensor(tensor: Any) -> Operand:
     layout, ptr = libraries.tensor_layout(tensor), tensor.data_ptr()
     if not tensor.is_cuda:
-        return Host(host_array(ptr, layout, False, tensor), libraries.TorchSource(tensor, None))
+        source = libraries.TorchSource(tensor, None)
+        return Host(host_array(ptr, layout, False, source.owner), source)
     gpu = device(f"cuda:{tensor.get_device()}")
     return _view(gpu, "device", ptr, layout, False, libraries.TorchSource(tensor, gpu))
 

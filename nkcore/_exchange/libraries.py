@@ -42,6 +42,7 @@ class CupySource(Source):
 
     def __init__(self, array: Any, device: Device) -> None:
         super().__init__(array)
+        self.key = id(array), array.data.ptr
         self._device = device
 
     def lane(self) -> Lane:
@@ -50,7 +51,10 @@ class CupySource(Source):
 
 class TorchSource(Source):
     def __init__(self, tensor: Any, device: Device | None) -> None:
-        super().__init__(tensor)
+        # `module.half()` and `tensor.data = ...` swap the storage under the same tensor object.
+        super().__init__((tensor, tensor.untyped_storage()))
+        self.key = id(tensor), tensor.data_ptr()
+        self._tensor = tensor
         self._device = device
         self.has_current_stream = device is not None
 
@@ -59,7 +63,7 @@ class TorchSource(Source):
 
     def note_write(self) -> None:
         # So that autograd notices if it had saved the old values.
-        sys.modules["torch"].autograd.graph.increment_version(self.owner)
+        sys.modules["torch"].autograd.graph.increment_version(self._tensor)
 
 
 def tensor_layout(tensor: Any) -> Layout:

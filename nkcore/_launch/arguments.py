@@ -29,6 +29,8 @@ class Packed(NamedTuple):
     before: bytes
     after: bytes
     nbytes: int
+    low: int
+    high: int
 
 
 def packed(layout: Layout) -> Packed:
@@ -40,6 +42,8 @@ def packed(layout: Layout) -> Packed:
             struct.pack("@4q", 0, 0, layout.size, layout.dtype.itemsize),
             struct.pack(f"@{2 * len(layout.shape)}q", *layout.shape, *layout.strides),
             layout.nbytes,
+            layout.low,
+            layout.high,
         )
     result: Packed = layout.packed
     return result

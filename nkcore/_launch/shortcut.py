@@ -12,6 +12,7 @@ from typing import Any
 from nkcore import _order, _runtime
 from nkcore._compiler.signature import ArgType, ArrayType, ScalarType
 from nkcore._exchange import libraries
+from nkcore._history import NO_USE
 from nkcore._holds import holds
 from nkcore._lane import Lane
 from nkcore._launch.arguments import Packed, packed
@@ -54,7 +55,7 @@ class _Source:
         self.checks: list[str] = []
         self.values: list[str] = []
         self.ours: list[tuple[int, bool]] = []
-        self.foreign: list[int] = []
+        self.foreign: list[tuple[int, bool, str]] = []  # with what must be kept alive
         self.bumped: list[str] = []
         self.library_lanes: dict[str, None] = {}
         self.names: dict[str, Any] = {
@@ -65,6 +66,7 @@ class _Source:
             "pack": variant.command.pack,
             "lock": _runtime.lock,
             "holds": holds,
+            "NO_USE": NO_USE,
             "layouts": _foreign_layouts,
             "tensor_layout": _tensor_layout,
             "cupy_layout": _cupy_layout,
@@ -102,7 +104,7 @@ class _Source:
                 f"p{i} = layouts.get(key) or tensor_layout(a{i}, key)",
             )
             self.library_lanes[f"device._lane_for(torch_stream({index}))"] = None
-            self.foreign.append(i)
+            self.foreign.append((i, written, f"(a{i}, a{i}.untyped_storage())"))
             self.bumped += [f"a{i}"] * written
         elif libraries.is_cupy_array(sample):
             self.names["cupy_stream"] = sys.modules["cupy"].cuda.get_current_stream
@@ -113,7 +115,7 @@ class _Source:
                 f"p{i} = layouts.get(key) or cupy_layout(a{i}, key)",
             )
             self.library_lanes[f"device._lane_for((s := cupy_stream({index})).ptr, s)"] = None
-            self.foreign.append(i)
+            self.foreign.append((i, written, f"a{i}"))
         else:
             return False
         self.checks.append(
@@ -122,11 +124,15 @@ class _Source:
         self.values.append(f"p{i}[1], d{i}, p{i}[2]")
         return True
 
+    @property
+    def arrays(self) -> list[tuple[int, bool]]:
+        return [*self.ours, *((i, written) for i, written, _ in self.foreign)]
+
     def lines(self, variant: Variant, count: int) -> list[str]:
         function = variant.function
         others = [f"other{n}" for n in range(len(self.library_lanes))]
         stale = " or ".join(
-            ["holds", *(f"u{i}.may_{'write' if w else 'read'} is not lane" for i, w in self.ours)]
+            ["holds", *(f"u{i}.may_{'write' if w else 'read'} is not lane" for i, w in self.arrays)]
         )
         unset = "other0 if launch._follows_library else default_lane" if others else "default_lane"
         return [
@@ -148,6 +154,10 @@ class _Source:
             "  except Unfit: return True",
             "  with lock:",
             *(f"    u{i} = a{i}._use" for i, _ in self.ours),
+            *(
+                f"    u{i} = lane.foreign_uses.get((d{i}, p{i}[4], p{i}[5]), NO_USE)"
+                for i, _, _ in self.foreign
+            ),
             f"    if {stale}: return True" if self.foreign else f"    if not ({stale}):",
             *(self._with_foreign(others) if self.foreign else self._with_ours_alone()),
         ]
@@ -155,7 +165,7 @@ class _Source:
     def _record(self, indent: str) -> list[str]:
         return [
             f"{indent}position = lane.position = lane.position + 1",
-            *(f"{indent}u{i}.{'wrote' if w else 'read'} = position" for i, w in self.ours),
+            *(f"{indent}u{i}.{'wrote' if w else 'read'} = position" for i, w in self.arrays),
         ]
 
     def _with_ours_alone(self) -> list[str]:
@@ -175,10 +185,10 @@ class _Source:
             "    kept = lane.kept",
             *(
                 line
-                for i in self.foreign
+                for i, _, owner in self.foreign
                 for line in (
-                    f"    if entry := kept.get(id(a{i})): entry[0] = position",
-                    f"    else: lane.keep(a{i}, p{i}[3])",
+                    f"    if entry := kept.get(key := (id(a{i}), d{i})): entry[0] = position",
+                    f"    else: lane.keep({owner}, p{i}[3], key)",
                 )
             ),
             "    if status := submit(command): backend.launch_failed(status)",

@@ -121,6 +121,7 @@ class Anchor:
     """Arrays, buffers and exports refer to this; when the last of them goes, so does it."""
 
     __slots__ = ("allocation",)
+    source: Any = None  # The other library's array, in a subclass.
 
     def __init__(self, allocation: Allocation) -> None:
         self.allocation = allocation

@@ -217,7 +217,7 @@ class Pool(Closing):
                 room = (self._limit - self._reserved) // granularity * granularity
                 nbytes = min(nbytes, room)
             if nbytes >= least and (slab := self._backend.create_slab(self._kind, nbytes)):
-                allocation.slabs.add(slab)
+                adopt_slab(self._device, slab)
                 self._reserved += nbytes
                 self._peak = max(self._peak, self._reserved)
                 self._arenas[size > _SMALL].add_slab(slab)
@@ -315,6 +315,11 @@ def _latest(blocks: Iterator[Block]) -> dict[Lane, int]:
     for block in blocks:
         latest[block.lane] = max(block.position, latest.get(block.lane, 0))
     return latest
+
+
+def adopt_slab(device: Device, slab: Slab) -> None:
+    allocation.slabs.add(slab)
+    device._foreign_history.revoke_shortcuts()  # These addresses may have been another library's.
 
 
 def release_slab(device: Device, slab: Slab) -> None:

@@ -55,7 +55,10 @@ def as_expected_scalar(value: Any, actual: DType) -> Any:
             ranges.insert(0, (actual, 0, 2))
         else:
             ranges.insert(0, (actual, np.iinfo(actual).min, np.iinfo(actual).max + 1))
-        dtype = next((d for d, low, high in ranges if low <= value < high), np.dtype(np.float64))
+        fitting = [dtype for dtype, low, high in ranges if low <= value < high]
+        if not fitting:
+            raise ValueError(f"cannot compare integers with {value}, which does not fit in 64 bits")
+        dtype = fitting[0]
     return np.frombuffer(encode(value, dtype), dtype)[0]
 
 

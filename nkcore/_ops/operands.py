@@ -13,7 +13,7 @@ from nkcore._layout import Layout, dense_layout
 from nkcore._ops import transfer
 from nkcore._ops.device_copy import temporary
 from nkcore._stream import Stream, as_stream, same_device
-from nkcore._view import View, host_array
+from nkcore._view import Source, View, host_array
 from nkcore.kernels.params import VECTOR
 
 
@@ -49,8 +49,9 @@ class Target:
 def library_lane(operands: Collection[Operand]) -> Lane | None:
     """The current stream of the library of the first CuPy or PyTorch GPU array."""
     for view in operands:
-        if type(view) is View and view._source is not None and view._source.has_current_stream:
-            return view._source.lane()
+        source: Source | None = view._open_anchor().source if type(view) is View else None
+        if source is not None and source.has_current_stream:
+            return source.lane()
     return None
 
 
@@ -93,8 +94,12 @@ class Staging:
             if len(members) == 1:
                 views = [temporary(lane, self.layouts[members[0]])]
                 transfer.upload(views[0], hosts[0].array, lane)
-            else:
+            elif all(host.array.flags.aligned for host in hosts):
                 views = _stage_together(low, high, hosts, lane)
+            elif any(index in written for index in members):
+                raise ValueError("host arrays that overlap must be aligned; pass a .copy()")
+            else:  # Apart, each can start at an aligned address.
+                views = [_stage_apart(host, lane) for host in hosts]
             for index, host, view in zip(members, hosts, views, strict=True):
                 self._views[index] = view
                 if index in written:
@@ -107,8 +112,15 @@ class Staging:
             host.source.note_write()
 
 
-def _stage_together(low: int, high: int, hosts: list[Host], lane: Lane) -> list[View]:
-    skew, span = low % VECTOR, dense_layout(high - low, np.uint8)
+def _stage_apart(host: Host, lane: Lane) -> View:
+    low, high = np.lib.array_utils.byte_bounds(host.array)
+    return _stage_together(low, high, [host], lane, keep_alignment=False)[0]
+
+
+def _stage_together(
+    low: int, high: int, hosts: list[Host], lane: Lane, keep_alignment: bool = True
+) -> list[View]:
+    skew, span = low % VECTOR * keep_alignment, dense_layout(high - low, np.uint8)
     whole = temporary(lane, dense_layout(skew + high - low, np.uint8))._part(skew, span)
     transfer.upload(whole, host_array(low, span, True, hosts), lane)
     return [whole._part(host.array.ctypes.data - low, host._layout) for host in hosts]

@@ -57,8 +57,8 @@ def upload(dst: View, array: HostArray, lane: Lane) -> None:
             is_free = lane.is_idle() and _order.is_done(dst)
         if is_free or not array.size:
             _copy_on_host(dst._host_array(), array)
-            if dst._source is not None:
-                dst._source.note_write()
+            if source := dst._open_anchor().source:
+                source.note_write()
             return
     if _prefers_transpose(dst._layout):
         dst, array = _transposed(dst), array.T
@@ -80,7 +80,7 @@ def upload(dst: View, array: HostArray, lane: Lane) -> None:
         position = copy_views(_bytes_of(dst, start, piece.size), staged, lane)
         if not is_held:
             with _runtime.lock:
-                lane.is_done(position)  # Records an event, so that the chunk can come back.
+                lane.seal()
                 _uploads.append((lane, position, piece.size + (_uploads[-1][2] if _uploads else 0)))
 
 
@@ -134,7 +134,7 @@ def _download_dense(src: View, data: HostArray, lane: Lane) -> None:
             lane.wait(position, Deadline())
             piece[...] = staged._host_array()
         with _runtime.lock:
-            lane.is_done(lane.position)  # Records an event before the next chunk is queued.
+            lane.seal()
         previous = current
 
 

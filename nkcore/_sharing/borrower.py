@@ -17,8 +17,8 @@ from nkcore._deadline import Deadline
 from nkcore._device import Device
 from nkcore._errors import PeerError
 from nkcore._lane import Lane
-from nkcore._memory.allocation import Allocation, Anchor, slabs
-from nkcore._memory.pool import release_slab
+from nkcore._memory.allocation import Allocation, Anchor
+from nkcore._memory.pool import adopt_slab, release_slab
 from nkcore._sharing import counters, transport
 from nkcore._sharing.counters import Counter, Page
 from nkcore._sharing.lender import MemoryId, known_memory, known_pages
@@ -228,7 +228,7 @@ def _map_slab(device: Device, origin: Peer, kind: str, key: int, nbytes: int, fd
         with _duplicate(fd) as own:
             slab = device._backend.import_slab(kind, own, nbytes)
         slab.key = key
-        slabs.add(slab)
+        adopt_slab(device, slab)
         _mappings[origin.address, key] = _Mapping(device, origin, slab)
     return _mappings[origin.address, key]
 
