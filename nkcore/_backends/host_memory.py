@@ -20,6 +20,11 @@ _mmap = ctypes.CFUNCTYPE(
     use_errno=True,
 )(("mmap", libc))
 _munmap = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(("munmap", libc))
+# conda's Python is built for an old C library, and so has no os.memfd_create.
+_memfd_create = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_uint, use_errno=True)(
+    ("memfd_create", libc)
+)
+_CLOSE_ON_EXEC = 1
 
 _created: dict[int, int] = {}
 
@@ -45,7 +50,7 @@ def create(kind: str, nbytes: int) -> Slab | None:
         return None
     fd = None
     try:
-        fd = os.memfd_create("nkcore")
+        fd = _checked(_memfd_create(b"nkcore", _CLOSE_ON_EXEC))
         os.ftruncate(fd, nbytes)
         slab = attach(kind, fd, nbytes)
     except OSError as error:
@@ -63,9 +68,13 @@ def attach(kind: str, fd: int, nbytes: int) -> Slab:
     if os.fstat(fd).st_size < nbytes:
         raise OSError(errno.EINVAL, f"the shared memory is shorter than {nbytes} bytes")
     ptr = _mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
-    if ptr == -1:
+    return Slab(kind, _checked(ptr), nbytes, fd)
+
+
+def _checked(result: int) -> int:
+    if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return Slab(kind, ptr, nbytes, fd)
+    return result
 
 
 def release(slab: Slab) -> None:
