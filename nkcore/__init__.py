@@ -1,6 +1,5 @@
 """Numba-CUDA kernels on stream-ordered, shareable memory, with or without a GPU."""
 
-from nkcore import _sharing as _sharing  # Registers arrays and events with multiprocessing.
 from nkcore import testing
 from nkcore._array import Array, Buffer
 from nkcore._creation import asarray, empty, empty_like, full, to_device, zeros, zeros_like
@@ -22,6 +21,9 @@ from nkcore._ops.comparison import Comparison
 from nkcore._ops.copy import copy
 from nkcore._ops.fill import fill, fill_pattern
 from nkcore._ops.latch import Latch
+from nkcore._sharing.channel import Channel
+from nkcore._sharing.named import attach, share
+from nkcore._sharing.spawn import spawn
 from nkcore._stream import Event, Stream
 
 __version__ = "0.1.0"
@@ -29,6 +31,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Array",
     "Buffer",
+    "Channel",
     "CleanupWarning",
     "ClosedError",
     "Comparison",
@@ -45,6 +48,7 @@ __all__ = [
     "Pool",
     "Stream",
     "asarray",
+    "attach",
     "compare",
     "copy",
     "device",
@@ -55,6 +59,8 @@ __all__ = [
     "fill_pattern",
     "full",
     "kernel",
+    "share",
+    "spawn",
     "testing",
     "to_device",
     "verify_pattern",

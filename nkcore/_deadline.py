@@ -28,6 +28,9 @@ class Deadline:
         self._start = time.monotonic()
         self._end = self._start + self._timeout
 
+    def remaining(self) -> float:
+        return max(0.0, self._end - time.monotonic())
+
     def block(self, wait: Callable[[float], bool]) -> None:
         """Call `wait(seconds)`, which sleeps until it is woken, until it returns true."""
         while not wait(max(0.0, min(SLICE, self._end - time.monotonic()))):

@@ -69,12 +69,12 @@ def is_held(timeline: Timeline, position: int) -> bool:
     return any(hold.is_active() for hold in ahead_of([timeline.clock_at(position)]))
 
 
-def admit(lane: Lane, operations: int = 1) -> None:
+def admit(lane: Lane, operations: int = 1, may_wait: bool = True) -> None:
     """Refuse, or wait interruptibly, where the lane's queue is full. Call without the lock."""
     for hold in active():
         if hold.queued.get(lane, 0) + operations < QUEUE_LIMIT:
             continue
-        if hold.is_latch:
+        if hold.is_latch or not may_wait:
             raise LatchError(
                 f"this would be operation {QUEUE_LIMIT:,} behind a latch, where the driver's queue "
                 "fills and blocks; release the latch, or queue less behind it"

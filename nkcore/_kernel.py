@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import pickle
+import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from types import FunctionType
 from typing import Any, NoReturn, overload
 
@@ -205,11 +207,27 @@ class Kernel:
         name = self.__name__
         raise TypeError(f"give a launch size: {name}[grid, block](...) or {name}.forall(n)(...)")
 
-    def __reduce__(self) -> str:
-        return self.__qualname__
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name where another process can import it, and otherwise by value."""
+        module = sys.modules.get(self.__module__)
+        if self.__module__ != "__main__" and getattr(module, self.__qualname__, None) is self:
+            return str(self.__qualname__)
+        import cloudpickle
+
+        reads = [self._names[index] for index in sorted(self._reads)]
+        settings = asdict(self._options) | {"cache": self._cache, "reads": reads}
+        return _unpickle, (cloudpickle.dumps((self.py_func, settings)),)
 
     def __repr__(self) -> str:
         return f"<nkcore.Kernel {self.__name__}({', '.join(self._names)})>"
+
+
+@functools.lru_cache(maxsize=256)  # A worker may get one kernel with each of its tasks.
+def _unpickle(pickled: bytes) -> Kernel:
+    """Stored pickles name this function and its argument, so neither may change."""
+    function, settings = pickle.loads(pickled)
+    made: Kernel = kernel(function, **settings)
+    return made
 
 
 def _is_exact(size: Any) -> bool:

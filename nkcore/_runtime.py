@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from multiprocessing import util
@@ -42,6 +43,7 @@ first_exit_steps: list[Chore] = []  # before child processes are joined
 last_exit_steps: list[Chore] = []  # after queues have sent what they held
 
 _backends: list[Backend] = []
+_closed_at_exit: weakref.WeakSet[Any] = weakref.WeakSet()
 _stopping = threading.Event()
 _service: threading.Thread | None = None
 forked = False
@@ -91,13 +93,25 @@ def check_not_forked() -> None:
 
 def serve(backend: Backend) -> None:
     """Have the service thread tidy up after this back end while the process is idle."""
-    global _service
     _backends.append(backend)
-    if _service is None:
-        _service = threading.Thread(target=_serve, name="nkcore-service", daemon=True)
-        _service.start()
-        _arrange_exit()
-        util.register_after_fork(_service, lambda _: _arrange_exit())
+    start_service()
+
+
+def start_service() -> None:
+    global _service
+    with lock:
+        if _service is None:
+            _service = threading.Thread(target=_serve, name="nkcore-service", daemon=True)
+            _service.start()
+            _arrange_exit()
+            util.register_after_fork(_service, lambda _: _arrange_exit())
+
+
+def close_at_exit(obj: Any) -> None:
+    """For what other processes can see, such as a name. This does not keep it alive."""
+    with lock:
+        _closed_at_exit.add(obj)
+    start_service()
 
 
 def _arrange_exit() -> None:
@@ -130,7 +144,7 @@ def _shut_down() -> None:
     if _stopping.is_set() or _service is None:
         return
     try:
-        _run_all(last_exit_steps)
+        _run_all([*(obj.close for obj in list(_closed_at_exit)), *last_exit_steps])
     finally:
         _stopping.set()
         _native.leak(dropped)
@@ -138,9 +152,11 @@ def _shut_down() -> None:
 
 
 def _after_fork() -> None:
-    global forked
+    global forked, _service, _stopping
     lock._at_fork_reinit()
-    if _backends:
+    if not _backends:
+        _service, _stopping = None, threading.Event()
+    else:
         forked = True
         for backend in _backends:
             backend.failure = _FORKED

@@ -1,12 +1,13 @@
 """A second process that runs what a test sends it."""
 
 import multiprocessing
+import os
 import pickle
-
-from support import PATIENCE
+from concurrent.futures import ThreadPoolExecutor
 
 import nkcore as nk
 
+PATIENCE = 60  # As in `support`, which imports Numba and would slow every child down.
 kept = {}
 
 
@@ -115,3 +116,49 @@ def put_values(array, queue):
 
 def keep_reply(message):
     keep(pickle.loads(message)[1])
+
+
+def fill_kept_and_synchronize(value):
+    with kept.pop("object") as array:
+        nk.fill(array, value)
+        array.synchronize()
+
+
+def count_up(array, last):
+    for value in range(last + 1):
+        nk.fill(array, value)
+
+
+def open_on_four_threads(message):
+    def open_often(_):
+        total = 0
+        for _ in range(50):
+            with pickle.loads(message) as array:
+                total += array.to_numpy().sum()
+        return total
+
+    with ThreadPoolExecutor(4) as threads:
+        return sum(threads.map(open_often, range(4)))
+
+
+def attach_and_keep(name):
+    kept["object"] = nk.attach(name)
+
+
+def attach_often(name, times):
+    return [nk.attach(name).to_numpy().tolist() for _ in range(times)]
+
+
+def share_sevens(name):
+    nk.share(sevens(), name)
+
+
+def listen(name):
+    kept["object"] = nk.Channel.listen(name)
+
+
+class Fatal:
+    """Ends the process that unpickles it."""
+
+    def __reduce__(self):
+        return os._exit, (3,)

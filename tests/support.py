@@ -53,6 +53,15 @@ def eventually(condition):
         time.sleep(0.005)
 
 
+def in_use(pool):
+    stats = pool.stats()
+    return stats.live + stats.pending
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
 def python(*arguments, timeout=240, **environment):
     paths = [str(ROOT), str(ROOT / "tests"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **environment}

@@ -7,7 +7,7 @@ import numpy as np
 import peer as there
 import pytest
 from peer import Peer
-from support import PATIENCE, assert_waiting, eventually
+from support import PATIENCE, assert_waiting, eventually, in_use
 
 import nkcore as nk
 
@@ -18,11 +18,6 @@ SPAWN = multiprocessing.get_context("spawn")
 def peer():
     with Peer() as shared:
         yield shared
-
-
-def in_use(pool):
-    stats = pool.stats()
-    return stats.live + stats.pending
 
 
 def test_views_and_neighbours_arrive_as_they_are(peer):
@@ -120,12 +115,105 @@ def test_opened_memory_outlives_its_owner():
     with Peer() as child:
         a = child(there.sevens)
         a.synchronize(timeout=PATIENCE)
+    assert nk.compare(a, 7)
+
+
+def test_a_handle_whose_sender_was_killed_first_raises():
+    with Peer() as child:
         child.start(there.sevens)
-        assert child.connection.poll(PATIENCE)
+        assert child.connection.poll(4 * PATIENCE)
         child.kill()
         with pytest.raises(nk.PeerError, match="exited"):
             child.result()
+
+
+def test_a_normal_exit_waits_for_its_handles_to_be_opened():
+    with Peer() as child:
+        child.start(there.sevens)
+        child.connection.send(None)
+        assert child.connection.poll(4 * PATIENCE)
+        child.process.join(0.2)
+        assert child.process.is_alive()
+        a = child.result()
+        child.process.join(PATIENCE)
+        assert child.process.exitcode == 0
     assert nk.compare(a, 7)
+
+
+def test_a_normal_exit_waits_for_work_on_shared_memory():
+    a = nk.zeros(1 << 24, "u1")
+    with Peer() as child:
+        child(there.count_up, a, 50)
+        child.exit()
+    assert nk.compare(a, 50)
+
+
+def test_the_owner_sees_a_write_by_a_process_that_it_never_sent_to(peer):
+    a = nk.zeros(4, "i4")
+    with Peer() as middle:
+        middle(there.keep, a)
+        middle.start(there.take)
+        assert middle.connection.poll(PATIENCE)
+        peer(there.keep_reply, middle.connection.recv_bytes())
+        middle.exit()
+    peer(there.fill_kept_and_synchronize, 3)
+    assert nk.compare(a, 3)
+
+
+def test_a_forwarded_handle_opens_after_the_middle_was_killed(peer):
+    a = nk.full(4, 1)
+    a.synchronize()
+    with Peer() as middle:
+        middle(there.keep, a)
+        middle.start(there.take)
+        assert middle.connection.poll(PATIENCE)
+        message = middle.connection.recv_bytes()
+    peer(there.keep_reply, message)
+    assert peer(there.kept_values) == [[1] * 4]
+
+
+@pytest.mark.parametrize("where", ["here", "there"])
+def test_threads_open_and_close_one_handle(peer, pool, where):
+    a = nk.full(4, 1, memory=pool)
+    message = bytes(ForkingPickler.dumps(a))
+    opener = peer if where == "there" else lambda function, *arguments: function(*arguments)
+    assert opener(there.open_on_four_threads, message) == 4 * 50 * 4
+    del a
+    eventually(lambda: not in_use(pool))
+
+
+def test_closing_never_waits_for_a_holder_or_takes_its_memory(peer):
+    with nk.Pool() as pool, nk.full(100, 1, memory=pool) as a:
+        peer(there.keep, a)
+        a.synchronize()
+    nk.full(100, 2).synchronize()
+    assert peer(there.kept_values) == [[1] * 100]
+    peer(there.drop)
+    eventually(lambda: not pool._reserved)
+
+
+def test_an_argument_comes_back_from_a_child_that_never_opened_it(pool):
+    process = SPAWN.Process(target=there.values, args=(there.Fatal(), nk.zeros(9, memory=pool)))
+    process.start()
+    process.join(4 * PATIENCE)
+    assert process.exitcode == 3
+    eventually(lambda: not in_use(pool))
+
+
+def test_a_receiver_that_cannot_see_the_gpu_names_it(pool):
+    rebuild, (handle,) = ForkingPickler._extra_reducers[nk.Array](nk.zeros(4, memory=pool))
+    with pytest.raises(nk.DeviceError, match="GPU-1234"):
+        rebuild(handle | {"device": "GPU-1234"})
+    eventually(lambda: not in_use(pool))
+
+
+def test_gpus_are_matched_by_uuid_and_not_by_number(monkeypatch):
+    from nkcore import _device
+
+    monkeypatch.setattr(_device.driver, "gpu_count", lambda: 2)
+    monkeypatch.setattr(_device.driver, "gpu_uuid", ["GPU-b", "GPU-a"].__getitem__)
+    monkeypatch.setattr(_device, "device", str)
+    assert [_device.by_uuid(uuid) for uuid in ("GPU-a", "GPU-b")] == ["cuda:1", "cuda:0"]
 
 
 def test_a_death_frees_the_streams_that_wait_for_it(first):
@@ -204,6 +292,8 @@ def test_a_handle_opens_where_it_was_made_until_it_is_stale(pool):
         {"offset": 1 << 20},
         {"layout": ("f8", (5,), (8,))},
         {"order": [("x", -1, 1)]},
+        {"layout": ("f8",)},
+        {"type": "stream"},
     ],
     ids=str,
 )
@@ -211,6 +301,4 @@ def test_a_malformed_handle_is_refused(pool, change):
     rebuild, (handle,) = ForkingPickler._extra_reducers[nk.Array](nk.zeros(4, memory=pool))
     with pytest.raises(nk.PeerError):
         rebuild(handle | change)
-    if "version" in change:
-        rebuild(handle)
     eventually(lambda: not in_use(pool))

@@ -10,7 +10,7 @@ from typing import Any
 import nkcore as nk
 from nkcore._backends.cuda import driver
 from nkcore._compiler import cache, installed_version
-from nkcore._sharing import transport
+from nkcore._sharing import directory
 
 _PACKAGES = ("numpy", "numba", "llvmlite", "numba-cuda", "cuda-bindings", "torch")
 _REINSTALL = 'pip install --force-reinstall "numba>=0.68,<0.69"'
@@ -82,7 +82,7 @@ def run() -> int:
     checks: list[tuple[str, Callable[[], object], str]] = [
         ("language", _language, language),
         ("cache", _cache, "export NKCORE_CACHE_DIR=$(mktemp -d)  (or any directory you can write)"),
-        ("sharing", transport.directory, "export NKCORE_SOCKET_DIR=$(mktemp -d)"),
+        ("sharing", directory.find, "export NKCORE_SOCKET_DIR=$(mktemp -d)"),
     ]
     for name in [f"cuda:{index}" for index in range(driver.gpu_count() if driver_works else 0)]:
         checks.append((name, functools.partial(_kernel, name), toolchain))

@@ -1,10 +1,12 @@
 """Arrays, buffers and events through `multiprocessing`, without copying and in order."""
 
 import sys
+from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
 from types import FrameType
 from typing import Any, NoReturn
 
+from nkcore import _runtime
 from nkcore._array import Array, Buffer
 from nkcore._errors import Error
 from nkcore._stream import Event
@@ -35,11 +37,11 @@ class _UndeliveredEvent(_Undelivered, Event):
     pass
 
 
-_STAND_INS = {"array": _UndeliveredArray, "buffer": _UndeliveredBuffer, "event": _UndeliveredEvent}
+STAND_INS = {"array": _UndeliveredArray, "buffer": _UndeliveredBuffer, "event": _UndeliveredEvent}
 
 
 def _undelivered(kind: str, error: Exception) -> Any:
-    stand_in: _Undelivered = object.__new__(_STAND_INS[kind])
+    stand_in: _Undelivered = object.__new__(STAND_INS[kind])
     stand_in._error = error.with_traceback(None)
     return stand_in
 
@@ -70,11 +72,32 @@ def _send(obj: Array | Buffer | Event) -> tuple[Any, ...]:
 
     kind = "event" if isinstance(obj, Event) else "buffer" if isinstance(obj, Buffer) else "array"
     try:
-        return _receive, (handles.export(obj) | {"type": kind},)
+        handle = handles.export(obj)
     except (Error, TypeError) as error:
         if not _errors_would_be_lost():
             raise
         return _undelivered, (kind, error)
+    if (popen := context.get_spawning_popen()) is not None:
+        _arguments.append((popen, handle))
+    return _receive, (handle,)
+
+
+_arguments: list[tuple[Any, Any]] = []  # handles on their way to a starting process
+
+
+def _withdraw_from_the_dead() -> None:
+    """A child may die before it has opened its arguments."""
+    if not _arguments:
+        return
+    from nkcore._sharing import handles, transport
+
+    for entry in list(_arguments):
+        popen, handle = entry
+        if handles.is_unopened(handle):
+            if (pid := getattr(popen, "pid", None)) is None or transport.is_running(pid):
+                continue
+            handles.withdraw(handle)
+        _arguments.remove(entry)
 
 
 def _receive(handle: Any) -> Any:
@@ -88,5 +111,6 @@ def _receive(handle: Any) -> Any:
         return _undelivered(handle["type"], error)
 
 
-for _kind in (Array, Buffer, Event, *_STAND_INS.values()):
+_runtime.tickers.append(_withdraw_from_the_dead)
+for _kind in (Array, Buffer, Event, *STAND_INS.values()):
     ForkingPickler.register(_kind, _send)

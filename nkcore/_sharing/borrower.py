@@ -1,138 +1,21 @@
-"""The receiving side: connections to peers, their slabs mapped once each, and our leases."""
+"""The receiving side: peers' slabs, mapped once each, and our leases on parts of them."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
-import os
-import threading
-from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from nkcore import _holds, _runtime
-from nkcore._backends import Slab, host_memory
-from nkcore._deadline import Deadline
+from nkcore._backends import Slab
 from nkcore._device import Device
-from nkcore._errors import PeerError
+from nkcore._errors import DeviceError, PeerError
 from nkcore._lane import Lane
 from nkcore._memory.allocation import Allocation, Anchor
 from nkcore._memory.pool import adopt_slab, release_slab
-from nkcore._sharing import counters, transport
-from nkcore._sharing.counters import Counter, Page
-from nkcore._sharing.lender import MemoryId, known_memory, known_pages
-from nkcore._sharing.transport import Message
-
-_ANSWER_SECONDS = 30
-_GONE = "the process that sent this exited before it was opened"
-
-
-class _Gone(PeerError):
-    pass
-
-
-class Peer:
-    """Another process that lends. It may have exited already."""
-
-    def __init__(self, address: str) -> None:
-        self.address = address
-        self.page: Page | None = None
-        self._counters: dict[int, Counter] = {}
-        self._talking = threading.Lock()
-        self._numbers = itertools.count(1)
-        self._notes: deque[Message] = deque()
-        self._process: transport.Process | None = None
-        self._connection = transport.connect(Path(address))
-        if self._connection is not None:
-            try:
-                self._process = transport.Process(self._connection)
-            except OSError:
-                self._connection.close()
-                raise
-
-    @property
-    def is_gone(self) -> bool:
-        return self._process is None
-
-    def counter(self, slot: int) -> Counter:
-        if slot not in self._counters:
-            self._counters[slot] = Counter(self.address, slot, self.page)
-        if self.is_gone:
-            self._counters[slot].abandon()
-        return self._counters[slot]
-
-    def ask(self, request: Message) -> tuple[Message, list[int]]:
-        """The caller owns the descriptors in the answer."""
-        with self._talking:
-            if self._connection is None or self._process is None:
-                raise _Gone(_GONE)
-            connection, process, number = self._connection, self._process, next(self._numbers)
-            self._notes.append(request | {"request": number})
-            answers = []
-
-            def answered(seconds: float) -> bool:
-                self._flush()
-                if not transport.poll(connection.fileno(), seconds):
-                    if process.has_exited():
-                        raise EOFError
-                    return False
-                answers.append(transport.receive(connection, transport.MAX_DESCRIPTORS))
-                if answers[-1][0].get("request") != number:  # Its asker was interrupted.
-                    transport.close_all(answers.pop()[1])
-                return bool(answers)
-
-            try:
-                Deadline(_ANSWER_SECONDS).block(answered)
-            except TimeoutError:
-                raise PeerError(f"process {process.pid} did not answer; is it stopped?") from None
-            except (EOFError, ConnectionError):
-                raise _Gone(_GONE) from None
-        reply, fds = answers[0]
-        if "error" in reply:
-            raise PeerError(reply["error"])
-        return reply, fds
-
-    def tell(self, note: Message) -> None:
-        """Never blocks: what cannot be sent now goes at the next tick."""
-        self._notes.append(note)
-        self.flush()
-
-    def flush(self) -> None:
-        if self._notes and self._talking.acquire(blocking=False):
-            try:
-                self._flush()
-            except OSError:
-                self._notes.clear()
-            finally:
-                self._talking.release()
-
-    def _flush(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            while self._notes and self._connection is not None:
-                transport.send(self._connection, self._notes[0])
-                self._notes.popleft()
-
-    def bury_if_dead(self) -> None:
-        if not self._talking.acquire(blocking=False):
-            return
-        try:
-            if self._process is not None and self._process.has_exited():
-                self._process.close()
-                self._process = self._connection = None
-        except OSError:  # At the descriptor limit; look again later.
-            return
-        finally:
-            self._talking.release()
-        if self.is_gone:
-            with _runtime.lock:
-                for counter in self._counters.values():
-                    counter.abandon()
-                if _peers.get(self.address) is self:
-                    del _peers[self.address]
-
-    def slab_epoch(self) -> int:
-        return 0 if self.page is None else int(self.page.words[counters.SLAB_EPOCH])
+from nkcore._sharing import loans, server, transport
+from nkcore._sharing.lender import MemoryId, known_memory
+from nkcore._sharing.loans import Place
+from nkcore._sharing.peers import Gone, Peer
 
 
 @dataclass(eq=False)
@@ -145,109 +28,79 @@ class _Mapping:
 
 
 class Borrowed(Allocation):
-    def __init__(self, mapping: _Mapping, identity: MemoryId, offset: int, nbytes: int) -> None:
-        super().__init__(mapping.device, mapping.slab.kind, mapping.slab.ptr + offset, nbytes)
-        self.shared_as = identity
-        self._mapping = mapping
+    def __init__(self, mapping: _Mapping, place: Place, lease: int | None) -> None:
+        slab = mapping.slab
+        super().__init__(mapping.device, slab.kind, slab.ptr + place.offset, place.nbytes)
+        self.shared_as = mapping.origin.address, place.number
+        self._mapping, self._lease = mapping, lease
         mapping.users += 1
+        known_memory[self.shared_as] = self
 
     def free(self, lane: Lane | None, position: int) -> None:
         mapping = self._mapping
         mapping.users -= 1
         mapping.epoch = mapping.origin.slab_epoch()
-        mapping.origin.tell({"release": self.shared_as})
+        if self._lease is not None:
+            mapping.origin.give_back(self._lease)
 
 
-_peers: dict[str, Peer] = {}
 _mappings: dict[tuple[str, int], _Mapping] = {}
 
 
-def peer(address: str) -> Peer:
-    with _runtime.lock:
-        if address not in _peers:
-            _peers[address] = Peer(address)
-        return _peers[address]
-
-
 def held(identity: MemoryId) -> Anchor | None:
-    """Another anchor on memory that this process has already."""
-    with _runtime.lock:
-        allocation = known_memory.get(identity)
-        return None if allocation is None or allocation.is_freed else Anchor.another(allocation)
+    """Another anchor on memory that this process has already. The caller holds the lock."""
+    allocation = known_memory.get(identity)
+    return None if allocation is None or allocation.is_freed else Anchor.another(allocation)
 
 
-def fetch(
-    sender: Peer, device: Device, identity: MemoryId | None, origins: list[Peer]
-) -> Anchor | None:
-    """Get the counter pages of `origins`, and a lease on the memory if there is any."""
-    missing = [origin.address for origin in origins if origin.page is None]
-    if identity is None and not missing:
+def claim(origin: Peer, ticket: int, identity: MemoryId, device: Device) -> Anchor | None:
+    """Turn the owner's ticket into a lease, if its slab is mapped. The caller holds the lock."""
+    if origin.page is None or origin.holder is None:
         return None
-    reply, fds = sender.ask({"memory": identity, "pages": missing})
+    table, slot = origin.page.loans, ticket % loans.SLOTS
+    place = table.place(slot)  # This is the ticket's, if the swap below succeeds.
+    mapping = _mappings.get((origin.address, place.slab_key))
+    if mapping is None or mapping.device is not device or place.number != identity[1]:
+        return None
+    if not table.swap(slot, ticket, origin.holder):
+        return None
+    return Anchor(Borrowed(mapping, place, slot))
+
+
+def fetch(origin: Peer, sender: Peer | None, identity: MemoryId, device: Device) -> Anchor:
+    """Ask the owner for a lease, so that it outlives any process that passed the handle on."""
+    source = origin
+    try:
+        reply, fds = origin.ask({"memory": identity})
+    except Gone:  # Then nobody is left to reuse the memory, and a descriptor will do.
+        if sender is None or sender is origin:
+            raise
+        source = sender
+        reply, fds = sender.ask({"memory": identity})
     with contextlib.ExitStack() as undo:
         undo.callback(transport.close_all, fds)
-        release = undo.enter_context(contextlib.ExitStack())
-        if identity is not None:
-            release.callback(sender.tell, {"release": identity})
-        if len(fds) != len(reply["pages"]) + (identity is not None):
-            raise PeerError("too many open files; close some, or raise the limit with `ulimit -n`")
-        for origin in origins:
-            if origin.address in reply["pages"]:
-                _map_page(origin, fds[reply["pages"].index(origin.address)])
-        if identity is None:
-            return None
+        lease = undo.enter_context(contextlib.ExitStack())
+        lease.callback(source.give_back, reply["loan"])
         if reply["device"] != device.uuid:
             raise PeerError("this handle is malformed: it names another device than its memory's")
-        origin = next(origin for origin in origins if origin.address == identity[0])
-        if origin is not sender:
-            # Take the lease from the owner, so that it outlives the process that passed it on.
-            with contextlib.suppress(_Gone):  # Then nobody is left to reuse the memory.
-                transport.close_all(origin.ask({"memory": identity, "pages": []})[1])
-            release.close()
-            release.callback(origin.tell, {"release": identity})
+        place = Place(*reply["place"])
         with _runtime.lock:
-            if (anchor := held(identity)) is None:
-                key, slab_bytes, offset, nbytes = reply["place"]
-                mapping = _map_slab(device, origin, reply["kind"], key, slab_bytes, fds[-1])
-                known_memory[identity] = borrowed = Borrowed(mapping, identity, offset, nbytes)
-                anchor = Anchor(borrowed)
-                release.pop_all()
-            return anchor
+            if anchor := held(identity):  # Another thread was quicker.
+                return anchor
+            key = origin.address, place.slab_key
+            if key not in _mappings:
+                slab = device._backend.import_slab(reply["kind"], fds[0], reply["bytes"])
+                fds.pop()
+                slab.key = place.slab_key
+                adopt_slab(device, slab)
+                _mappings[key] = _Mapping(device, origin, slab)
+            if source is not origin:
+                return Anchor(Borrowed(_mappings[key], place, None))
+            lease.pop_all()
+            return Anchor(Borrowed(_mappings[key], place, reply["loan"]))
 
 
-def _map_page(origin: Peer, fd: int) -> None:
-    with _runtime.lock:
-        if origin.page is None:
-            with _duplicate(fd) as own:
-                origin.page = Page(host_memory.attach("pinned", own, counters.PAGE_BYTES))
-            known_pages[origin.address] = origin.page
-
-
-def _map_slab(device: Device, origin: Peer, kind: str, key: int, nbytes: int, fd: int) -> _Mapping:
-    if (origin.address, key) not in _mappings:
-        with _duplicate(fd) as own:
-            slab = device._backend.import_slab(kind, own, nbytes)
-        slab.key = key
-        adopt_slab(device, slab)
-        _mappings[origin.address, key] = _Mapping(device, origin, slab)
-    return _mappings[origin.address, key]
-
-
-@contextlib.contextmanager
-def _duplicate(fd: int) -> Iterator[int]:
-    """A descriptor for the block to hand on; it is closed only if the block fails."""
-    own = os.dup(fd)
-    try:
-        yield own
-    except BaseException:
-        os.close(own)
-        raise
-
-
-def _tick() -> None:
-    for known in list(_peers.values()):
-        known.flush()
-        known.bury_if_dead()
+def _unmap_unwanted() -> None:
     with _runtime.lock:
         for key, mapping in list(_mappings.items()):
             backend = mapping.device._backend
@@ -259,4 +112,16 @@ def _tick() -> None:
                 release_slab(mapping.device, _mappings.pop(key).slab)
 
 
-_runtime.tickers.append(_tick)
+def _is_work_finished() -> bool:
+    """Others can see what we write to shared memory, so an exit must not cut that short."""
+    for allocation in list(known_memory.values()):
+        if not allocation.is_freed and allocation.device._backend.failure is None:
+            with contextlib.suppress(DeviceError):
+                for timeline, position in allocation.last_uses().items():
+                    if isinstance(timeline, Lane) and not timeline.is_done(position):
+                        return False
+    return True
+
+
+_runtime.tickers.append(_unmap_unwanted)
+_runtime.last_exit_steps.append(lambda: server.wait_at_exit(_is_work_finished))

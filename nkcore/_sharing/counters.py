@@ -18,22 +18,27 @@ from nkcore._device import Device
 from nkcore._errors import PeerError
 from nkcore._holds import Hold
 from nkcore._lane import Lane, Timeline
+from nkcore._sharing import loans
 
 WORDS = 8192
-PAGE_BYTES = 8 * WORDS
+_COUNTER_BYTES = 8 * WORDS
+PAGE_BYTES = _COUNTER_BYTES + loans.TABLE_BYTES
 SLAB_EPOCH = 0  # This word changes whenever the page's owner releases a shared slab.
 BROKEN = 1 << 62  # Above every position, and the bits below it keep the last true one.
 
 
 class Page:
+    """The memory that one process shows its peers: its counters, then its loans."""
+
     def __init__(self, slab: Slab) -> None:
         self.slab = slab
         self.words = (ctypes.c_uint64 * WORDS).from_address(slab.ptr)
         self._devices: list[Device] = []
+        self.loans = loans.Table(slab.ptr + _COUNTER_BYTES)
 
     def address(self, slot: int, device: Device) -> int:
         if device not in self._devices:
-            device._backend.expose_host_memory(self.slab.ptr, PAGE_BYTES)
+            device._backend.expose_host_memory(self.slab.ptr, _COUNTER_BYTES)
             self._devices.append(device)
         return self.slab.ptr + 8 * slot
 
@@ -72,6 +77,10 @@ class Counter(Timeline):
             self.is_broken |= value >= BROKEN
         return position <= self.done or self.is_broken
 
+    def is_reached(self, position: int) -> bool:
+        """Whether it is done, and not merely broken."""
+        return self.is_done(position) and position <= self.done
+
     def wait(self, position: int, deadline: Deadline) -> None:
         deadline.poll(lambda: self.is_done(position))
 
@@ -83,7 +92,7 @@ class Counter(Timeline):
         lane.backend.wait_counter(lane.handle, self.page.address(self.slot, lane.device), position)
         lane.learn({self: position})
         lane.advance()
-        lane.keep(self.page, PAGE_BYTES)
+        lane.keep(self.page, _COUNTER_BYTES)
         if (fence := self.fence(lane.device, position)) not in _holds.holds:
             _holds.holds.append(fence)
 
@@ -108,7 +117,7 @@ class Fence(Hold):
         return not self.timeline.is_done(self.position)
 
     def is_settled(self) -> bool:
-        return self.timeline.is_done(self.position) and self.position <= self.timeline.done
+        return self.timeline.is_reached(self.position)
 
     def is_spent(self) -> bool:
         return self._was_reported or self.is_settled()

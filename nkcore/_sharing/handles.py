@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from nkcore import _holds, _order, _runtime
@@ -13,48 +14,46 @@ from nkcore._holds import Hold
 from nkcore._lane import Lane, Timeline
 from nkcore._layout import Layout
 from nkcore._memory.allocation import Allocation, Anchor
-from nkcore._sharing import borrower, counters, transport
-from nkcore._sharing import lender as lending
+from nkcore._sharing import borrower, counters, lender, loans, peers, server, transport
 from nkcore._sharing.counters import Counter
 from nkcore._stream import Event
-from nkcore._units import as_int
 
 VERSION = 1
 
+Fields = dict[str, Any]
 Point = tuple[Timeline, int]
 
+_checked_layout = functools.lru_cache(maxsize=1024)(Layout.checked)
 
-def export(obj: Handle | Event) -> dict[str, Any]:
+
+def export(obj: Handle | Event) -> Fields:
     """Capture the order that is pending now, and lend the memory until the handle is opened."""
-    allocation = None
-    fields: dict[str, Any] = {}
+    if _holds.holds:
+        with _runtime.lock:
+            timelines = [obj._open_timeline()] if isinstance(obj, Event) else [*_needs(obj)]
+        for timeline in timelines:
+            if isinstance(timeline, Lane):
+                _holds.admit(timeline, may_wait=not _runtime.lock._is_owned())
     with _runtime.lock:
+        allocation = None
         if isinstance(obj, Event):
-            device, needs = obj.device, {obj._open_timeline(): obj._position}
-            suspects = list(obj._suspects)
+            points = [(obj._open_timeline(), obj._position)]
+            suspects: Any = obj._suspects
+            fields: Fields = {"type": "event", "device": obj._device.uuid}
         else:
-            anchor = obj._open_anchor()
-            device, layout = anchor.allocation.device, obj._layout
-            if layout.size:
-                allocation = anchor.allocation
-                fields["memory"] = lending.lender().identify(allocation)
-            needs = _order.unfinished(obj, not obj._readonly)
-            suspects = list(anchor.allocation.suspects)
-            offset = obj._ptr - anchor.allocation.ptr
-            fields |= {"layout": (layout.dtype, layout.shape, layout.strides), "offset": offset}
-            fields |= {"readonly": obj._readonly, "kind": anchor.allocation.kind}
-    for timeline in needs:
-        if _holds.holds and isinstance(timeline, Lane):
-            _holds.admit(timeline)
-    with _runtime.lock:
-        lender = lending.lender()
-        points = [*needs.items(), *((hold.timeline, hold.position) for hold in suspects)]
+            fields, points = _describe(obj), list(_needs(obj).items())
+            suspects = obj._allocation().suspects
+            if obj._layout.size:
+                allocation = obj._allocation()
+        ours = server.start()
+        if allocation is not None:
+            fields["memory"] = ours.identify(allocation)
+        points += [(hold.timeline, hold.position) for hold in suspects]
         order, pages = [], []
         for timeline, position in points:
             if isinstance(timeline, Lane):
-                if not timeline.is_done(position):
-                    signal = lender.signal(timeline, position, exact=isinstance(obj, Event))
-                    order.append((lender.address, *signal))
+                if signal := ours.signal(timeline, position, exact=isinstance(obj, Event)):
+                    order.append((ours.address, *signal))
             elif isinstance(timeline, Counter):
                 if not timeline.is_done(position):
                     order.append((timeline.origin, timeline.slot, position))
@@ -62,95 +61,150 @@ def export(obj: Handle | Event) -> dict[str, Any]:
                 elif position > timeline.done:
                     fields["lost"] = True
         # With nothing to fetch, the receiver does not need us, and we need not wait for it at exit.
-        ticket = lender.issue_ticket(allocation, pages) if allocation or order else None
-    sender = {"version": VERSION, "sender": lender.address, "ticket": ticket}
-    return sender | {"device": device.uuid, "order": order} | fields
+        fields["ticket"] = ours.issue_ticket(allocation, pages) if allocation or order else None
+    fields["version"], fields["sender"], fields["order"] = VERSION, ours.address, order
+    return fields
 
 
-def open_handle(handle: Any) -> Handle | Event:
+def _needs(view: Handle) -> dict[Timeline, int]:
+    return _order.unfinished(view, not view._readonly)
+
+
+def _describe(view: Handle) -> Fields:
+    allocation, layout = view._allocation(), view._layout
+    dtype = layout.dtype.char if layout.dtype.isbuiltin == 1 else layout.dtype  # Quicker to pickle.
+    return {
+        "type": "buffer" if isinstance(view, Buffer) else "array",
+        "device": allocation.device.uuid,
+        "kind": allocation.kind,
+        "layout": (dtype, layout.shape, layout.strides),
+        "offset": view._ptr - allocation.ptr,
+        "readonly": view._readonly,
+    }
+
+
+def open_handle(handle: Any, *, may_retry: bool = False) -> Handle | Event:
+    """The ticket is used up even if this fails; with `may_retry`, not for want of descriptors."""
     _runtime.check_not_forked()
-    if not isinstance(handle, dict) or handle.get("version") != VERSION:
-        found = handle.get("version") if isinstance(handle, dict) else None
-        raise PeerError(
-            f"this handle has format {found!r}, not {VERSION}; run one nkcore release on both sides"
-        )
     try:
-        try:
-            return _open(handle)
-        finally:
-            _redeem(handle["sender"], handle["ticket"])
-    except PeerError:
+        with transport.explained("open shared memory"):
+            opened, is_claimed = _open(handle)
+    except transport.Shortage:
+        if not may_retry:
+            withdraw(handle)
         raise
-    except OSError as error:
-        raise PeerError(f"cannot open shared memory: {transport.describe(error)}") from None
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, IndexError) as error:
+        withdraw(handle)
         raise PeerError(f"this handle is malformed: {error!r}") from None
+    except BaseException:
+        withdraw(handle)
+        raise
+    if not is_claimed:
+        withdraw(handle)
+    return opened
 
 
-def _is_us(address: str) -> bool:
-    return lending.current is not None and address == lending.current.address
+def is_unopened(handle: Fields) -> bool:
+    """For a handle that this process made."""
+    ticket, ours = handle["ticket"], lender.current
+    return ticket is not None and ours is not None and ours.table.is_unused(ticket)
 
 
-def _redeem(sender: str, ticket: int | None) -> None:
-    if ticket is None:
-        return
-    if _is_us(sender):
+def withdraw(handle: Any) -> None:
+    """Let the memory go, as far as this handle kept it."""
+    match handle:
+        case {"sender": str(sender), "ticket": ticket} if loans.is_ticket(ticket):
+            if (ours := _lender_at(sender)) is not None:
+                ours.table.cancel(ticket)
+            else:
+                peers.cancel(sender, ticket)
+
+
+def _lender_at(address: str) -> lender.Lender | None:
+    ours = lender.current
+    return ours if ours is not None and address == ours.address else None
+
+
+def _open(handle: Fields) -> tuple[Handle | Event, bool]:
+    """Also gives whether the ticket became the lease."""
+    if (version := handle["version"]) != VERSION:
+        raise PeerError(
+            f"this handle has format {version!r}, not {VERSION}; run one nkcore release on both "
+            "sides"
+        )
+    device, identity, ticket = (
+        by_uuid(str(handle["device"])),
+        handle.get("memory"),
+        handle["ticket"],
+    )
+    if ticket is not None and not loans.is_ticket(ticket):
+        raise ValueError(f"{ticket!r} is not a ticket")
+    sender = None if ticket is None else _peer(handle["sender"], None)
+    origins = {address: _peer(address, sender) for address, _, _ in handle["order"]}
+    anchor, is_claimed = None, False
+    if identity is not None:
+        is_from_owner = identity[0] == handle["sender"]
         with _runtime.lock:
-            lending.lender().redeem(ticket)
-    else:
-        borrower.peer(sender).tell({"redeem": ticket})
-
-
-def _open(handle: dict[str, Any]) -> Handle | Event:
-    device = by_uuid(str(handle["device"]))
-    identity = handle.get("memory")
-    anchor = None if identity is None else borrower.held(identity)
-    wanted = identity if anchor is None else None
-    addresses = {address for address, _, _ in handle["order"]} | set(wanted[:1] if wanted else ())
-    peers = {address: borrower.peer(address) for address in addresses if not _is_us(address)}
-    if wanted is not None and (_is_us(wanted[0]) or _is_us(handle["sender"])):
-        raise PeerError(lending.STALE)
-    if peers and not _is_us(handle["sender"]):
-        sender = borrower.peer(handle["sender"])
-        anchor = borrower.fetch(sender, device, wanted, list(peers.values())) or anchor
+            anchor = borrower.held(identity)
+            if anchor is None and sender is not None and is_from_owner:
+                anchor = borrower.claim(sender, ticket, identity, device)
+                is_claimed = anchor is not None
+        if anchor is None:
+            if (owner := _peer(identity[0], sender)) is None:
+                raise PeerError(lender.STALE)
+            anchor = borrower.fetch(owner, sender, identity, device)
 
     with _runtime.lock:
-        points = [_point(peers, *entry) for entry in handle["order"]]
-        if handle.get("lost"):
+        points = [_point(origins[address], slot, value) for address, slot, value in handle["order"]]
+        if "lost" in handle:
             points.append((Counter("", 0, None), 1))
-        suspects: list[Hold] = [t.fence(device, at) for t, at in points if isinstance(t, Counter)]
+        suspects: list[Hold] = [
+            timeline.fence(device, at)
+            for timeline, at in points
+            if isinstance(timeline, Counter) and not timeline.is_reached(at)
+        ]
         if handle["type"] == "event":
             # The first point is the event's own, if it is pending; the rest lie before it.
             timeline, position = points[0] if points else (device._default_lane, 0)
-            return Event(device, timeline, position, suspects)
-        return _as_view(handle, device, anchor, points, suspects)
+            return Event(device, timeline, position, suspects), is_claimed
+        return _as_view(handle, device, anchor, points, suspects), is_claimed
 
 
-def _point(peers: dict[str, borrower.Peer], address: str, slot: int, value: int) -> Point:
-    if not 0 < as_int(slot, "a slot") < counters.WORDS or not 0 < value < counters.BROKEN:
-        raise ValueError(f"counter {slot} cannot reach {value}")
-    if address in peers:
-        return peers[address].counter(slot), value
-    lane = lending.lender().lanes[slot]
+def _peer(address: str, sender: peers.Peer | None) -> peers.Peer | None:
+    """The process at an address, with its page mapped if that can be had; `None` for this one."""
+    if _lender_at(address) is not None:
+        return None
+    found = peers.peer(address)
+    if found.page is None:
+        found.map_page(sender)
+    return found
+
+
+def _point(origin: peers.Peer | None, slot: int, value: int) -> Point:
+    is_whole = type(slot) is type(value) is int
+    if not (is_whole and 0 < slot < counters.WORDS and 0 < value < counters.BROKEN):
+        raise ValueError(f"counter {slot!r} cannot reach {value!r}")
+    if origin is not None:
+        return origin.counter(slot), value
+    lane = server.start().lanes[slot]
     return lane, min(value, lane.position)
 
 
 def _as_view(
-    handle: dict[str, Any],
-    device: Device,
-    anchor: Anchor | None,
-    points: list[Point],
-    suspects: list[Hold],
+    handle: Fields, device: Device, anchor: Anchor | None, points: list[Point], suspects: list[Hold]
 ) -> Handle:
-    layout = Layout.checked(*handle["layout"])
+    layout = _checked_layout(*handle["layout"])
     anchor = anchor or Anchor(Allocation(device, handle["kind"], 0, 0))
-    allocation, offset = anchor.allocation, as_int(handle["offset"], "the offset")
+    allocation, offset = anchor.allocation, handle["offset"]
+    if type(offset) is not int or handle["type"] not in ("array", "buffer"):
+        raise TypeError(f"a {handle['type']!r} at offset {offset!r}")
     if layout.size and not -layout.low <= offset <= allocation.nbytes - layout.high:
         raise ValueError(f"its layout reaches outside its {allocation.nbytes} bytes")
     array = Array(anchor, allocation.ptr + offset, layout, bool(handle["readonly"]))
     if layout.size:
         for timeline, position in points:
-            allocation.open_history().note(*array._span(), timeline, position, write=True)
-        if unsettled := [fence for fence in suspects if not fence.is_settled()]:
-            _order.add_suspects(allocation, unsettled)
+            if position > timeline.done:
+                allocation.open_history().note(*array._span(), timeline, position, write=True)
+        if suspects:
+            _order.add_suspects(allocation, suspects)
     return Buffer._over(array, array._ptr, layout.nbytes) if handle["type"] == "buffer" else array

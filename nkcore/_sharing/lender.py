@@ -1,34 +1,24 @@
-"""The sending side: signals for pending work, and leases on the memory that peers hold.
+"""The sending side: signals for pending work, and loans of the memory that peers hold.
 
-An allocation is lent once for each handle that nobody has opened (a ticket) and once for each
-lease, and is not reused until that count is zero.
+An allocation is not reused while it has a loan. Call everything here under the lock.
 """
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import os
-import secrets
-import selectors
-import socket
-import threading
-import time
 import weakref
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 from nkcore import _holds, _runtime
 from nkcore._backends import Slab, host_memory
-from nkcore._deadline import SLICE, Deadline
-from nkcore._errors import DeviceError, Error, OutOfMemoryError, PeerError
+from nkcore._errors import DeviceError, OutOfMemoryError, PeerError
 from nkcore._lane import Lane
 from nkcore._memory.allocation import Allocation, slabs
-from nkcore._sharing import counters, transport
+from nkcore._sharing import counters, loans
 from nkcore._sharing.counters import Page
-from nkcore._sharing.transport import Message
 
-EXIT_WAIT_SECONDS = 10
+STALE = "this handle is stale: it was opened before or withdrawn, and its memory has been freed"
+_COLLECT_EVERY = 32
 
 MemoryId = tuple[str, int]  # the address of the process that made it, and its number there
 
@@ -37,59 +27,55 @@ known_memory: weakref.WeakValueDictionary[MemoryId, Allocation] = weakref.WeakVa
 known_pages: weakref.WeakValueDictionary[str, Page] = weakref.WeakValueDictionary()
 
 
-@dataclass(eq=False)
-class _Client:
-    process: transport.Process
-    leases: Counter[Allocation] = field(default_factory=Counter)
-
-
 class Lender:
-    def __init__(self) -> None:
-        folder = transport.directory()
-        transport.remove_dead_sockets(folder)
-        self._path = folder / f"{os.getpid()}-{secrets.token_hex(8)}.process"
-        self.address = str(self._path)
+    def __init__(self, address: str) -> None:
+        self.address = address
         slab = host_memory.create("pinned", counters.PAGE_BYTES)
         if slab is None:
             raise OutOfMemoryError("the host has no memory left for sharing")
-        self._page = known_pages[self.address] = Page(slab)
-        self._numbers = itertools.count(1)
-        self._tickets: dict[int, tuple[Allocation | None, list[Page]]] = {}
+        self._page = known_pages[address] = Page(slab)
+        self.table = self._page.loans
+        self._numbers = itertools.count(loans.FIRST_HOLDER)
+        self._loans: dict[int, tuple[Allocation | None, Sequence[Page]]] = {}
+        self._free_slots: list[int] = []
+        self._collect_at = _COLLECT_EVERY
         self._slots: dict[Lane, int] = {}
         self.lanes: dict[int, Lane] = {}
         self._signalled: dict[Lane, int] = {}
-        self._clients: dict[socket.socket, _Client] = {}
-        self._selector = selectors.DefaultSelector()
-        self._listener = transport.listen(self._path)
-        self._selector.register(self._listener, selectors.EVENT_READ)
-        threading.Thread(target=self._serve, name="nkcore-sharing", daemon=True).start()
-        _runtime.last_exit_steps.append(self._finish)
 
-    def signal(self, lane: Lane, position: int, exact: bool) -> tuple[int, int]:
+    def signal(self, lane: Lane, position: int, exact: bool) -> tuple[int, int] | None:
         """Have a counter tell when the lane gets to `position`; return its slot and that value.
 
-        Unless `exact`, it may take in later work, though never a later latch or wait.
+        Unless `exact`, it may take in later work, though never a later latch or wait. `None` means
+        that the lane is there already.
         """
         is_ours = lane.priority is not None or lane is lane.device._default_lane
+        if is_ours and position == lane.position:
+            if position <= lane.done or lane.is_idle():
+                return None
+        elif lane.is_done(position):
+            return None
         if not is_ours or position <= lane.gate or (exact and position != lane.position):
             relay = lane.device.stream()
             relay._open_lane().follow(lane, position)
             lane = relay._open_lane()
+        elif (latest := self._signalled.get(lane, 0)) >= position:
+            return self._slots[lane], latest
         if lane not in self._slots:
             if len(self._slots) + 1 == counters.WORDS:
                 raise PeerError(f"work pending on more than {len(self._slots)} streams was sent")
             self._slots[lane] = len(self._slots) + 1
             self.lanes[self._slots[lane]] = lane
-        slot = self._slots[lane]
-        value = self._signalled[lane] = lane.advance()
+        slot, value = self._slots[lane], lane.advance()
         lane.backend.write_counter(lane.handle, self._page.address(slot, lane.device), value)
-        _holds.count(lane)
+        self._signalled[lane] = value
+        if _holds.holds:
+            _holds.count(lane)
         return slot, value
 
     def identify(self, allocation: Allocation) -> MemoryId:
         if allocation.shared_as is None:
-            slab = _slab_of(allocation)
-            slab.on_release = self._announce_release
+            slab_of(allocation).on_release = self._announce_release
             allocation.shared_as = self.address, next(self._numbers)
             known_memory[allocation.shared_as] = allocation
         return allocation.shared_as
@@ -97,117 +83,50 @@ class Lender:
     def _announce_release(self) -> None:
         self._page.words[counters.SLAB_EPOCH] += 1
 
-    def issue_ticket(self, allocation: Allocation | None, pages: list[Page]) -> int:
+    def new_holder(self) -> int:
+        return next(self._numbers)
+
+    def issue_ticket(self, allocation: Allocation | None, pages: Sequence[Page]) -> int:
+        slot = self._lend(allocation, pages)
+        ticket = self.table.states[slot] = loans.make_ticket(next(self._numbers), slot)
+        return ticket
+
+    def grant_lease(self, allocation: Allocation, holder: int) -> int:
+        slot = self._lend(allocation, ())
+        self.table.states[slot] = holder
+        return slot
+
+    def _lend(self, allocation: Allocation | None, pages: Sequence[Page]) -> int:
+        if len(self._loans) >= self._collect_at:
+            self.collect()
+        slot = self._free_slots.pop() if self._free_slots else len(self._loans)
+        if slot == loans.SLOTS:
+            raise PeerError(
+                f"{loans.SLOTS:,} arrays and events of this process are held by others or on their "
+                "way there; send fewer, larger arrays"
+            )
+        self._loans[slot] = allocation, pages
         if allocation is not None:
             allocation.lent += 1
-        number = next(self._numbers)
-        self._tickets[number] = allocation, pages
-        return number
+            self.table.set_place(slot, place_of(allocation))
+        return slot
 
-    def redeem(self, ticket: int) -> None:
-        allocation, _ = self._tickets.pop(ticket, (None, None))
-        if allocation is not None:
-            allocation.lent -= 1
+    @property
+    def _end(self) -> int:
+        return len(self._loans) + len(self._free_slots)
 
-    def _serve(self) -> None:
-        checked = 0.0
-        while True:
-            for key, _ in self._selector.select(SLICE):
-                if key.fileobj is self._listener:
-                    self._accept()
-                else:
-                    self._answer(key.data)
-            if time.monotonic() - checked >= SLICE:
-                checked = time.monotonic()
-                self._look_for_the_dead()
+    def collect(self, holder: int = loans.RETURNED) -> None:
+        """End the loans that were returned, or those of a holder that has died."""
+        if self._loans:
+            for slot in self.table.find(holder, self._end):
+                self.table.states[slot] = loans.FREE
+                allocation, _ = self._loans.pop(slot)
+                self._free_slots.append(slot)
+                if allocation is not None:
+                    allocation.lent -= 1
+        self._collect_at = min(2 * len(self._loans) + _COLLECT_EVERY, loans.SLOTS)
 
-    def _accept(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-        except OSError:  # At the descriptor limit the client stays queued; do not spin on it.
-            time.sleep(SLICE)
-            return
-        try:
-            self._clients[connection] = _Client(transport.Process(connection))
-        except OSError:
-            connection.close()
-            return
-        connection.setblocking(False)
-        self._selector.register(connection, selectors.EVENT_READ, connection)
-
-    def _answer(self, connection: socket.socket) -> bool:
-        """Handle one message; return whether there may be more."""
-        client = self._clients[connection]
-        try:
-            request, _ = transport.receive(connection)
-            with _runtime.lock:
-                self._handle(connection, client, request)
-        except BlockingIOError:
-            return False
-        except (OSError, EOFError, ValueError, TypeError, KeyError, RecursionError):
-            # Its leases last as long as its process does.
-            self._selector.unregister(connection)
-            with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_WR)
-            if not client.leases:
-                self._clients.pop(connection).process.close()
-            return False
-        return True
-
-    def _handle(self, connection: socket.socket, client: _Client, request: Message) -> None:
-        if "request" in request:
-            try:
-                reply, fds = self._open(client, request)
-            except Error as error:
-                reply, fds = {"error": str(error)}, []
-            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-                transport.send(connection, reply | {"request": request["request"]}, fds)
-        if "release" in request:
-            allocation = known_memory.get(tuple(request["release"]))
-            if allocation is not None and client.leases[allocation]:
-                client.leases[allocation] -= 1
-                allocation.lent -= 1
-                if not client.leases[allocation]:
-                    del client.leases[allocation]
-        if "redeem" in request:
-            self.redeem(request["redeem"])
-
-    def _open(self, client: _Client, request: Message) -> tuple[Message, list[int]]:
-        pages = {name: page for name in request["pages"] if (page := known_pages.get(name))}
-        reply: Message = {"pages": list(pages)}
-        fds = [page.slab.fd for page in pages.values()]
-        if request["memory"] is not None:
-            allocation = known_memory.get(tuple(request["memory"]))
-            if allocation is None or allocation.is_freed:
-                raise PeerError(STALE)
-            slab = _slab_of(allocation)
-            fds.append(slab.fd)
-            place = slab.key, slab.nbytes, allocation.ptr - slab.ptr, allocation.nbytes
-            reply |= {"kind": allocation.kind, "device": allocation.device.uuid, "place": place}
-            allocation.lent += 1
-            client.leases[allocation] += 1
-        return reply, [fd for fd in fds if fd is not None]
-
-    def _look_for_the_dead(self) -> None:
-        for connection, client in list(self._clients.items()):
-            try:
-                if not client.process.has_exited():
-                    continue
-            except OSError:  # At the descriptor limit; look again later.
-                continue
-            while connection in self._selector.get_map() and self._answer(connection):
-                pass  # Its last words may redeem tickets.
-            if connection in self._clients:
-                if connection in self._selector.get_map():
-                    self._selector.unregister(connection)
-                self._clients.pop(connection).process.close()
-            with _runtime.lock:
-                for allocation, count in client.leases.items():
-                    allocation.lent -= count
-        with _runtime.lock:
-            self._check_signals()
-
-    def _check_signals(self) -> None:
+    def check_signals(self) -> None:
         """After a fault our streams will never write their counters, so break them."""
         for lane, value in list(self._signalled.items()):
             slot = self._slots[lane]
@@ -218,23 +137,12 @@ class Lender:
                 self._page.words[slot] |= counters.BROKEN
                 del self._signalled[lane]
 
-    def _finish(self) -> None:
-        def is_delivered() -> bool:
-            with _runtime.lock:
-                self._check_signals()
-                return not self._tickets and not self._signalled
-
-        try:
-            with contextlib.suppress(TimeoutError):
-                Deadline(EXIT_WAIT_SECONDS).poll(is_delivered)
-        finally:
-            self._path.unlink(missing_ok=True)
+    def is_delivered(self) -> bool:
+        self.check_signals()
+        return not self._signalled and not self.table.has_tickets(self._end)
 
 
-STALE = "this handle is stale: it was opened before, and its memory has since been freed"
-
-
-def _slab_of(allocation: Allocation) -> Slab:
+def slab_of(allocation: Allocation) -> Slab:
     slab = slabs.covering(allocation.ptr, allocation.ptr + allocation.nbytes)
     if (
         allocation.is_foreign
@@ -242,23 +150,24 @@ def _slab_of(allocation: Allocation) -> Slab:
         or allocation.device._backend.export_slab(slab) is None
     ):
         raise TypeError(
-            "only memory from an nkcore Pool can be shared; send a .copy(), but note that a copy "
-            "does not follow its source"
+            "only memory from a device or pinned nkcore Pool can be shared; send a .copy(), but "
+            "note that a copy does not follow its source"
         )
     return slab
+
+
+def place_of(allocation: Allocation) -> tuple[int, int, int, int]:
+    assert allocation.shared_as is not None
+    slab = slab_of(allocation)
+    return slab.key, allocation.ptr - slab.ptr, allocation.nbytes, allocation.shared_as[1]
 
 
 current: Lender | None = None
 
 
-def lender() -> Lender:
-    """This process's lender, started on first use. The caller holds the lock."""
-    global current
-    if current is None:
-        try:
-            current = Lender()
-        except PeerError:
-            raise
-        except OSError as error:
-            raise PeerError(f"cannot start sharing: {transport.describe(error)}") from None
-    return current
+def _collect() -> None:
+    if current is not None:
+        current.collect()
+
+
+_runtime.collectors.insert(0, _collect)  # What it returns can be freed in the same sweep.

@@ -6,85 +6,20 @@ import json
 import os
 import select
 import socket
-import stat
 import struct
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from nkcore._errors import PeerError
 
-MAX_MESSAGE = 1 << 16
-MAX_DESCRIPTORS = 200
+HUNG_UP = select.POLLRDHUP | select.POLLHUP | select.POLLERR
+SHORTAGES = errno.EMFILE, errno.ENFILE
+TOO_MANY_FILES = "too many open files; close some, or raise the limit with `ulimit -n`"
+_MAX_MESSAGE = 1 << 16
 _CREDENTIALS = struct.Struct("@iII")  # pid, uid, gid
-_BACKLOG = 1024
 
 Message = dict[str, Any]
-
-
-def directory() -> Path:
-    """Where the sockets are. Only this user can enter it."""
-    chosen = os.environ.get("NKCORE_SOCKET_DIR")
-    path = Path(chosen or Path(tempfile.gettempdir(), f"nkcore-{os.geteuid()}")).absolute()
-    try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        found = path.lstat()
-    except OSError as error:
-        raise PeerError(f"cannot use {path} for sharing: {error}; set NKCORE_SOCKET_DIR") from None
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
-        raise PeerError(
-            f"{path} must be a directory that only you can enter; run `chmod 700 {path}`, or set "
-            "NKCORE_SOCKET_DIR"
-        )
-    return path
-
-
-@contextlib.contextmanager
-def _short(path: Path) -> Iterator[str]:
-    """A socket's address holds 107 bytes, so reach its directory through a descriptor."""
-    fd = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{fd}/{path.name}"
-    finally:
-        os.close(fd)
-
-
-def listen(path: Path) -> socket.socket:
-    # It gets its name only once it listens, or another process could take it for a dead one's.
-    unready = path.with_suffix(".new")
-    with contextlib.ExitStack() as undo:
-        listener = undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        with _short(unready) as address:
-            listener.bind(address)
-        listener.listen(_BACKLOG)
-        listener.setblocking(False)
-        unready.rename(path)
-        undo.pop_all()
-    return listener
-
-
-def connect(path: Path) -> socket.socket | None:
-    """A non-blocking connection, or `None` if no process listens there any more."""
-    with contextlib.ExitStack() as undo:
-        connection = undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        connection.setblocking(False)
-        try:
-            with _short(path) as address:
-                connection.connect(address)
-        except (FileNotFoundError, ConnectionRefusedError):
-            return None
-        undo.pop_all()
-    return connection
-
-
-def remove_dead_sockets(folder: Path) -> None:
-    for path in folder.glob("*.process"):
-        with contextlib.suppress(OSError):
-            if (connection := connect(path)) is None:
-                path.unlink()
-            else:
-                connection.close()
 
 
 def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
@@ -95,7 +30,7 @@ def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -
 def receive(connection: socket.socket, max_fds: int = 0) -> tuple[Message, list[int]]:
     """Raises `EOFError` at the end, and `ValueError` for anything but a whole message."""
     space = socket.CMSG_SPACE(4 * max_fds) if max_fds else 0
-    data, rights, flags, _ = connection.recvmsg(MAX_MESSAGE, space, socket.MSG_CMSG_CLOEXEC)
+    data, rights, flags, _ = connection.recvmsg(_MAX_MESSAGE, space, socket.MSG_CMSG_CLOEXEC)
     fds = [fd for _, _, packed in rights for (fd,) in struct.iter_unpack("@i", packed)]
     try:
         if not data:
@@ -105,6 +40,8 @@ def receive(connection: socket.socket, max_fds: int = 0) -> tuple[Message, list[
     except BaseException:
         close_all(fds)
         raise
+    if flags & socket.MSG_CTRUNC:
+        message["truncated"] = True
     return message, fds
 
 
@@ -113,10 +50,35 @@ def close_all(fds: Sequence[int]) -> None:
         os.close(fd)
 
 
-def describe(error: OSError) -> str:
-    if error.errno in (errno.EMFILE, errno.ENFILE):
-        return "too many open files; close some, or raise the limit with `ulimit -n`"
-    return str(error)
+class Shortage(PeerError):
+    """There were no descriptors left. The same call may work later."""
+
+
+class explained:
+    """Turns the system's errors into `PeerError`."""
+
+    __slots__ = ("_what",)
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, OSError) and not isinstance(error, PeerError):
+            if error.errno in SHORTAGES:
+                raise Shortage(f"cannot {self._what}: {TOO_MANY_FILES}") from None
+            raise PeerError(f"cannot {self._what}: {error}") from None
+
+
+def peer_pid(connection: socket.socket) -> int:
+    """Raises `PeerError` if the process at the other end is another user's."""
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(raw)
+    if uid != os.geteuid():
+        raise PeerError(f"the other process belongs to user {uid}, not to {os.geteuid()}")
+    return int(pid)
 
 
 class Process:
@@ -127,10 +89,7 @@ class Process:
     """
 
     def __init__(self, connection: socket.socket) -> None:
-        raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        self.pid, uid, _ = _CREDENTIALS.unpack(raw)
-        if uid != os.geteuid():
-            raise PeerError(f"the other process belongs to user {uid}, not to {os.geteuid()}")
+        self.pid = peer_pid(connection)
         self._connection = connection
         self._pidfd: int | None = None
         self._started = _start_time(self.pid)
@@ -152,10 +111,18 @@ class Process:
             self._pidfd = None
 
 
-def poll(fd: int, seconds: float) -> int:
+def poll(fd: int, seconds: float, events: int = select.POLLIN) -> int:
     poller = select.poll()
-    poller.register(fd, select.POLLIN)
-    return next((events for _, events in poller.poll(seconds * 1000)), 0)
+    poller.register(fd, events)
+    ready = poller.poll(seconds * 1000)
+    return ready[0][1] if ready else 0
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return _start_time(pid) is not None
+    except OSError:  # At the descriptor limit; assume so.
+        return True
 
 
 def _start_time(pid: int) -> str | None:

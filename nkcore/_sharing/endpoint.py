@@ -1,0 +1,194 @@
+"""A wire together with the tickets that were sent down it, which may outlast its channel."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import time
+import weakref
+from collections import deque
+from typing import Any
+
+from nkcore import _runtime
+from nkcore._deadline import Deadline
+from nkcore._errors import PeerError
+from nkcore._sharing import lender, loans, messages, transport
+from nkcore._sharing.handles import Fields
+from nkcore._sharing.wire import Wire
+from nkcore._units import MiB, format_bytes
+
+MAX_MESSAGE = 64 * MiB
+_UNOPENED_SHARE = 8  # Unopened messages may keep up to an eighth of a device's memory.
+_LOOK_SECONDS = 0.001
+
+_open: weakref.WeakSet[Endpoint] = weakref.WeakSet()
+_watched: set[Endpoint] = set()  # They have tickets out, are moving, or are yet to close.
+
+
+class Endpoint:
+    def __init__(self, connection: socket.socket, limit: int = MAX_MESSAGE) -> None:
+        self.wire = Wire(connection, limit)
+        self.is_claimed = False  # Until it is used, an end of a pair may be meant for a child.
+        self.moving_to: Any = None  # the `Popen` of the process that it is an argument of
+        self._unopened: deque[tuple[int, object, int]] = deque()  # ticket, memory, bytes
+        self._unopened_bytes = 0
+        self._postponed: deque[messages.Arrival] = deque()
+        self._is_inherited = False
+        _open.add(self)
+        _runtime.close_at_exit(self)
+
+    def claim(self) -> None:
+        self.finish_moving()
+        self.is_claimed = True
+        _runtime.start_service()  # A forked child has none yet.
+
+    def send(self, data: bytes, found: list[Fields], deadline: Deadline) -> None:
+        """If this raises, nothing was delivered and the handles are withdrawn."""
+        wire = self.wire
+        try:
+            if len(data) > wire.limit:
+                raise ValueError(
+                    f"this message pickles to {format_bytes(len(data))}, and a channel carries at "
+                    f"most {format_bytes(wire.limit)}; send bulk data as an nkcore Array"
+                )
+            if not wire.sending.acquire(blocking=False):
+                deadline.block(lambda seconds: wire.sending.acquire(timeout=seconds))
+            try:
+                if found:
+                    self._make_room(found, deadline)
+                wire.send(data, deadline)
+            finally:
+                wire.sending.release()
+        except KeyboardInterrupt:  # It may have gone out, so its tickets last as the wire does.
+            raise
+        except BaseException:
+            messages.withdraw(found)
+            raise
+
+    def _make_room(self, found: list[Fields], deadline: Deadline) -> None:
+        assert lender.current is not None
+        table, most = lender.current.table, 0
+        loaned = []
+        for handle in found:
+            if (ticket := handle["ticket"]) is not None:
+                memory: Any = handle.get("memory")
+                nbytes = 0 if memory is None else table.place(ticket % loans.SLOTS).nbytes
+                loaned.append((ticket, memory, nbytes))
+                most = most or (nbytes and lender.known_memory[memory].device._backend.total_memory)
+
+        def has_room(seconds: float) -> bool:
+            with _runtime.lock:
+                self._forget_opened(table)
+                if not most or self._kept_bytes(most // _UNOPENED_SHARE) <= most // _UNOPENED_SHARE:
+                    self._unopened += loaned
+                    self._unopened_bytes += sum(nbytes for _, _, nbytes in loaned)
+                    _watched.add(self)
+                    return True
+            self.wire.check_can_send()
+            time.sleep(min(seconds, _LOOK_SECONDS))
+            return False
+
+        deadline.block(has_room)
+
+    def _kept_bytes(self, roughly_below: int) -> int:
+        if self._unopened_bytes <= roughly_below:
+            return self._unopened_bytes
+        return sum({memory: nbytes for _, memory, nbytes in self._unopened}.values())
+
+    def _forget_opened(self, table: loans.Table) -> None:
+        while self._unopened and not table.is_unused(self._unopened[0][0]):
+            self._unopened_bytes -= self._unopened.popleft()[2]
+
+    def receive(self, deadline: Deadline | None) -> messages.Arrival | None:
+        """Without a deadline, only what is there already."""
+        if self._postponed and not self.wire.is_shut:
+            with _runtime.lock:
+                if self._postponed:
+                    return self._postponed.popleft()
+        data = self.wire.try_receive() if deadline is None else self.wire.receive(deadline)
+        return None if data is None else messages.Arrival(data)
+
+    def unpack(self, arrival: messages.Arrival) -> Any:
+        try:
+            return arrival.unpack()
+        except transport.Shortage as error:
+            self._postponed.append(arrival)
+            raise PeerError(f"{error}. The message is kept for the next receive.") from None
+
+    def close(self, is_clean: bool = True) -> None:
+        """Safe inside a finalizer."""
+        self.finish_moving()
+        if self.wire.is_shut:
+            return
+        if self._is_inherited and not self.is_claimed:
+            self.abandon()
+            return
+        self.wire.shut(is_clean)
+        # Whether its messages will ever be opened shows only while the socket stays open.
+        if self._unopened or not self.wire.try_close():
+            _watched.add(self)
+
+    def abandon(self) -> None:
+        """Close this copy without a word: the end lives on in another process."""
+        self.wire.is_shut = True
+        self.wire.connection.close()
+
+    def move_to(self, popen: Any) -> None:
+        self.moving_to = popen
+        _watched.add(self)
+
+    def finish_moving(self) -> None:
+        # While a copy stays open here, the other end cannot tell that the child has died.
+        if getattr(self.moving_to, "pid", None) is not None:
+            self.moving_to = None
+            self.abandon()
+
+    def tend(self) -> None:
+        self.finish_moving()
+        has_hung_up = self.wire.has_hung_up()
+        with _runtime.lock:
+            if self._unopened and lender.current is not None:
+                for ticket, _, _ in self._unopened if has_hung_up else ():
+                    lender.current.table.cancel(ticket)
+                self._forget_opened(lender.current.table)
+            if self._unopened or self.moving_to is not None:
+                return
+            _watched.discard(self)
+        if self.wire.is_shut and not self.wire.try_close():
+            _watched.add(self)
+
+
+def _tend_all() -> None:
+    for endpoint in list(_watched):
+        endpoint.tend()
+
+
+def fail_all(but: Endpoint | None = None) -> None:
+    """An exception is ending this process, so no peer may take it for a clean close."""
+    for endpoint in list(_open):
+        if endpoint is not but:
+            endpoint.close(is_clean=False)
+
+
+def _fail_all_after_an_exception() -> None:
+    is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules
+    error = sys.exception() or (None if is_interactive else getattr(sys, "last_value", None))
+    if error is not None and not isinstance(error, SystemExit):
+        fail_all()
+
+
+def _note_fork(in_child: bool) -> None:
+    for endpoint in list(_open):
+        endpoint._is_inherited = True
+        if in_child and endpoint.is_claimed:  # The copy would hide the parent's death.
+            endpoint.abandon()
+    if in_child:
+        _watched.clear()
+
+
+_runtime.tickers.append(_tend_all)
+_runtime.first_exit_steps.append(_fail_all_after_an_exception)
+os.register_at_fork(
+    after_in_parent=lambda: _note_fork(False), after_in_child=lambda: _note_fork(True)
+)

@@ -1,0 +1,113 @@
+"""`nk.share` and `nk.attach`: arrays by name, between any of one user's processes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import secrets
+from typing import Any, NoReturn
+
+from nkcore import _runtime
+from nkcore._array import Array, Buffer
+from nkcore._closing import Closing
+from nkcore._deadline import Deadline
+from nkcore._errors import PeerError
+from nkcore._sharing import directory, handles, peers, server, transport
+
+_LEAST_ANSWER_SECONDS = 2.0  # Even a poll must give the owner time to answer.
+
+
+class Share(Closing):
+    """A name for an array, from `nk.share`. It lasts until `close()` or exit, even if dropped."""
+
+    def __init__(self, array: Array | Buffer, name: str) -> None:
+        self._name, self._path = name, directory.entry(name, directory.ARRAY)
+        with _runtime.lock:
+            lender = server.start()
+            if array._layout.size:
+                lender.identify(array._allocation())
+        # A view of our own, because the caller may close theirs.
+        self._array: Array | Buffer | None = (
+            array[...]
+            if isinstance(array, Array)
+            else Buffer._over(array, array._ptr, array.nbytes)
+        )
+        with transport.explained(f"share {name!r}"):
+            try:
+                directory.link(self._path, lender.address)
+            except FileExistsError:
+                raise directory.in_use(name) from None
+        _runtime.close_at_exit(self)
+        server.offers[name] = self._make_handle
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def _make_handle(self) -> tuple[bytes, int | None]:
+        assert self._array is not None
+        handle = handles.export(self._array)
+        return pickle.dumps(handle), handle["ticket"]
+
+    @property
+    def closed(self) -> bool:
+        return self._array is None
+
+    def close(self) -> None:
+        """Free the name. Arrays that were attached stay valid."""
+        with _runtime.lock:
+            if self._array is None or _runtime.forked:
+                return
+            self._array = None
+            server.offers.pop(self._name, None)
+            self._path.unlink(missing_ok=True)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a share cannot be pickled or copied; send its .name")
+
+    def __repr__(self) -> str:
+        return f"<nkcore share {self._name!r}{', closed' * self.closed}>"
+
+
+def share(array: Array | Buffer, name: str | None = None) -> Share:
+    """Let any process of this user `attach` the array, by `name` or by a fresh one.
+
+    Raises:
+        ValueError: A live process has that name.
+        TypeError: The memory is not from a device or pinned `Pool`.
+    """
+    if not isinstance(array, (Array, Buffer)):
+        raise TypeError(
+            f"only an nkcore Array or Buffer can be shared, not {type(array).__name__}; "
+            "share nk.asarray(x).copy(), but note that a copy does not follow its source"
+        )
+    array._open_anchor()
+    return Share(array, f"array-{secrets.token_hex(6)}" if name is None else name)
+
+
+def attach(name: str, *, timeout: float | None = 10) -> Any:
+    """A live view of what was shared, ordered after the work that is pending on it there now.
+
+    Raises:
+        PeerError: The name did not appear within `timeout` seconds.
+    """
+    deadline, path = Deadline(timeout), directory.entry(name, directory.ARRAY)
+    _runtime.check_not_forked()
+
+    def look() -> Any:
+        with contextlib.suppress(FileNotFoundError, peers.Gone):
+            owner = peers.peer(os.readlink(path))
+            seconds = max(deadline.remaining(), _LEAST_ANSWER_SECONDS)
+            if pickled := owner.ask({"name": name}, seconds)[0].get("handle"):
+                return handles.open_handle(pickle.loads(bytes.fromhex(pickled)))
+        return None
+
+    with transport.explained(f"attach {name!r}"):
+        found = directory.look_until(deadline, look)
+    if found is None:
+        raise PeerError(
+            f"nothing was shared as {name!r} within {timeout:g} s; call nk.share(array, {name!r}) "
+            f"in a process that also uses {path.parent} (NKCORE_SOCKET_DIR)"
+        )
+    return found

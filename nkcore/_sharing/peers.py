@@ -1,0 +1,221 @@
+"""Connections to the processes that lend to this one."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import socket
+import threading
+from collections import deque
+
+from nkcore import _runtime
+from nkcore._backends import host_memory
+from nkcore._deadline import Deadline
+from nkcore._errors import PeerError
+from nkcore._sharing import counters, directory, loans, transport
+from nkcore._sharing.counters import Counter, Page
+from nkcore._sharing.lender import known_pages
+from nkcore._sharing.transport import Message
+
+_ANSWER_SECONDS = 30
+_DYING_SECONDS = 0.5  # A process closes its sockets a little before it has exited.
+
+
+class Gone(PeerError):
+    def __init__(self, message: str = "the process that sent this exited before it was opened"):
+        super().__init__(message)
+
+
+class Peer:
+    """Another process that lends. It may have exited already."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.page: Page | None = None
+        self.holder: int | None = None  # our number there
+        self._counters: dict[int, Counter] = {}
+        self._talking = threading.Lock()
+        self._numbers = itertools.count(1)
+        self._notes: deque[Message] = deque()
+        self._process: transport.Process | None = None
+        self._connection: socket.socket | None = None
+        self._connect()
+
+    def _connect(self) -> bool:
+        if (connection := directory.connect(directory.locate(self.address))) is None:
+            return False
+        try:
+            process = transport.Process(connection)
+        except OSError:
+            connection.close()
+            raise
+        if self._process is not None:
+            self._process.close()
+        self._process, self._connection = process, connection
+        return True
+
+    @property
+    def is_gone(self) -> bool:
+        return self._process is None
+
+    def counter(self, slot: int) -> Counter:
+        """The caller holds the lock."""
+        if slot not in self._counters:
+            self._counters[slot] = Counter(self.address, slot, self.page)
+        if self._process is None:
+            self._counters[slot].abandon()
+        return self._counters[slot]
+
+    def map_page(self, sender: Peer | None) -> None:
+        """The sender has it too, should this process be gone. Without it, counters are broken."""
+        for source in filter(None, dict.fromkeys((self, sender))):
+            with contextlib.suppress(Gone):
+                _, fds = source.ask({"page": self.address})
+                try:
+                    with _runtime.lock:
+                        if fds and self.page is None:
+                            slab = host_memory.attach("pinned", fds[0], counters.PAGE_BYTES)
+                            fds.pop()
+                            self.page = known_pages[self.address] = Page(slab)
+                finally:
+                    transport.close_all(fds)
+                return
+
+    def ask(self, request: Message, seconds: float = _ANSWER_SECONDS) -> tuple[Message, list[int]]:
+        """The caller owns the descriptors in the answer."""
+        deadline = Deadline(seconds)
+        try:
+            deadline.block(lambda wait: self._talking.acquire(timeout=wait))
+            try:
+                reply, fds = self._exchange(request, deadline)
+            finally:
+                self._talking.release()
+        except TimeoutError:
+            raise PeerError(
+                f"the process at {self.address} did not answer in {seconds:g} s; is it stopped?"
+            ) from None
+        self.holder = reply["holder"]
+        if "error" in reply:
+            raise PeerError(reply["error"])
+        if reply.get("truncated"):
+            self._discard(reply, fds)
+            raise transport.Shortage(f"cannot open shared memory: {transport.TOO_MANY_FILES}")
+        return reply, fds
+
+    def _exchange(self, request: Message, deadline: Deadline) -> tuple[Message, list[int]]:
+        if self._process is None or (self._connection is None and not self._connect()):
+            raise Gone
+        connection, process, number = self._connection, self._process, next(self._numbers)
+        assert connection is not None
+        self._notes.append(request | {"request": number})
+        answers = []
+
+        def answered(seconds: float) -> bool:
+            self._flush()
+            if not transport.poll(connection.fileno(), seconds):
+                if process.has_exited():
+                    raise EOFError
+                return False
+            answers.append(transport.receive(connection, max_fds=1))
+            if answers[-1][0].get("request") != number:  # Its asker was interrupted.
+                self._discard(*answers.pop())
+            return bool(answers)
+
+        try:
+            deadline.block(answered)
+        except (EOFError, ConnectionError):
+            self._connection = None
+            self._notes = deque(note for note in self._notes if "request" not in note)
+            if directory.look_until(Deadline(_DYING_SECONDS), lambda: process.has_exited() or None):
+                raise Gone from None
+            raise transport.Shortage(
+                f"process {process.pid} hung up: it is exiting, or has {transport.TOO_MANY_FILES}"
+            ) from None
+        return answers[0]
+
+    def _discard(self, reply: Message, fds: list[int]) -> None:
+        transport.close_all(fds)
+        if reply.get("loan") is not None:
+            self.give_back(reply["loan"])
+
+    def give_back(self, loan: int) -> None:
+        """End a lease of ours, or cancel a ticket. This never blocks."""
+        if self.page is None:
+            self._notes.append({"return": loan})
+            self.flush()
+        elif loan < loans.SLOTS:
+            self.page.loans.states[loan] = loans.RETURNED
+        else:
+            self.page.loans.cancel(loan)
+
+    def flush(self) -> None:
+        if self._notes and self._talking.acquire(blocking=False):
+            try:
+                if self._connection is not None or (not self.is_gone and self._connect()):
+                    self._flush()
+            except OSError:
+                self._connection = None
+            finally:
+                self._talking.release()
+
+    def _flush(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while self._notes and self._connection is not None:
+                transport.send(self._connection, self._notes[0])
+                self._notes.popleft()
+
+    def bury_if_dead(self) -> None:
+        if not self._talking.acquire(blocking=False):
+            return
+        try:
+            if self._process is not None and self._process.has_exited():
+                self._process.close()
+                self._process = self._connection = None
+        except OSError:  # At the descriptor limit; look again later.
+            return
+        finally:
+            self._talking.release()
+        if self.is_gone:
+            with _runtime.lock:
+                for counter in self._counters.values():
+                    counter.abandon()
+                if _peers.get(self.address) is self:
+                    del _peers[self.address]
+            with contextlib.suppress(OSError):
+                directory.tidy(directory.locate(self.address).parent)
+
+    def slab_epoch(self) -> int:
+        return 0 if self.page is None else int(self.page.words[counters.SLAB_EPOCH])
+
+
+_peers: dict[str, Peer] = {}
+_uncancelled: deque[tuple[str, int]] = deque()
+
+
+def peer(address: str) -> Peer:
+    if (known := _peers.get(address)) is not None:
+        return known
+    with _runtime.lock:
+        if address not in _peers:
+            _peers[address] = Peer(address)
+            _runtime.start_service()
+        return _peers[address]
+
+
+def cancel(address: str, ticket: int) -> None:
+    try:
+        peer(address).give_back(ticket)
+    except OSError as error:
+        if error.errno in transport.SHORTAGES:
+            _uncancelled.append((address, ticket))
+
+
+def _tick() -> None:
+    for _ in range(len(_uncancelled)):
+        cancel(*_uncancelled.popleft())
+    for known in list(_peers.values()):
+        known.flush()
+        known.bury_if_dead()
+
+
+_runtime.tickers.append(_tick)
