@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Generator
+from typing import Any, Self
 
 import numpy as np
 
@@ -55,6 +56,10 @@ class Handle(View, Closing):
             PeerError: The contents depend on a process that died first.
         """
         _order.wait(self, write=True, timeout=timeout)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Like `synchronize`, but suspends the task. Cancelling abandons only the wait."""
+        return _order.pending(self, write=True).suspend(self)
 
     def record_stream(self, stream: Any) -> None:
         """Declare work already queued on `stream` that nkcore cannot see, such as through `.ptr`.

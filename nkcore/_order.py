@@ -14,6 +14,7 @@ from nkcore._holds import Hold, holds
 from nkcore._lane import Lane, Timeline
 from nkcore._memory import allocation as allocations
 from nkcore._memory.allocation import Allocation, Anchor, ForeignAllocation
+from nkcore._pending import Pending
 from nkcore._view import View
 
 _FOREIGN_USES_KEPT = 4096
@@ -152,16 +153,16 @@ def is_done(view: View) -> bool:
         return all(timeline.is_done(at) for timeline, at in unfinished(view, True).items())
 
 
+def pending(view: View, write: bool) -> Pending:
+    """What the host must wait for before it may read the view, or write it."""
+    with _runtime.lock:
+        return Pending(unfinished(view, write), view._allocation().suspects)
+
+
 def wait(view: View, write: bool, timeout: float | None = None) -> None:
     """Block until the host may read the view, or write it."""
     deadline = Deadline(timeout)
-    with _runtime.lock:
-        needs, suspects = unfinished(view, write), view._allocation().suspects
-    for timeline, position in needs.items():
-        timeline.wait(position, deadline)
-    _runtime.finish_outside_lock()
-    for hold in suspects:
-        hold.check()
+    pending(view, write).block(deadline)
 
 
 def refuse_behind_latch(lane: Lane, reads: Iterable[View], writes: Iterable[View]) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Generator
+from typing import Any, NoReturn, Self
 
 from nkcore import _builtins, _holds, _runtime
 from nkcore._backends.cuda import driver
@@ -14,6 +14,7 @@ from nkcore._device import LAST_DEFAULT_HANDLE, Device, device, opened
 from nkcore._errors import closed
 from nkcore._holds import Hold
 from nkcore._lane import Lane, Mark, Timeline
+from nkcore._pending import Pending
 
 
 class Event(Closing):
@@ -57,10 +58,14 @@ class Event(Closing):
             TimeoutError: The work was not done within `timeout` seconds.
             PeerError: It depended on a process that died first.
         """
-        self._open_timeline().wait(self._position, Deadline(timeout))
-        _runtime.finish_outside_lock()
-        for hold in self._suspects:
-            hold.check()
+        self._pending().block(Deadline(timeout))
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Like `synchronize`, but suspends the task. Cancelling abandons only the wait."""
+        return self._pending().suspend(self)
+
+    def _pending(self) -> Pending:
+        return Pending({self._open_timeline(): self._position}, self._suspects)
 
     def elapsed_since(self, start: Event) -> float:
         """Seconds from `start` to this event, after waiting for both."""
@@ -192,13 +197,16 @@ class Stream(Closing):
             PeerError: It depended on a process that died first.
         """
         deadline = Deadline(timeout)
+        self._pending().block(deadline)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Like `synchronize`, but suspends the task. Cancelling abandons only the wait."""
+        return self._pending().suspend(self)
+
+    def _pending(self) -> Pending:
         lane = self._open_lane()
         with _runtime.lock:
-            position, suspects = lane.advance(), _suspects(lane)
-        lane.wait(position, deadline)
-        _runtime.finish_outside_lock()
-        for hold in suspects:
-            hold.check()
+            return Pending({lane: lane.advance()}, _suspects(lane))
 
     def to_cupy(self) -> Any:
         """The same stream as a `cupy.cuda.Stream`."""

@@ -1,8 +1,9 @@
 """The result of a comparison, which stays on the device until it is read."""
 
 import math
+from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -51,6 +52,12 @@ class Comparison:
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the result is known. A timeout or Ctrl-C abandons only the wait."""
         self._outcome(timeout)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Like `synchronize`, but suspends the task. Gives the comparison, ready to be read."""
+        if isinstance(state := self._state, View):
+            yield from _order.pending(state, write=False).suspend(None)
+        return self
 
     def _outcome(self, timeout: float | None = None) -> _Outcome:
         state = self._state
