@@ -1,7 +1,7 @@
 """Numba-CUDA kernels on stream-ordered, shareable memory, with or without a GPU."""
 
 from nkcore import _sharing as _sharing  # Registers arrays and events with multiprocessing.
-from nkcore import testing
+from nkcore import system, testing
 from nkcore._array import Array, Buffer
 from nkcore._creation import asarray, empty, empty_like, full, to_device, zeros, zeros_like
 from nkcore._device import Device, device, devices
@@ -55,6 +55,7 @@ __all__ = [
     "fill_pattern",
     "full",
     "kernel",
+    "system",
     "testing",
     "to_device",
     "verify_pattern",

@@ -23,8 +23,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     demo.add_argument("file", nargs="?", type=Path, help="a .npy file of real numbers")
     demo.add_argument("--device", help="for example cuda:1 or cpu")
     commands.add_parser("doctor", help="check the installation, and say how to mend it")
+    watch = commands.add_parser("monitor", help="print the driver's events as they come")
+    watch.add_argument("--device", help="for example cuda:1 or a UUID; by default, every GPU")
+    watch.add_argument("--kinds", help="for example xid,ecc_double,unbind; by default, all")
+    watch.add_argument("--timeout", type=float, help="stop after this many seconds")
+    watch.add_argument("--json", action="store_true", help="print one JSON object a line")
     options = parser.parse_args(arguments)
     try:
+        if options.command == "monitor":
+            from nkcore._cli import monitor
+
+            return monitor.run(options.device, options.kinds, options.timeout, options.json)
         if options.command == "doctor":
             from nkcore._cli import doctor
 
