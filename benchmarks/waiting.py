@@ -1,0 +1,157 @@
+"""How promptly and how cheaply awaits and event sets wait. Exits with 1 if a goal is missed."""
+
+import asyncio
+import contextlib
+import statistics
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import nkcore as nk
+
+AWAITS, SETS = 1000, 100
+BEAT = 0.005
+WATCH_SECONDS = 2
+
+
+class Report:
+    def __init__(self, title: str) -> None:
+        self.missed = 0
+        print(f"\n{title}\n\n| | Figure | Goal |\n|---|--:|---|")
+
+    def row(self, name: str, value: float, unit: str, below: float | None = None) -> None:
+        verdict = (
+            "" if below is None else f"under {below:g}: {'met' if value < below else 'MISSED'}"
+        )
+        self.missed += below is not None and value >= below
+        print(f"| {name} | {value:,.1f} {unit} | {verdict} |", flush=True)
+
+
+async def share_of_a_core() -> float:
+    wall, used = time.perf_counter(), time.process_time()
+    await asyncio.sleep(WATCH_SECONDS)
+    return 100 * (time.process_time() - used) / (time.perf_counter() - wall)
+
+
+async def heartbeat(report: Report, name: str, below: float | None) -> None:
+    lateness = []
+    for _ in range(200):
+        due = time.perf_counter() + BEAT
+        await asyncio.sleep(BEAT)
+        lateness.append(time.perf_counter() - due)
+    worst = statistics.quantiles(lateness, n=100)[-1]
+    report.row(f"{name}: 5 ms heartbeat, late by (99th percentile)", worst * 1e3, "ms", below)
+
+
+async def wake_up(report: Report, device: nk.Device, held_for: float, rounds: int) -> None:
+    async def resumed(awaitable: Awaitable[Any]) -> float:
+        await awaitable
+        return time.perf_counter()
+
+    stream, samples = device.stream(), []
+    for _ in range(rounds):
+        with nk.Latch(stream):
+            task = asyncio.create_task(resumed(stream))
+            await asyncio.sleep(held_for)
+            released = time.perf_counter()
+        samples.append(await task - released)
+    # The CPU device's latch naps between looks, and that is most of its figure.
+    goal = 400 if device.kind == "cuda" else None
+    name = f"release to resume after {held_for * 1e3:g} ms held, median"
+    report.row(name, statistics.median(samples) * 1e6, "µs", goal)
+
+
+async def crowd(report: Report, device: nk.Device, count: int) -> None:
+    gate, streams = device.stream(), [device.stream() for _ in range(count)]
+    name = f"{AWAITS:,} awaits on {count} stream{'s' * (count > 1)}"
+    with nk.Latch(gate, timeout=60):
+        for stream in streams:
+            stream.wait(gate)
+        if count == 1:
+            report.row("a held latch and no awaits: processor", await share_of_a_core(), "%")
+            await heartbeat(report, "no awaits", None)
+        waits = asyncio.gather(*[stream.record() for stream in streams * (AWAITS // count // 2)])
+        more = [asyncio.ensure_future(stream) for stream in streams * (AWAITS // count // 2)]
+        await asyncio.sleep(0.2)
+        # On the CPU device the latch itself runs on the processor.
+        goal = 5 if device.kind == "cuda" else None
+        report.row(f"{name}: processor", await share_of_a_core(), "%", goal)
+        await heartbeat(report, name, BEAT * 1e3)
+        threads = sum(thread.name.startswith("nkcore-await") for thread in threading.enumerate())
+        report.row(f"{name}: threads", threads, "", 10)
+    await asyncio.gather(waits, *more)
+
+
+async def idle_sets(report: Report, origin: str) -> None:
+    timeout, lateness = 0.3, []
+
+    def blocking(events: nk.system.DeviceEvents) -> None:
+        due = time.monotonic() + timeout
+        with contextlib.suppress(TimeoutError):
+            events.wait(timeout)
+        lateness.append(time.monotonic() - due)
+
+    async def suspending(events: nk.system.DeviceEvents) -> None:
+        due = time.monotonic() + timeout
+        with contextlib.suppress(TimeoutError):
+            await events.wait_async(timeout)
+        lateness.append(time.monotonic() - due)
+
+    name = f"{SETS} {origin} sets"
+    with contextlib.ExitStack() as stack:
+        sets = [stack.enter_context(nk.system.DeviceEvents(kinds="xid"))]
+        report.row(f"1 {origin} set: processor", await share_of_a_core(), "%", 5)
+        sets += [stack.enter_context(nk.system.DeviceEvents(kinds="xid")) for _ in range(SETS - 1)]
+        threads = [threading.Thread(target=blocking, args=(events,)) for events in sets[::2]]
+        for thread in threads:
+            thread.start()
+        await asyncio.gather(*map(suspending, sets[1::2]))
+        for thread in threads:
+            thread.join()
+        if min(lateness) < 0:
+            raise SystemExit("wrong result: a wait ended early")
+        report.row(f"{name}, threads and tasks: latest timeout", max(lateness) * 1e3, "ms", 50)
+
+        tasks = [asyncio.create_task(events.wait_async()) for events in sets]
+        report.row(f"{name}: processor", await share_of_a_core(), "%", 5)
+        start = time.perf_counter()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        report.row(f"{name}: cancel all", (time.perf_counter() - start) * 1e3, "ms", 50)
+
+
+async def clock_event(load: Callable[[], object]) -> str:
+    """A card changes its clocks only if it was idle enough or is loaded enough, so none may come."""
+    with nk.system.DeviceEvents(kinds="clock") as events:
+        task, end = asyncio.create_task(events.wait_async()), time.monotonic() + 5
+        while not task.done() and time.monotonic() < end:
+            load()
+            await asyncio.sleep(0.01)
+        return "none" if task.cancel() else str(task.result())
+
+
+async def measure(device: nk.Device) -> int:
+    report = Report(f"Waiting on {device.model}")
+    await wake_up(report, device, 0.002, 300)
+    await wake_up(report, device, 0.05, 40)
+    await crowd(report, device, 1)
+    await crowd(report, device, 100)
+    if device.kind == "cuda":
+        await idle_sets(report, "NVML")
+        block = nk.empty(1 << 30, "u1", device=device)
+        event = await clock_event(lambda: [nk.fill_pattern(block) for _ in range(10)])
+        print(f"\nClock event under load: {event}")
+    else:
+        with nk.testing.ScriptedSource():
+            await idle_sets(report, "scripted")
+    return report.missed
+
+
+def run(device: nk.Device) -> int:
+    return asyncio.run(measure(device))
+
+
+if __name__ == "__main__":
+    raise SystemExit(1 if run(nk.device()) else 0)
