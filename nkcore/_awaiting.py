@@ -25,19 +25,16 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from typing import NamedTuple
 
-from nkcore import _holds, _runtime
+from nkcore import _runtime
 from nkcore._backends import Backend
 from nkcore._deadline import SLICE
 from nkcore._lane import Clock, Lane, Mark, Timeline
 
 MOST_SLEEPERS = 8
 _LINGER_SECONDS = 1.0  # An idle thread waits this long for more work.
-_SHORTEST_NAP, _LONGEST_NAP = 0.00005, 0.004
+_SHORTEST_NAP, _LONGEST_NAP = 0.00005, 0.008
 # A pass of the poller costs the same however many timelines there are.
 _NEWEST_IN_A_PASS, _OTHERS_IN_A_PASS = 3, 8
-# Events take room in the driver's queue, and a full queue blocks. Behind a hold, the user may
-# have all of it but a few places.
-_MOST_MARKS, _MOST_MARKS_WHILE_HELD = 256, 8
 
 
 class _Waiter(NamedTuple):
@@ -77,16 +74,8 @@ async def reach(needs: Clock) -> None:
 
 
 def _is_done(timeline: Timeline, position: int) -> bool:
-    """`Timeline.is_done`, except that it puts off recording an event where there are many."""
-    if position <= timeline.done:
-        return True
-    if isinstance(timeline, Lane):
-        timeline.device._check()
-        if timeline.mark_covering(position) is None:
-            marks = timeline.count_unreached_marks()
-            is_held = marks >= _MOST_MARKS_WHILE_HELD and _holds.is_held(timeline, position)
-            if is_held or marks >= _MOST_MARKS:
-                return False
+    if position > timeline.done and isinstance(timeline, Lane):
+        timeline.device._check()  # Another thread may have met the fault.
     return timeline.is_done(position)
 
 

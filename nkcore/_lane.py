@@ -165,15 +165,11 @@ class Lane(Timeline):
         """The first event already recorded at or after an unfinished position."""
         return self._find_mark(position)
 
-    def count_unreached_marks(self) -> int:
-        self._poll()
-        return len(self._marks)
-
     def sleep_until(self, mark: Mark) -> None:
         """Block, beyond the reach of Ctrl-C. The caller does not hold the lock."""
         self.backend.sleep_until(mark.event)
         with _runtime.lock:
-            self._finish(mark.position)
+            self._finish(mark.position, mark.clock)
 
     def _poll(self) -> None:
         reached = None

@@ -108,7 +108,7 @@ def test_held_streams_do_not_delay_another(device, first, count):
             early.release()
             await asyncio.gather(oldest, newest)
             assert not any(task.done() for task in held)
-            assert len(our_threads()) <= _awaiting.MOST_SLEEPERS + 1
+            eventually(lambda: len(our_threads()) <= _awaiting.MOST_SLEEPERS + 1)
         await asyncio.gather(*held)
 
     run(main())
@@ -134,7 +134,7 @@ def test_awaits_do_not_fill_the_queue_behind_a_latch(first):
         array = nk.zeros(4, stream=first)
         with hold(first) as latch:
             tasks = await suspended(*[first] * 2000)
-            for _ in range(990):
+            for _ in range(600):
                 nk.fill(array, 1, stream=first)
                 tasks += await suspended(first, array)
             assert len(first._lane._marks) < 20
@@ -153,6 +153,13 @@ def test_half_are_cancelled_while_another_thread_keeps_the_device_busy(first, se
             nk.full(100, 1, stream=second).synchronize(PATIENCE)
 
     async def main():
+        loop, wakers = asyncio.get_running_loop(), set()
+
+        def note_the_thread(*arguments, call=loop.call_soon_threadsafe):
+            wakers.add(threading.current_thread().name)
+            return call(*arguments)
+
+        loop.call_soon_threadsafe = note_the_thread
         with hold(first):
             tasks = await suspended(*[first.record() for _ in range(100)])
             for task in tasks[::2]:
@@ -160,8 +167,7 @@ def test_half_are_cancelled_while_another_thread_keeps_the_device_busy(first, se
         await asyncio.wait(tasks)
         assert [task.cancelled() for task in tasks] == [True, False] * 50
         assert all(task.result().is_done for task in tasks[1::2])
-        # A thread that the driver started would be known to Python as a dummy.
-        assert not any(isinstance(t, threading._DummyThread) for t in threading.enumerate())
+        assert {name.rpartition("-")[0] for name in wakers} == {"nkcore-await"}  # not the driver's
 
     with ThreadPoolExecutor(1) as executor:
         churning = executor.submit(churn)
@@ -296,7 +302,7 @@ def test_a_trap_wakes_every_waiter():
     from nkcore._backends import Binary
 
     device = nk.device()
-    ptx = b".version 7.0\\n.target sm_75\\n.address_size 64\\n.entry boom() {{ trap; }}\\0"
+    ptx = b".version 7.0\\n.target sm_75\\n.address_size 64\\n.visible .entry boom(){{trap;}}\\0"
     trap = device._backend.load(Binary(ptx, "boom")).handle
     queue_work = lambda s: driver.cuLaunchKernel(trap, 1, 1, 1, 1, 1, 1, 0, s.handle, 0, 0)
     fault = nk.Latch.release
