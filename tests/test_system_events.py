@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import dataclasses
 import gc
+import itertools
 import pickle
+import queue
 import random
 import signal
 import threading
@@ -179,7 +181,7 @@ def test_cancelling_as_the_event_arrives_passes_it_on(script, events, turns):
 
 def test_timing_out_as_the_event_arrives_leaves_it(script, events):
     async def main():
-        with pytest.raises(TimeoutError):  # noqa: PT012
+        with pytest.raises(TimeoutError):
             async with asyncio.timeout(0):
                 asyncio.get_running_loop().call_soon(emit, script, 1)
                 await events.wait_async()
@@ -223,6 +225,7 @@ def test_blocking_inside_a_loop_does_not_queue_behind_that_loop(script, events):
 
 def test_ten_thousand_events_under_random_cancellation(script, events, threads):
     rng, seen, cancelled = random.Random(5), [], 0
+    allowed = queue.SimpleQueue()  # Paces the events, so that every few meet a cancellation.
 
     async def read():
         with contextlib.suppress(TimeoutError):
@@ -230,17 +233,23 @@ def test_ten_thousand_events_under_random_cancellation(script, events, threads):
 
     async def main():
         nonlocal cancelled
-        emitting, tasks = threads.submit(emit, script, *range(10_000)), []
+        codes, tasks = iter(range(10_000)), []
         while len(seen) < 10_000:
             tasks = [task for task in tasks if not task.done()]
             tasks += [asyncio.create_task(read()) for _ in range(8 - len(tasks))]
-            await asyncio.sleep(rng.choice([0, 0, 0.0001]))
-            cancelled += rng.choice(tasks).cancel()
-        emitting.result(PATIENCE)
+            allowed.put(list(itertools.islice(codes, rng.randrange(5))))
+            await asyncio.sleep(rng.choice([0] * 9 + [0.0001]))
+            if waiting := [task for task in tasks if not task.done()]:
+                cancelled += rng.choice([waiting[0], rng.choice(waiting)]).cancel()
 
-    asyncio.run(asyncio.wait_for(main(), 4 * PATIENCE))
+    emitting = threads.submit(lambda: [emit(script, *codes) for codes in iter(allowed.get, None)])
+    try:
+        asyncio.run(asyncio.wait_for(main(), 4 * PATIENCE))
+    finally:
+        allowed.put(None)
+    emitting.result(PATIENCE)
     assert data(seen + events.take()) == list(range(10_000))
-    assert cancelled > 100
+    assert cancelled > 1000
 
 
 def test_threads_and_loops_share_events_without_loss(script, events, threads):
@@ -361,6 +370,16 @@ def test_a_stuck_native_call_delays_no_waiter_and_the_set_is_freed_after_it(scri
             call()
 
 
+def test_a_signal_handler_may_close_a_set_in_the_middle_of_a_wait(events, monkeypatch):
+    def arm_after_closing(task, arm=_mailbox._Task.arm):
+        events.close()
+        arm(task)
+
+    monkeypatch.setattr(_mailbox._Task, "arm", arm_after_closing)
+    with pytest.raises(nk.ClosedError):
+        run(events.wait_async())
+
+
 def test_an_idle_set_is_not_read_in_a_spin(script, events):
     reads, start = [], time.monotonic()
     script._driver.sets[0].read = lambda: reads.append(None) or []
@@ -389,11 +408,14 @@ def test_system_sets_share_one_registration_and_each_sees_every_event(script):
     eventually(lambda: not script._driver.sets)
 
 
-def test_ctrl_c_gives_up_the_place_in_the_queue(script, events, threads):
+def test_ctrl_c_gives_up_the_place_in_the_queue(script, events, threads, request):
     def interrupt():
         eventually(lambda: events._mailbox._waiters)
         signal.raise_signal(signal.SIGINT)
 
+    # A shell starts background jobs with the signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     threads.submit(interrupt)
     with pytest.raises(KeyboardInterrupt):
         events.wait(PATIENCE)

@@ -46,7 +46,7 @@ class _Waiter:
         self._bell.acquire(timeout=max(0.0, min(SLICE, self.end - time.monotonic())))
 
     def wake(self) -> None:
-        if self._bell.locked():
+        with contextlib.suppress(RuntimeError):  # It has been rung already.
             self._bell.release()
 
 
@@ -80,7 +80,8 @@ class Mailbox:
         self.is_closed = False  # A finalizer may set it without the lock: then nobody is waiting.
         self._name, self._ignored = name, ignored
         self._pid = os.getpid()
-        self._lock = threading.Lock()
+        # Re-entrant, because a signal handler or the collector may call `close` inside it.
+        self._lock = threading.RLock()
         self._backlog: deque[Entry] = deque()
         self._waiters: dict[_Waiter, None] = {}  # in order of arrival
         self._blocked_threads: set[int] = set()
@@ -162,7 +163,6 @@ class Mailbox:
         self.is_closed = True
         if self._pid == os.getpid():
             with self._lock:
-                self._backlog.clear()
                 for waiter in self._waiters:
                     waiter.wake()
 
@@ -182,6 +182,7 @@ class Mailbox:
                     raise DeviceError(self._last_word)
                 raise TimeoutError(f"no event came within {waiter.timeout:g} s")
             waiter.arm()
+            self._check_open()  # A `close` from inside the lock found it not yet armed.
             return None
 
     def _leave(self, waiter: _Waiter) -> None:

@@ -69,11 +69,6 @@ def subscribe(mailbox: Mailbox, open_set: Callable[[], NativeSet], key: Hashable
         feed.mailboxes = [*feed.mailboxes, mailbox]
 
 
-def hurry() -> None:
-    """Have the thread look now, and not at its next turn."""
-    _hurry.set()
-
-
 def catch_up() -> None:
     """Block until the thread has read every set once more."""
     done = threading.Event()
@@ -81,7 +76,7 @@ def catch_up() -> None:
         if not _is_running:
             return
         _catching_up.append(done)
-    hurry()
+    _hurry.set()
     done.wait()
 
 

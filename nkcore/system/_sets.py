@@ -93,9 +93,8 @@ class EventSet(Closing):
         return self._mailbox.is_closed
 
     def close(self) -> None:
-        """Wake every waiter with `ClosedError`, and drop unread events. It does not block."""
+        """Wake every waiter with `ClosedError`, and give up unread events. It does not block."""
         self._mailbox.close()
-        _poller.hurry()
 
     def __del__(self) -> None:
         if hasattr(self, "_mailbox"):
