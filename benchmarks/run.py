@@ -3,6 +3,7 @@
 from importlib import metadata
 
 import on_cpu
+import waiting
 
 import nkcore as nk
 
@@ -11,7 +12,7 @@ def main() -> int:
     installed = {found.name.lower(): found.version for found in metadata.distributions()}
     peers = ("numpy", "numba", "numba-cuda", "cupy-cuda12x", "cupy-cuda13x", "torch")
     print(", ".join(f"{name} {installed[name]}" for name in peers if name in installed))
-    missed = 0
+    missed = waiting.run()  # First, while the card is still idle.
     if nk.device().kind == "cuda":
         import on_gpu
 

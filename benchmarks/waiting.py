@@ -2,17 +2,21 @@
 
 import asyncio
 import contextlib
+import math
 import statistics
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import Any
+
+from measure import require
 
 import nkcore as nk
 
 AWAITS, SETS = 1000, 100
 BEAT = 0.005
-WATCH_SECONDS = 2
+WATCH_SECONDS = 1
+LOAD_SECONDS = 3
 
 
 class Report:
@@ -36,7 +40,7 @@ async def share_of_a_core() -> float:
 
 async def heartbeat(report: Report, name: str, below: float | None) -> None:
     lateness = []
-    for _ in range(200):
+    for _ in range(150):
         due = time.perf_counter() + BEAT
         await asyncio.sleep(BEAT)
         lateness.append(time.perf_counter() - due)
@@ -100,17 +104,18 @@ async def idle_sets(report: Report, origin: str) -> None:
 
     name = f"{SETS} {origin} sets"
     with contextlib.ExitStack() as stack:
-        sets = [stack.enter_context(nk.system.DeviceEvents(kinds="xid"))]
+        with nk.system.DeviceEvents() as everything:  # Other programs cause the common kinds.
+            rare = next(k for k in everything.kinds if k not in ("clock", "pstate", "xid"))
+        sets = [stack.enter_context(nk.system.DeviceEvents(kinds=rare))]
         report.row(f"1 {origin} set: processor", await share_of_a_core(), "%", 5)
-        sets += [stack.enter_context(nk.system.DeviceEvents(kinds="xid")) for _ in range(SETS - 1)]
+        sets += [stack.enter_context(nk.system.DeviceEvents(kinds=rare)) for _ in range(SETS - 1)]
         threads = [threading.Thread(target=blocking, args=(events,)) for events in sets[::2]]
         for thread in threads:
             thread.start()
         await asyncio.gather(*map(suspending, sets[1::2]))
         for thread in threads:
             thread.join()
-        if min(lateness) < 0:
-            raise SystemExit("wrong result: a wait ended early")
+        require(len(lateness) == SETS and min(lateness) >= 0, "an idle wait did not time out")
         report.row(f"{name}, threads and tasks: latest timeout", max(lateness) * 1e3, "ms", 50)
 
         tasks = [asyncio.create_task(events.wait_async()) for events in sets]
@@ -122,36 +127,46 @@ async def idle_sets(report: Report, origin: str) -> None:
         report.row(f"{name}: cancel all", (time.perf_counter() - start) * 1e3, "ms", 50)
 
 
-async def clock_event(load: Callable[[], object]) -> str:
-    """A card changes its clocks only if it was idle enough or is loaded enough, so none may come."""
-    with nk.system.DeviceEvents(kinds="clock") as events:
-        task, end = asyncio.create_task(events.wait_async()), time.monotonic() + 5
-        while not task.done() and time.monotonic() < end:
-            load()
-            await asyncio.sleep(0.01)
-        return "none" if task.cancel() else str(task.result())
+async def clock_event(report: Report, clocks: nk.system.DeviceEvents, device: nk.Device) -> None:
+    """Clocks change when an idle card starts work, and when matrix products reach its power cap."""
+    import torch
+
+    task = asyncio.create_task(clocks.wait_async())
+    matrix = torch.randn(8192, 8192, dtype=torch.float16, device=device.name)
+    start = time.monotonic()
+    while not task.done() and time.monotonic() - start < LOAD_SECONDS:
+        for _ in range(20):
+            matrix @ matrix
+        await device.default_stream
+        await asyncio.sleep(0)  # An await of finished work gives the other task no turn.
+    waited = math.inf if task.cancel() else time.monotonic() - start
+    report.row("load until a clock event comes through wait_async", waited, "s", LOAD_SECONDS + 1)
 
 
-async def measure(device: nk.Device) -> int:
-    report = Report(f"Waiting on {device.model}")
-    await wake_up(report, device, 0.002, 300)
-    await wake_up(report, device, 0.05, 40)
+async def measure() -> int:
+    with contextlib.ExitStack() as stack:
+        clocks = None
+        with contextlib.suppress(nk.DeviceError):  # Listen before a context wakes the card.
+            clocks = stack.enter_context(nk.system.DeviceEvents(kinds="clock"))
+        device = nk.device()
+        report = Report(f"Waiting on {device.model}")
+        if device.kind == "cuda":
+            await clock_event(report, clocks or nk.system.DeviceEvents(kinds="clock"), device)
+    await wake_up(report, device, 0.002, 200)
+    await wake_up(report, device, 0.05, 20)
     await crowd(report, device, 1)
     await crowd(report, device, 100)
     if device.kind == "cuda":
         await idle_sets(report, "NVML")
-        block = nk.empty(1 << 30, "u1", device=device)
-        event = await clock_event(lambda: [nk.fill_pattern(block) for _ in range(10)])
-        print(f"\nClock event under load: {event}")
     else:
         with nk.testing.ScriptedSource():
             await idle_sets(report, "scripted")
     return report.missed
 
 
-def run(device: nk.Device) -> int:
-    return asyncio.run(measure(device))
+def run() -> int:
+    return asyncio.run(measure())
 
 
 if __name__ == "__main__":
-    raise SystemExit(1 if run(nk.device()) else 0)
+    raise SystemExit(1 if run() else 0)
