@@ -26,8 +26,14 @@ def nvml(monkeypatch):
             raise answer
         return answer
 
+    def system_wait(handle, ms, size):
+        event = next_of(fake.system)
+        if size > 1:  # As version 13.3 does.
+            raise ValueError("cannot resize this array")
+        return [event]
+
     fake.event_set_wait_v2 = lambda handle, ms: next_of(fake.events)
-    fake.system_event_set_wait = lambda handle, ms, size: next_of(fake.system)
+    fake.system_event_set_wait = system_wait
     fake.device_get_supported_event_types.return_value = 0x8 | 0x10 | 1 << 40
     fake.device_get_pci_info_v3.return_value.bus_id = "00000000:3B:00.0"
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvml", fake)
@@ -52,7 +58,7 @@ def test_events_and_errors_are_translated(nvml):
 
 
 def test_a_system_event_names_its_bus(nvml):
-    nvml.system.append([SimpleNamespace(event_type=bit, gpu_id=0x1_3B_02) for bit in (1, 2)])
+    nvml.system += [SimpleNamespace(event_type=bit, gpu_id=0x1_3B_02) for bit in (1, 2)]
     with SystemEvents() as events:
         seen = [events.wait(PATIENCE) for _ in range(2)]
     assert [event.kind for event in seen] == ["unbind", "bind"]
@@ -89,11 +95,13 @@ def test_no_bindings_is_a_clear_error(monkeypatch):
 def test_real_sets_open_without_a_context_and_time_out(used, hidden):
     pytest.importorskip(used)
     printed = run_script(f"""
-        import ctypes, sys
+        import ctypes, sys, threading
         sys.modules[{hidden!r}] = None
         import nkcore as nk
 
-        gpu = nk.system.DeviceEvents(kinds="ecc_double")
+        with nk.system.DeviceEvents() as everything:  # Other programs cause the common kinds.
+            rare = [kind for kind in everything.kinds if kind not in ("clock", "pstate", "xid")]
+        gpu = nk.system.DeviceEvents(kinds=rare[0])
         for events in (gpu, nk.system.SystemEvents(), nk.system.SystemEvents()):
             try:
                 events.wait(0.05)
@@ -103,10 +111,17 @@ def test_real_sets_open_without_a_context_and_time_out(used, hidden):
             nk.system.DeviceEvents("GPU-00000000-0000-0000-0000-000000000000")
         except nk.DeviceError as error:
             print(gpu.device_uuid in str(error))
+        with nk.system.DeviceEvents(gpu.device_uuid) as by_uuid:
+            assert by_uuid.kinds == everything.kinds
         flags, active = ctypes.c_uint(), ctypes.c_int(-1)
         ask = ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState
         ask(0, ctypes.byref(flags), ctypes.byref(active))
         print(active.value, gpu.device_uuid == nk.device().uuid)
+
+        del events, gpu  # A failure to free them would print a warning.
+        for thread in threading.enumerate():
+            if thread.name == "nkcore-nvml":
+                thread.join()
     """)
     assert printed.split() == ["idle", "idle", "idle", "True", "0", "True"]
 

@@ -40,7 +40,8 @@ class CudaBindings:
         self._nvml.system_register_events(mask, handle)
 
     def read_system(self, handle: Any) -> list[tuple[int, int]]:
-        events = self._nvml.system_event_set_wait(handle, 0, _SYSTEM_BATCH)
+        # cuda-bindings 13.3 raises, and loses the events, if they do not fill the buffer.
+        events = self._nvml.system_event_set_wait(handle, 0, 1)
         return [(events[i].event_type, events[i].gpu_id) for i in range(len(events))]
 
     def free_system(self, handle: Any) -> None:
