@@ -140,6 +140,7 @@ async def clock_event(report: Report, clocks: nk.system.DeviceEvents, device: nk
         await device.default_stream
         await asyncio.sleep(0)  # An await of finished work gives the other task no turn.
     waited = math.inf if task.cancel() else time.monotonic() - start
+    require(not task.done() or task.result().kind == "clock", "the kind of event")
     report.row("load until a clock event comes through wait_async", waited, "s", LOAD_SECONDS + 1)
 
 

@@ -102,7 +102,8 @@ def test_real_sets_open_without_a_context_and_time_out(used, hidden):
         with nk.system.DeviceEvents() as everything:  # Other programs cause the common kinds.
             rare = [kind for kind in everything.kinds if kind not in ("clock", "pstate", "xid")]
         gpu = nk.system.DeviceEvents(kinds=rare[0])
-        for events in (gpu, nk.system.SystemEvents(), nk.system.SystemEvents()):
+        sets = gpu, nk.system.SystemEvents(), nk.system.SystemEvents()
+        for events in sets:
             try:
                 events.wait(0.05)
             except TimeoutError:
@@ -118,7 +119,8 @@ def test_real_sets_open_without_a_context_and_time_out(used, hidden):
         ask(0, ctypes.byref(flags), ctypes.byref(active))
         print(active.value, gpu.device_uuid == nk.device().uuid)
 
-        del events, gpu  # A failure to free them would print a warning.
+        for events in sets:  # A failure to free one would print a warning.
+            events.close()
         for thread in threading.enumerate():
             if thread.name == "nkcore-nvml":
                 thread.join()

@@ -8,11 +8,11 @@ none follows its release.
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from nkcore._errors import DeviceError, warn_cleanup
 from nkcore.system._mailbox import Entry, Mailbox
-from nkcore.system._source import GpuLost, NativeSet
+from nkcore.system._source import GpuLost, NativeSet, Source
 
 _INTERVAL = 0.01
 _INTERVAL_PER_SET = 0.001  # With many sets it slows down, and its share of a core stays small.
@@ -20,7 +20,7 @@ _READS_IN_A_TURN = 64  # One set's storm must not starve the others.
 
 
 class _Feed:
-    def __init__(self, native: NativeSet, key: Hashable | None) -> None:
+    def __init__(self, native: NativeSet, key: Source | None) -> None:
         self.native, self.key = native, key
         self.mailboxes: list[Mailbox] = []
         self._last_word: str | None = None
@@ -55,14 +55,14 @@ _catching_up: deque[threading.Event] = deque()
 _is_running = False
 
 
-def subscribe(mailbox: Mailbox, open_set: Callable[[], NativeSet], key: Hashable | None) -> None:
+def subscribe(mailbox: Mailbox, open_set: Callable[[], NativeSet], key: Source | None) -> None:
     """Feed the mailbox until it closes. Mailboxes with one key share one native set."""
     global _feeds, _is_running
     with _lock:
         if not _is_running:
             threading.Thread(target=_run, name="nkcore-nvml", daemon=True).start()
             _is_running = True
-        feed = next((feed for feed in _feeds if key is not None and feed.key == key), None)
+        feed = next((feed for feed in _feeds if key is not None and feed.key is key), None)
         if feed is None:
             feed = _Feed(open_set(), key)
             _feeds = [*_feeds, feed]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import NoReturn
 
 from nkcore._closing import Closing
@@ -28,7 +28,7 @@ class EventSet(Closing):
         kinds: tuple[str, ...],
         mailbox: Mailbox,
         open_set: Callable[[], NativeSet],
-        share_as: Hashable | None = None,
+        share_as: Source | None = None,
     ) -> None:
         self._kinds, self._mailbox = kinds, mailbox
         _poller.subscribe(mailbox, open_set, share_as)
