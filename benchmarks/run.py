@@ -2,7 +2,9 @@
 
 from importlib import metadata
 
+import handoff
 import on_cpu
+import waiting
 
 import nkcore as nk
 
@@ -11,13 +13,14 @@ def main() -> int:
     installed = {found.name.lower(): found.version for found in metadata.distributions()}
     peers = ("numpy", "numba", "numba-cuda", "cupy-cuda12x", "cupy-cuda13x", "torch")
     print(", ".join(f"{name} {installed[name]}" for name in peers if name in installed))
-    missed = 0
+    missed = waiting.run()  # First, while the card is still idle.
     if nk.device().kind == "cuda":
         import on_gpu
 
         missed += on_gpu.run(nk.device())
     else:
         print("No GPU is in use, so only the CPU device is measured.")
+    missed += handoff.run(nk.device())
     return 1 if missed + on_cpu.run(nk.device("cpu")) else 0
 
 

@@ -1,6 +1,6 @@
 """Numba-CUDA kernels on stream-ordered, shareable memory, with or without a GPU."""
 
-from nkcore import testing
+from nkcore import system, testing
 from nkcore._array import Array, Buffer
 from nkcore._creation import asarray, empty, empty_like, full, to_device, zeros, zeros_like
 from nkcore._device import Device, device, devices
@@ -61,6 +61,7 @@ __all__ = [
     "kernel",
     "share",
     "spawn",
+    "system",
     "testing",
     "to_device",
     "verify_pattern",
