@@ -1,6 +1,8 @@
 """Element types, and Python values turned into elements."""
 
+import struct
 import sys
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,6 +10,12 @@ import numpy.typing as npt
 
 DType: TypeAlias = np.dtype[Any]
 HostArray: TypeAlias = npt.NDArray[Any]
+
+# By a value's type and a dtype's code: the cases in which `struct` does as NumPy does, faster.
+_PACKERS: dict[tuple[type, str], Callable[[Any], bytes]] = {
+    **{(int, code): struct.Struct(code).pack for code in "bBhHiIlLqQ"},
+    **{(kind, code): struct.Struct("=" + code).pack for kind in (int, float) for code in "fd"},
+}
 
 
 def bfloat16() -> DType:
@@ -50,6 +58,13 @@ def is_scalar(value: object) -> bool:
 
 def encode(value: Any, dtype: DType) -> bytes:
     """The bytes of `value` as one element. Floats round; an integer must fit."""
+    if pack := _PACKERS.get((type(value), dtype.char)):
+        try:
+            return pack(value)
+        except (struct.error, OverflowError):
+            pass  # Out of range, which the general path rounds or explains.
+    elif type(value) is dtype.type and dtype.kind in "biufc":
+        return bytes(value.data)
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
     if not (is_scalar(value) or (dtype.names is not None and isinstance(value, tuple))):

@@ -86,6 +86,9 @@ class Layout:
 
     def index(self, key: Any) -> tuple[int, Layout]:
         """Apply basic indexing; return the byte offset and the layout of the result."""
+        if type(key) is int and self.shape and -self.shape[0] <= key < self.shape[0]:
+            rest = _shared_layout(self.dtype, self.shape[1:], self.strides[1:])
+            return key % self.shape[0] * self.strides[0], rest
         parts = key if isinstance(key, tuple) else (key,)
         ellipses = sum(part is Ellipsis for part in parts)
         used = len(parts) - ellipses - sum(part is None for part in parts)
@@ -221,6 +224,7 @@ def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int,
 
 
 _remembered = functools.lru_cache(maxsize=1024)(Layout.checked)
+_shared_layout = functools.lru_cache(maxsize=1024)(Layout)
 
 
 def dense_layout(shape: Any, dtype: Any) -> Layout:
