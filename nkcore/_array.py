@@ -20,7 +20,7 @@ from nkcore._handle import Handle
 from nkcore._lane import Lane
 from nkcore._layout import Layout, as_shape, dense_layout
 from nkcore._memory.resource import MemoryResource, allocate, place
-from nkcore._ops import transfer
+from nkcore._ops import small_read, transfer
 from nkcore._ops.copy import check_match, copy_operands, to_host
 from nkcore._ops.fill import fill
 from nkcore._ops.operands import Target, library_lane
@@ -151,12 +151,14 @@ class Array(Handle):
 
     def item(self) -> Any:
         """The value of a one-element array. It blocks."""
-        if self.size != 1:
+        if self._layout.size != 1:
             raise ValueError(
                 f"only an array of one element has a value, and this has shape {self.shape}; "
                 "use nk.compare or .to_numpy()"
             )
-        return self.to_numpy().item()
+        if self._layout.nbytes > small_read.LIMIT:
+            return self.to_numpy().item()
+        return np.frombuffer(small_read.read(self), self._layout.dtype).item()
 
     def __bool__(self) -> bool:
         return bool(self.item())

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -81,6 +83,12 @@ def test_reading_an_array_waits_for_nothing_else(first, device):
     a = nk.to_device(np.arange(12).reshape(3, 4), stream=first)
     with nk.Latch(first), nk.Latch(device.default_stream):
         assert a.T[1].to_numpy().tolist() == [1, 5, 9]
+
+
+def test_small_reads_from_many_threads_do_not_mix():
+    a = nk.to_device(np.arange(2000))
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda i: a[i].item(), range(2000))) == list(range(2000))
 
 
 def test_to_numpy_fills_out():

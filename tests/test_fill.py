@@ -55,6 +55,15 @@ def test_a_pattern_follows_c_order_in_any_layout(place, seed, kind):
         assert (found.size, found.max_abs_error) == (view.nbytes, 16)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("value", [0.1, -0.0, 1e39, -np.inf, np.nan, 2**24 + 1, 2**62 + 2**38 + 1])
+def test_python_numbers_round_as_in_numpy(dtype, value):
+    expected = np.empty(3, dtype)
+    with np.errstate(over="ignore"):
+        expected[()] = value
+    assert nk.full(3, value, dtype).to_numpy().tobytes() == expected.tobytes()
+
+
 def test_the_hash_does_not_repeat_and_depends_on_the_seed():
     words = nk.empty((2, 1 << 18), "uint64")
     nk.fill_pattern(words[0], 0)

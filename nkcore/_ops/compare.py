@@ -83,9 +83,14 @@ def compare_operands(
         lane.backend.tuning,
         a._ptr,
         layout.dtype.itemsize,
-        walks.in_c_order(a._layout, None if b is None else b._layout.broadcast(layout.shape)),
+        walks.in_c_order(
+            layout.shape,
+            a._layout.strides,
+            None if b is None else b._layout.broadcast(layout.shape).strides,
+        ),
         0 if b is None else b._ptr,
         dtype.itemsize,
+        has_b=b is not None,
         vectorize=dtype == layout.dtype,
         max_blocks=lane.backend.tuning.reduce_blocks,
     )
@@ -130,10 +135,11 @@ def _tally(
     def issue() -> None:
         lane.scratch = None  # Should this be interrupted, the totals are not zero.
         totals._allocation().open_history().record(*totals._span(), lane, lane.position, True)
-        for number, (geometry, walk) in enumerate(passes, 1):
-            walks.launch(lane, count, geometry, walk + parameters + _ADDRESS.pack(totals._ptr))
+        a, b = views[0]._ptr, views[1]._ptr if len(views) > 1 else 0
+        for number, one in enumerate(passes, 1):
+            walks.Plan(count, [one]).queue(lane, a, b, parameters + _ADDRESS.pack(totals._ptr))
             rest = _REPORT.pack(*pattern, number == len(passes), totals._ptr, outcome._ptr)
-            walks.launch(lane, report, walks.ONE_THREAD, walk + rest)
+            walks.Plan(report, [one._replace(geometry=walks.ONE_THREAD)]).queue(lane, a, b, rest)
         lane.scratch = totals
 
     _order.enqueue(lane, views, [outcome], issue, 2 * len(passes))

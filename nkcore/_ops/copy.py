@@ -8,7 +8,7 @@ from nkcore import _order
 from nkcore._exchange.inbound import Host, Operand, operand
 from nkcore._ops import transfer
 from nkcore._ops.device_copy import copy_views
-from nkcore._ops.operands import Target, require_writable
+from nkcore._ops.operands import Target, require_writable, usual_lane
 from nkcore._view import Source, View
 
 
@@ -18,6 +18,10 @@ def copy(dst: Any, src: Any, *, stream: Any = None) -> None:
     The copy is queued, except that the call waits for it when `dst` is ordinary host memory, and
     for `src` when the two are on different devices.
     """
+    if (lane := usual_lane(stream, dst, src)) is not None:
+        check_match(dst, src)
+        copy_views(dst, src, lane)
+        return
     target = Target(stream)
     copy_operands(operand(dst, target.lane), operand(src, target.lane), target)
 
@@ -55,6 +59,8 @@ def check_match(dst: Operand, src: Operand) -> None:
     if to.dtype != source.dtype:
         raise TypeError(f"cannot copy {source.dtype} into {to.dtype}; a copy does not convert")
     require_writable("the destination", dst)
+    if 0 not in to.strides:
+        return
     if to.size and any(n > 1 and not step for n, step in zip(to.shape, to.strides, strict=True)):
         raise ValueError(f"the destination's elements overlap: its strides are {to.strides}")
 

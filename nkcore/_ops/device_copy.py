@@ -1,12 +1,27 @@
 """Copies between two views on one device."""
 
+from functools import partial
+
+import numpy as np
+
 from nkcore import _builtins, _order
+from nkcore._device import Device
 from nkcore._lane import Lane
-from nkcore._layout import Layout
+from nkcore._layout import Layout, dense_layout
+from nkcore._memory.allocation import Anchor
+from nkcore._memory.pool import PoolAllocation
 from nkcore._memory.resource import MemoryResource, allocate
 from nkcore._ops import walks
+from nkcore._ops.walks import LINE, Ints
 from nkcore._view import View
 from nkcore.kernels.params import VECTOR
+
+
+def pinned_bytes(device: Device, nbytes: int) -> View:
+    """Pinned memory that the host may touch at once."""
+    pool = device._staging
+    allocation = PoolAllocation(pool, pool._take(nbytes, None), nbytes)
+    return View(Anchor(allocation), allocation.ptr, dense_layout(nbytes, np.uint8))
 
 
 def temporary(lane: Lane, layout: Layout, memory: MemoryResource | None = None) -> View:
@@ -20,37 +35,46 @@ def dense(view: View) -> Layout:
 
 def copy_views(dst: View, src: View, lane: Lane) -> int:
     """Equal shapes and item sizes, in any layouts. Returns the copy's position on the lane."""
-    if not dst._layout.size or (dst._ptr, dst._layout.strides) == (src._ptr, src._layout.strides):
-        return _order.enqueue(lane, [src], [dst], lambda: None)
-    (dst_low, dst_high), (src_low, src_high) = dst._span(), src._span()
-    if dst_low < src_high and src_low < dst_high:
+    to, source, a, b = dst._layout, src._layout, dst._ptr, src._ptr
+    if not to.size or (a == b and to.strides == source.strides):
+        return _order.enqueue(lane, (src,), (dst,), lambda: None)
+    if a + to.low < b + source.high and b + source.low < a + to.high:
         between = temporary(lane, dense(src))
         copy_views(between, src, lane)
-        src = between
+        return copy_views(dst, between, lane)
 
-    itemsize = dst._layout.dtype.itemsize
-    to, source, axes = walks.in_memory_order(
-        dst._ptr, src._ptr, walks.in_c_order(dst._layout, src._layout)
-    )
+    itemsize = to.dtype.itemsize
+    is_one_run = _is_one_run(to.shape, itemsize, to.strides, source.strides)
+    # The driver's copy from host memory to host memory would block the caller.
+    if is_one_run and (
+        lane.backend.is_host or not (dst._allocation().is_on_host and src._allocation().is_on_host)
+    ):
+        issue = partial(lane.backend.copy, lane.handle, a + to.low, b + to.low, to.nbytes)
+        return _order.enqueue(lane, (src,), (dst,), issue)
+    plan = _plan(lane.device, to.shape, itemsize, a % LINE, to.strides, b % LINE, source.strides)
+    issue = partial(plan.queue, lane, a, b, b"")
+    return _order.enqueue(lane, (src,), (dst,), issue, len(plan.passes))
+
+
+@walks.remembered
+def _is_one_run(shape: Ints, itemsize: int, a_strides: Ints, b_strides: Ints) -> bool:
+    axes = walks.in_memory_order(walks.in_c_order(shape, a_strides, b_strides))[2]
+    return not axes or (len(axes) == 1 and axes[0][1:] == (itemsize, itemsize))
+
+
+@walks.remembered
+def _plan(
+    device: Device, shape: Ints, itemsize: int, a: int, a_strides: Ints, b: int, b_strides: Ints
+) -> walks.Plan:
+    a_start, b_start, axes = walks.in_memory_order(walks.in_c_order(shape, a_strides, b_strides))
     axes = walks.merged([*axes, (itemsize, 1, 1)])
     run = axes.pop()[0] if axes and axes[-1][1:] == (1, 1) else 1
-    # The driver's copy from host memory to host memory would block the caller.
-    would_block = not lane.backend.is_host and all(v._allocation().is_on_host for v in (dst, src))
-    if not axes and not would_block:
-        return _order.enqueue(
-            lane, [src], [dst], lambda: lane.backend.copy(lane.handle, to, source, run)
-        )
-
-    bits = VECTOR | run | to | source
-    for _, dst_stride, src_stride in axes:
-        bits |= dst_stride | src_stride
+    bits = VECTOR | run | (a + a_start) | (b + b_start)
+    for _, a_stride, b_stride in axes:
+        bits |= a_stride | b_stride
     unit = bits & -bits
     axes = walks.merged([*axes, (run // unit, unit, unit)])
-    passes = walks.plan(lane.backend.tuning, to, unit, axes, source, unit, vectorize=False)
-    function = _builtins.function(lane.device, "strided_copy")
-
-    def issue() -> None:
-        for geometry, walk in passes:
-            walks.launch(lane, function, geometry, walk)
-
-    return _order.enqueue(lane, [src], [dst], issue, len(passes))
+    passes = walks.plan(
+        device._backend.tuning, a, unit, axes, b, unit, start=(a_start, b_start), vectorize=False
+    )
+    return walks.Plan(_builtins.function(device, "strided_copy"), passes)

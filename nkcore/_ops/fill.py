@@ -2,18 +2,21 @@
 
 import hashlib
 import struct
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from nkcore import _builtins, _order
+from nkcore._device import Device
 from nkcore._dtypes import encode
 from nkcore._exchange.inbound import operand
 from nkcore._lane import Lane
 from nkcore._layout import Layout
 from nkcore._ops import transfer, walks
 from nkcore._ops.device_copy import copy_views, temporary
-from nkcore._ops.operands import Staging, Target, require_writable
+from nkcore._ops.operands import Staging, Target, require_writable, usual_lane
+from nkcore._ops.walks import LINE, Ints
 from nkcore._units import as_int
 from nkcore._view import View
 from nkcore.kernels.params import HASH, RAMP, VECTOR
@@ -23,6 +26,9 @@ PATTERN = struct.Struct("@qQ")  # kind, key
 
 def fill(a: Any, value: Any, *, stream: Any = None) -> None:
     """Queue setting every element of `a` to `value`. Bytes outside the view are untouched."""
+    if (lane := usual_lane(stream, a, a)) is not None and not a._readonly:
+        fill_view(a, encode(value, a._layout.dtype), lane)
+        return
     target = Target(stream)
     found = operand(a, target.lane)
     require_writable("the array", found)
@@ -45,9 +51,16 @@ def fill_view(view: View, element: bytes, lane: Lane) -> None:
         transfer.upload(one, np.frombuffer(element, layout.dtype).reshape(()), lane)
         copy_views(view, one._part(0, one._layout.broadcast(layout.shape)), lane)
         return
-    ptr, _, axes = walks.in_memory_order(view._ptr, 0, walks.in_c_order(layout))
-    passes = walks.plan(lane.backend.tuning, ptr, len(element), axes)
-    _write("fill", view, lane, passes, element * (VECTOR // len(element)))
+    plan = _fill_plan(lane.device, layout.shape, len(element), view._ptr % LINE, layout.strides)
+    issue = partial(plan.queue, lane, view._ptr, 0, element * (VECTOR // len(element)))
+    _order.enqueue(lane, (), (view,), issue, len(plan.passes))
+
+
+@walks.remembered
+def _fill_plan(device: Device, shape: Ints, itemsize: int, a: int, strides: Ints) -> walks.Plan:
+    start, _, axes = walks.in_memory_order(walks.in_c_order(shape, strides))
+    passes = walks.plan(device._backend.tuning, a, itemsize, axes, start=(start, 0))
+    return walks.Plan(_builtins.function(device, "fill"), passes)
 
 
 def fill_pattern(a: Any, seed: int = 0, *, kind: str = "hash", stream: Any = None) -> None:
@@ -65,7 +78,9 @@ def fill_pattern(a: Any, seed: int = 0, *, kind: str = "hash", stream: Any = Non
     (view,) = staging.views(lane, [0])
     if view._layout.size:
         passes = walks.plan(lane.backend.tuning, view._ptr, 1, byte_axes(view._layout))
-        _write("fill_pattern", view, lane, passes, pattern)
+        plan = walks.Plan(_builtins.function(lane.device, "fill_pattern"), passes)
+        issue = partial(plan.queue, lane, view._ptr, 0, pattern)
+        _order.enqueue(lane, (), (view,), issue, len(passes))
     staging.copy_back()
 
 
@@ -79,14 +94,5 @@ def pattern_of(seed: int, kind: str) -> tuple[int, int]:
 
 
 def byte_axes(layout: Layout) -> list[walks.Axis]:
-    return walks.merged([*walks.in_c_order(layout), (layout.dtype.itemsize, 1, 0)])
-
-
-def _write(kernel: str, view: View, lane: Lane, passes: list[walks.Pass], rest: bytes) -> None:
-    function = _builtins.function(lane.device, kernel)
-
-    def issue() -> None:
-        for geometry, walk in passes:
-            walks.launch(lane, function, geometry, walk + rest)
-
-    _order.enqueue(lane, (), [view], issue, len(passes))
+    axes = walks.in_c_order(layout.shape, layout.strides)
+    return walks.merged([*axes, (layout.dtype.itemsize, 1, 0)])

@@ -11,8 +11,8 @@ from nkcore._deadline import as_seconds
 from nkcore._errors import LatchError
 from nkcore._lane import Lane
 from nkcore._ops import walks
+from nkcore._ops.device_copy import pinned_bytes
 from nkcore._ops.operands import Target
-from nkcore._ops.transfer import pinned_bytes
 from nkcore._view import View
 from nkcore.kernels.params import RELEASED, TIMED_OUT
 

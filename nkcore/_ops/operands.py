@@ -46,6 +46,21 @@ class Target:
         return device._default_lane
 
 
+def usual_lane(stream: Any, a: Any, b: Any) -> Lane | None:
+    """What `Target` would choose, if all three are nkcore's own, open, and on one sound device."""
+    if not (isinstance(a, View) and isinstance(b, View)):
+        return None
+    one, other = a._anchor, b._anchor
+    if one is None or other is None or one.source is not None or other.source is not None:
+        return None
+    device = one.allocation.device
+    if other.allocation.device is not device or device._backend.failure is not None:
+        return None
+    if stream is None:
+        return device._default_lane
+    return stream._lane if type(stream) is Stream and stream._device is device else None
+
+
 def library_lane(operands: Collection[Operand]) -> Lane | None:
     """The current stream of the library of the first CuPy or PyTorch GPU array."""
     for view in operands:

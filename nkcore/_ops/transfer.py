@@ -10,13 +10,12 @@ import numpy as np
 
 from nkcore import _holds, _order, _runtime
 from nkcore._deadline import Deadline
-from nkcore._device import Device, opened
+from nkcore._device import opened
 from nkcore._dtypes import HostArray
 from nkcore._lane import Lane
 from nkcore._layout import Layout, dense_layout
-from nkcore._memory.allocation import Anchor
-from nkcore._memory.pool import PoolAllocation
-from nkcore._ops.device_copy import copy_views, dense, temporary
+from nkcore._ops import small_read
+from nkcore._ops.device_copy import copy_views, dense, pinned_bytes, temporary
 from nkcore._units import MiB
 from nkcore._view import View
 
@@ -25,13 +24,6 @@ _IN_FLIGHT = 8 * CHUNK
 _IDLE_STAGING = 4 * _IN_FLIGHT
 
 _uploads: deque[tuple[Lane, int, int]] = deque()  # lane, position, running total of bytes
-
-
-def pinned_bytes(device: Device, nbytes: int) -> View:
-    """Pinned memory that the host may touch at once."""
-    pool = device._staging
-    allocation = PoolAllocation(pool, pool._take(nbytes, None), nbytes)
-    return View(Anchor(allocation), allocation.ptr, dense_layout(nbytes, np.uint8))
 
 
 def _as_bytes(array: HostArray) -> HostArray:
@@ -100,6 +92,10 @@ def _limit_uploads() -> None:
 
 def download(src: View, out: HostArray) -> None:
     """Wait for the work that `src` needs, and for nothing else, then copy it into `out`."""
+    layout = src._layout
+    if 0 < layout.nbytes <= small_read.LIMIT and layout.is_c_contiguous:
+        _copy_on_host(out, np.ndarray(layout.shape, layout.dtype, small_read.read(src)))
+        return
     _order.wait(src, write=False)
     allocation = src._allocation()
     if allocation.is_on_host or not out.size:
