@@ -3,15 +3,21 @@
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
+import ml_dtypes
 import numba
+import numpy as np
 from numba import cuda, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import TypingError
+from numba.extending import intrinsic
 
 from nkcore import _native
 from nkcore._backends import Binary
-from nkcore._compiler.cpu import entry, indices, maths
+from nkcore._compiler import sites
+from nkcore._compiler.cpu import bits, collectives, entry, indices, libdevice, maths, memory, narrow
 from nkcore._compiler.cpu.atomics import atomic
+from nkcore._compiler.cpu.pipeline import jit
+from nkcore._compiler.cpu.protocol import SCHEDULER
 from nkcore._compiler.numba_types import to_numba
 from nkcore._compiler.options import Options
 from nkcore._compiler.signature import Signature, command_format
@@ -19,13 +25,22 @@ from nkcore._compiler.translate import Translator
 from nkcore._compiler.writes import written_arguments
 from nkcore._dtypes import DType, is_bfloat16
 
+_NAMESPACES = {"atomic": atomic, **memory.NAMESPACES}
+_NAMES = {**indices.NAMES, **collectives.NAMES, **bits.NAMES, **_NAMESPACES, "cbrt": maths.cbrt}
 _REPLACEMENTS = {
-    **{id(getattr(cuda, name)): ours for name, ours in indices.NAMES.items()},
-    **{id(getattr(cuda.atomic, n)): f for n, f in vars(atomic).items() if not n.startswith("_")},
+    **{id(getattr(cuda, name)): ours for name, ours in _NAMES.items()},
+    **{
+        id(getattr(getattr(cuda, space), name)): ours
+        for space, members in _NAMESPACES.items()
+        for name, ours in vars(members).items()
+        if not name.startswith("_")
+    },
     **{id(theirs): ours for theirs, ours in maths.REPLACEMENTS.items()},
-    id(cuda.atomic): atomic,
-    id(cuda.warpsize): 32,
+    **dict.fromkeys(map(id, (np.float16, types.float16)), narrow.float16),
+    id(ml_dtypes.bfloat16): narrow.bfloat16,
 }
+_HINTED = {id(getattr(cuda, n)): ours for n, ours in memory.HINTED.items() if hasattr(cuda, n)}
+_NO_MEMORY = "the host has no memory for a block's shared and local arrays"
 
 
 class _Unavailable:
@@ -39,43 +54,77 @@ class _Unavailable:
         raise TypingError(f"{self._name} is not available on the CPU device")
 
 
+def _half_functions() -> ModuleType:
+    def find(name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = libdevice.from_fp16(name) or _Unavailable(f"cuda.fp16.{name}")
+        return vars(module).setdefault(name, found)
+
+    module = ModuleType("cuda.fp16")
+    vars(module)["__getattr__"] = find
+    return module
+
+
 class CpuTranslator(Translator):
     def jit(self, function: FunctionType, options: dict[str, Any]) -> Any:
-        function.__globals__["print"] = _Unavailable("print")
-        return numba.njit(
-            function,
-            fastmath=options.get("fastmath") or False,
-            error_model="numpy",
-            boundscheck=False,
-            _nrt=False,
-            no_cpython_wrapper=True,
-            no_cfunc_wrapper=True,
-        )
+        return jit(function, options.get("fastmath") or False)
 
     def declare(self, dispatcher: Any, signature: Any) -> None:
         dispatcher.compile(signature)
 
     def looks_inside(self, module: ModuleType) -> bool:
         name = module.__name__
-        is_ours = name in ("math", "numba") or name.startswith("numba.cuda")
-        return is_ours or super().looks_inside(module)
+        if name == "numba.cuda.fp16":
+            return False
+        is_ours = name in ("math", "numba", "numba.core.types", "numpy", "ml_dtypes")
+        return is_ours or name.startswith("numba.cuda") or super().looks_inside(module)
 
     def substitute(self, value: Any) -> Any:
         if id(value) in _REPLACEMENTS:
             return _REPLACEMENTS[id(value)]
-        is_cuda = str(getattr(value, "__module__", "")).startswith("numba.cuda")
-        if is_cuda and not isinstance(value, types.Type):
-            return _Unavailable(f"cuda.{getattr(value, '__qualname__', value)}")
-        return value
+        if id(value) in _HINTED:
+            return self.value(_HINTED[id(value)])
+        module, name = str(getattr(value, "__module__", "")), str(getattr(value, "__name__", ""))
+        is_cuda_object = type(value).__module__.startswith("numba.cuda")
+        if name.rpartition(".")[2] == "fp16":
+            return _half_functions()
+        if is_cuda_object and str(value) in ("__nv_bfloat16", "bfloat16"):
+            return narrow.bfloat16
+        if type(value).__name__ == "ExternFunction":
+            return _Unavailable(f"{value.name}, which is linked CUDA C,")
+        if not module.startswith("numba.cuda"):
+            # A user's own intrinsic may well be portable; lowering refuses it if it is not.
+            return intrinsic(value._defn) if is_cuda_object and hasattr(value, "_defn") else value
+        if isinstance(value, types.Type):
+            return value
+        if name in ("literal_unroll", "literally"):
+            return getattr(numba, name)
+        if module == "numba.cuda.libdevice":
+            return libdevice.from_libdevice(name) or _Unavailable(f"cuda.libdevice.{name}")
+        if module == "numba.cuda.cg":
+            return _Unavailable(f"a cooperative grid (cuda.cg.{name})")
+        half = libdevice.from_fp16(name) if "fp16" in module else None
+        return half or _Unavailable(f"cuda.{getattr(value, '__qualname__', value)}")
 
 
 new_translator = CpuTranslator
 
 
 def _element_type(dtype: DType) -> Any:
-    if dtype == "float16" or is_bfloat16(dtype):
-        raise TypingError(f"kernels on the CPU device cannot take {dtype}")
-    return numba.from_dtype(dtype)
+    if is_bfloat16(dtype):
+        return narrow.bfloat16
+    return narrow.float16 if dtype == "float16" else numba.from_dtype(dtype)
+
+
+def _compile(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
+    dispatcher.compile(types.void(*arguments))
+    return dispatcher.overloads[arguments]
+
+
+def _imports(module: Any) -> tuple[str, ...]:
+    declared = (*module.functions, *module.global_variables)
+    return tuple(v.name for v in declared if v.is_declaration and not v.name.startswith("llvm."))
 
 
 def to_binary(
@@ -87,18 +136,29 @@ def to_binary(
 ) -> Binary:
     arguments = tuple(to_numba(kind, _element_type) for kind in signature)
     with global_compiler_lock:
-        dispatcher = translator.jit(translator.kernel(function), {"fastmath": options.fastmath})
-        dispatcher.compile(types.void(*arguments))
-        compiled = dispatcher.overloads[arguments]
-        module = entry.build(compiled, command_format(signature).size)
-    declared = (*module.functions, *module.global_variables)
-    imports = [v.name for v in declared if v.is_declaration and not v.name.startswith("llvm.")]
+        compiled = _compile(jit(translator.kernel(function), options.fastmath), arguments)
+        thread = entry.Thread(compiled, function.__module__.startswith("nkcore.kernels."))
+        code, no_memory = function.__code__, 0
+        if thread.is_scheduled:
+            site = sites.Site(sites.CHECK, code.co_filename, code.co_firstlineno, _NO_MEMORY)
+            no_memory = translator.number(site)
+        module = thread.over_grid(command_format(signature).size, bool(translator.sites), no_memory)
     if compiled.library.has_dynamic_globals:
         _native.leak(compiled)  # The code holds addresses of objects in this process.
     return Binary(
         _native.target_machine().emit_object(module),
         entry.ENTRY,
         written_arguments(compiled),
-        tuple(imports),
+        _imports(module),
         cacheable=not compiled.library.has_dynamic_globals,
+        sites=tuple(translator.sites),
+        shared_bytes=thread.shared_bytes,
     )
+
+
+def scheduler_binary() -> Binary:
+    from nkcore._compiler.cpu.scheduler import run_blocks
+
+    with global_compiler_lock:
+        module = entry.export(_compile(run_blocks, (types.int64,) * 8), SCHEDULER)
+    return Binary(_native.target_machine().emit_object(module), SCHEDULER, (), _imports(module))

@@ -49,7 +49,11 @@ def _update(name: str, allowed: tuple[Any, ...], emit: Emit) -> Any:
     def typer(context: Any, ary: Any, idx: Any, val: Any) -> tuple[Any, Any]:
         return _element(name, allowed, emit, ary, idx, 1)
 
-    typer.__name__ = name
+    return _named(name, typer)
+
+
+def _named(name: str, typer: Any) -> Any:
+    typer.__name__, typer.__qualname__ = name, f"atomic.{name}"  # As on a GPU, for checked mode.
     return intrinsic(typer)
 
 
@@ -139,6 +143,6 @@ _UPDATES: dict[str, tuple[tuple[Any, ...], Emit]] = {
 atomic = ModuleType("cuda.atomic")
 vars(atomic).update(
     {name: _update(name, *how) for name, how in _UPDATES.items()},
-    cas=intrinsic(_cas),
-    compare_and_swap=intrinsic(_compare_and_swap),
+    cas=_named("cas", _cas),
+    compare_and_swap=_named("compare_and_swap", _compare_and_swap),
 )

@@ -1,71 +1,154 @@
 """Wraps the code that Numba compiled for one thread in the loops over a grid."""
 
 import re
+import struct
 from pathlib import Path
+from string import Template
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.errors import TypingError
 
 from nkcore import _native
-from nkcore._compiler.cpu.indices import PLACEHOLDER, REGISTERS
+from nkcore._backends import COMMAND_HEAD
+from nkcore._backends.cpu import MAX_SHARED
+from nkcore._compiler.cpu import loops
+from nkcore._compiler.cpu.collectives import STOP
+from nkcore._compiler.cpu.flow import Flow
+from nkcore._compiler.cpu.indices import OPTIONAL, PLACEHOLDER, REGISTERS
+from nkcore._compiler.cpu.memory import SHARED
+from nkcore._compiler.cpu.regions import Regions
 
 ENTRY = "nk_kernel"
 _THREAD = "nk_thread"
-_PLACEHOLDER_CALL = re.compile(rf"(?:tail )?call i32 @{re.escape(PLACEHOLDER)}(\w+\.\w)\(\).*")
+_CALL = r"(?:tail )?call (i\d+) @(?:{})([\w.]+)\(\).*"
+_PLACEHOLDER_CALL = re.compile(_CALL.format(f"{PLACEHOLDER}|{OPTIONAL}"))
+_OPTIONAL_CALL = re.compile(_CALL.format(OPTIONAL))
+_SHARED_CALL = re.compile(rf"(?:tail )?call ptr @{SHARED}\(i64 (\d+), i64 (\d+), i64 (\d+)\).*")
+_LEFT_OVER = re.compile(rf"call \w+ @({PLACEHOLDER}|{SHARED}|{STOP})")
 _THREAD_BODY = re.compile(rf"^define [^\n]*@{_THREAD}\(.*?^}}", re.MULTILINE | re.DOTALL)
+_UMIN = "declare i32 @llvm.umin.i32(i32, i32)"
 
 
-def build(compiled: Any, command_bytes: int) -> Any:
-    """An optimised module that defines ENTRY and nothing else."""
-    machine = _native.target_machine()
-    module = _native.parse(_thread_source(compiled), machine)
+class Thread:
+    """The code for one thread, with its helpers inlined and its placeholders filled in."""
+
+    def __init__(self, compiled: Any, is_tuned: bool) -> None:
+        """A tuned kernel was written with this device in mind, so its loops are left alone."""
+        self._machine = _native.target_machine()
+        module = _with_caller(compiled, _thread_source(compiled), _THREAD, self._machine)
+        source = self._place_shared_arrays(str(module))
+        self._module = _native.parse(_fill_placeholders(source), self._machine)
+        _optimise(self._module, self._machine, is_final=False)
+        self._flow = Flow(self._module.get_function(_THREAD))
+        takes_turns = not is_tuned and loops.add_stops(self._flow)
+        self.is_scheduled = takes_turns or f"@{STOP}(" in source or f"@{SHARED}(" in source
+
+    def _place_shared_arrays(self, source: str) -> str:
+        """Static arrays lie one after another, and all dynamic ones start where those end."""
+        body = next(_THREAD_BODY.finditer(source))[0]
+        arrays = {m[1]: (int(m[2]), int(m[3])) for m in _SHARED_CALL.finditer(body)}
+        offsets, self.shared_bytes = {}, 0
+        for name, (nbytes, alignment) in sorted(arrays.items(), key=lambda a: _rank(*a[1])):
+            offsets[name] = -(-self.shared_bytes // alignment) * alignment
+            self.shared_bytes = offsets[name] + nbytes
+        if self.shared_bytes > MAX_SHARED:
+            raise TypingError(
+                f"its shared arrays take {self.shared_bytes} bytes, and a block has {MAX_SHARED}"
+            )
+        placed = _SHARED_CALL.sub(
+            lambda call: f"getelementptr i8, ptr %shared, i64 {offsets[call[1]]}", body
+        )
+        return source.replace(body, placed)
+
+    def over_grid(self, command_bytes: int, has_report: bool, no_memory_site: int) -> Any:
+        """An optimised module that defines ENTRY and nothing else."""
+        report_at = -(-command_bytes // 8) * 8 if has_report else 0
+        layout = {
+            "COMMAND_BYTES": max(command_bytes, report_at + 8),
+            "PARAMETERS_AT": struct.calcsize(COMMAND_HEAD),
+            "REPORT_AT": report_at,
+        }
+        if self.is_scheduled:
+            rest = _THREAD_BODY.sub("", str(self._module))
+            regions = Regions(self._flow).source(self.shared_bytes, no_memory_site, layout)
+            declared = "" if _UMIN in rest else _UMIN
+            module = _native.parse("\n".join([rest, declared, regions]), self._machine)
+        else:
+            grid = Template(Path(__file__).with_name("grid.ll").read_text()).substitute(layout)
+            module = _native.parse(grid, self._machine)
+            module.link_in(self._module)
+        _inline_into(ENTRY, module, self._machine)
+        _optimise(module, self._machine, is_final=True)
+        return module
+
+
+def _rank(nbytes: int, alignment: int) -> tuple[bool, int]:
+    return not nbytes, -alignment
+
+
+def _fill_placeholders(source: str) -> str:
+    source = _THREAD_BODY.sub(lambda m: _PLACEHOLDER_CALL.sub(r"add \1 %\2, 0", m[0]), source)
+    source = _OPTIONAL_CALL.sub(r"add \1 0, 0", source)
+    if _LEFT_OVER.search(_THREAD_BODY.sub("", source)):
+        raise TypingError(
+            "on the CPU device, a recursive function cannot read thread indices, print, "
+            "declare shared memory or wait for other threads"
+        )
+    return source
+
+
+def export(compiled: Any, name: str) -> Any:
+    """An optimised module with a function of 64-bit integers, callable from C by this name."""
+    module, machine = ir.Module(), _native.target_machine()
+    signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * len(compiled.fndesc.argtypes))
+    function = ir.Function(module, signature, name)
+    _call_and_return(ir.IRBuilder(function.append_basic_block()), compiled, function.args)
+    linked = _with_caller(compiled, str(module), name, machine)
+    _optimise(linked, machine, is_final=True)
+    return linked
+
+
+def _with_caller(compiled: Any, source: str, name: str, machine: Any) -> Any:
+    module = _native.parse(source, machine)
     module.link_in(_native.parse(compiled.library.get_llvm_str(), machine))
-    _inline_into(_THREAD, module, machine)
-    source = _THREAD_BODY.sub(
-        lambda body: _PLACEHOLDER_CALL.sub(r"add i32 %\1, 0", body[0]), str(module)
-    )
-    if _PLACEHOLDER_CALL.search(source):
-        raise TypeError("on the CPU device, a recursive function cannot read thread indices")
-    loops = Path(__file__).with_name("grid.ll").read_text()
-    module = _native.parse(loops.replace("$COMMAND_BYTES", str(command_bytes)), machine)
-    module.link_in(_native.parse(source, machine))
-    _inline_into(ENTRY, module, machine)
-    tuning = _native.llvm().create_pipeline_tuning_options(speed_level=3)
-    tuning.loop_vectorization = tuning.slp_vectorization = True
-    passes = _native.llvm().create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    _inline_into(name, module, machine)
     return module
 
 
 def _thread_source(compiled: Any) -> str:
     """`nk_thread` unpacks the parameters, laid out as for a GPU, and calls the kernel."""
-    context, description = compiled.target_context, compiled.fndesc
-    module = ir.Module()
-    packer = context.get_arg_packer(description.argtypes)
+    module, i32 = ir.Module(), ir.IntType(32)
+    packer = compiled.target_context.get_arg_packer(compiled.fndesc.argtypes)
     block = ir.LiteralStructType(packer.argument_types)
-    signature = ir.FunctionType(ir.VoidType(), [block.as_pointer(), *[ir.IntType(32)] * 12])
-    thread = ir.Function(module, signature, _THREAD)
-    parameters, *registers = thread.args
-    for register, name in zip(registers, REGISTERS, strict=True):
-        register.name = name
+    arguments = {
+        "parameters": block.as_pointer(),
+        **dict.fromkeys(REGISTERS, i32),
+        "report": ir.IntType(64),
+        "dynamic": i32,
+        "shared": cgutils.voidptr_t,
+    }
+    thread = ir.Function(module, ir.FunctionType(ir.VoidType(), arguments.values()), _THREAD)
+    for argument, name in zip(thread.args, arguments, strict=True):
+        argument.name = name
     builder = ir.IRBuilder(thread.append_basic_block())
     flat = [
-        builder.load(cgutils.gep_inbounds(builder, parameters, 0, index))
+        builder.load(cgutils.gep_inbounds(builder, thread.args[0], 0, index))
         for index in range(len(block.elements))
     ]
-    kernel_type = context.call_conv.get_function_type(description.restype, description.argtypes)
-    kernel = ir.Function(module, kernel_type, description.mangled_name)
-    # The status is dropped: as on a GPU, a thread that raises just stops.
-    context.call_conv.call_function(
-        builder,
-        kernel,
-        description.restype,
-        description.argtypes,
-        packer.from_arguments(builder, flat),
-    )
-    builder.ret_void()
+    _call_and_return(builder, compiled, packer.from_arguments(builder, flat))
     return str(module)
+
+
+def _call_and_return(builder: Any, compiled: Any, values: Any) -> None:
+    convention, description = compiled.target_context.call_conv, compiled.fndesc
+    signature = description.restype, description.argtypes
+    callee_type = convention.get_function_type(*signature)
+    callee = ir.Function(builder.module, callee_type, description.mangled_name)
+    # The status is dropped: as on a GPU, a thread that raises just stops.
+    convention.call_function(builder, callee, *signature, values)
+    builder.ret_void()
 
 
 def _inline_into(root: str, module: Any, machine: Any) -> None:
@@ -82,3 +165,16 @@ def _inline_into(root: str, module: Any, machine: Any) -> None:
     manager.add_always_inliner_pass()
     manager.add_global_dead_code_eliminate_pass()
     manager.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+
+
+def _optimise(module: Any, machine: Any, is_final: bool) -> None:
+    """Until the final round, each loop stays one loop, with one way in and one back edge."""
+    llvm = _native.llvm()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3 if is_final else 2)
+    tuning.loop_vectorization = tuning.slp_vectorization = is_final
+    tuning.loop_unrolling = tuning.loop_interleaving = is_final
+    passes = llvm.create_pass_builder(machine, tuning)
+    manager = passes.getModulePassManager()
+    if not is_final:
+        manager.add_loop_simplify_pass()
+    manager.run(module, passes)

@@ -2,8 +2,9 @@
 
 %Command = type { ptr, ptr, [6 x i32], i32, i32, [0 x i8] }
 
-; parameters, threadIdx, blockDim, blockIdx, gridDim
-declare void @nk_thread(ptr, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32)
+; parameters, threadIdx, blockDim, blockIdx, gridDim, report, dynamic shared bytes, shared memory
+declare void @nk_thread(ptr, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32,
+                        i64, i32, ptr)
 
 ; These attributes let LLVM hoist the parameters out of the loops, which vectorising needs.
 define void @nk_kernel(ptr noalias readonly nofree align 8 dereferenceable($COMMAND_BYTES) %command,
@@ -11,6 +12,8 @@ define void @nk_kernel(ptr noalias readonly nofree align 8 dereferenceable($COMM
 entry:
   %head = load %Command, ptr %command, align 8
   %parameters = getelementptr %Command, ptr %command, i32 0, i32 5
+  %report.at = getelementptr i8, ptr %command, i64 $REPORT_AT
+  %report = load i64, ptr %report.at
   %gx = extractvalue %Command %head, 2, 0
   %gy = extractvalue %Command %head, 2, 1
   %gz = extractvalue %Command %head, 2, 2
@@ -40,7 +43,8 @@ line:
 thread:
   %x = phi i32 [ 0, %line ], [ %x.next, %thread ]
   call void @nk_thread(ptr %parameters, i32 %x, i32 %y, i32 %z, i32 %dx, i32 %dy, i32 %dz,
-                       i32 %bx, i32 %by, i32 %bz, i32 %gx, i32 %gy, i32 %gz)
+                       i32 %bx, i32 %by, i32 %bz, i32 %gx, i32 %gy, i32 %gz,
+                       i64 %report, i32 0, ptr null)
   %x.next = add nuw nsw i32 %x, 1
   %x.more = icmp ult i32 %x.next, %dx
   br i1 %x.more, label %thread, label %line.end

@@ -4,39 +4,54 @@ Each is compiled to a call of a placeholder function. Once everything is inlined
 `entry` replaces the calls with that function's parameters, so helpers need no hidden argument.
 """
 
-import ctypes
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import RequireLiteralValue, TypingError
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
 
-from nkcore._native import libc
+from nkcore._compiler.cpu.protocol import WARP
 
 AXES = "xyz"
 # The highest bit that each can have; masking lets LLVM drop negative-index wraparound.
 _MASKS = {"threadIdx": 0x3FF, "blockDim": 0x7FF, "blockIdx": 0x7FFFFFFF, "gridDim": 0x7FFFFFFF}
 REGISTERS = tuple(f"{name}.{axis}" for name in _MASKS for axis in AXES)
-PLACEHOLDER = "nkcore.register."
+PLACEHOLDER, OPTIONAL = "nkcore.register.", "nkcore.optional."
 
 _i32, _i64 = ir.IntType(32), ir.IntType(64)
 
-# Numba links each function that it compiles, although we never run its copy.
-for _register in REGISTERS:
-    binding.add_symbol(PLACEHOLDER + _register, ctypes.cast(libc.abort, ctypes.c_void_p).value)
+
+def placeholder(builder: Any, name: str, kind: Any = _i32, is_optional: bool = False) -> Any:
+    """A parameter of `nk_thread`. An optional one is zero in a function that cannot be inlined."""
+    symbol = (OPTIONAL if is_optional else PLACEHOLDER) + name
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, []), symbol)
+    function.attributes.add("readnone")
+    function.attributes.add("nounwind")
+    return builder.call(function, [])
 
 
 def _read(builder: Any, name: str, axis: str) -> Any:
-    signature = ir.FunctionType(_i32, [])
-    function = cgutils.get_or_insert_function(
-        builder.module, signature, f"{PLACEHOLDER}{name}.{axis}"
-    )
-    function.attributes.add("readnone")
-    function.attributes.add("nounwind")
-    return builder.and_(builder.call(function, []), _i32(_MASKS[name]))
+    return builder.and_(placeholder(builder, f"{name}.{axis}"), _i32(_MASKS[name]))
+
+
+def lane(builder: Any) -> Any:
+    thread = _read(builder, "threadIdx", "z")
+    for axis in "yx":
+        thread = builder.mul(thread, _read(builder, "blockDim", axis))
+        thread = builder.add(thread, _read(builder, "threadIdx", axis))
+    return builder.and_(thread, _i32(WARP - 1))
+
+
+class _LaneId:
+    """Typed as a constant, and lowered by `pipeline`."""
+
+    _numba_type_ = types.int32
+
+
+LANE_ID = _LaneId()
 
 
 class _Dim3Type(types.Dummy):  # type: ignore[misc]
@@ -93,7 +108,9 @@ def _gridsize(context: Any, ndim: Any) -> tuple[Any, Any]:
     return _per_axis(ndim, lambda b, read: b.mul(read("gridDim"), read("blockDim")))
 
 
-NAMES = {
+NAMES: dict[str, Any] = {
+    "laneid": LANE_ID,
+    "warpsize": WARP,
     **{name: Dim3(name) for name in _MASKS},
     "grid": intrinsic(prefer_literal=True)(_grid),
     "gridsize": intrinsic(prefer_literal=True)(_gridsize),

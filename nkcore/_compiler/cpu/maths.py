@@ -11,7 +11,8 @@ from numba.extending import intrinsic
 
 
 def _real_type(*kinds: Any) -> Any:
-    return types.float32 if all(kind == types.float32 for kind in kinds) else types.float64
+    is_single = all(isinstance(kind, types.Float) and kind.bitwidth == 32 for kind in kinds)
+    return types.float32 if is_single else types.float64
 
 
 def _call(builder: Any, name: str, values: list[Any]) -> Any:
@@ -50,3 +51,5 @@ REPLACEMENTS = {
     **{getattr(math, name): _from_libm(name, 2) for name in ("fmod", "remainder")},
     math.modf: intrinsic(_modf),
 }
+
+cbrt = _from_libm("cbrt", 1)

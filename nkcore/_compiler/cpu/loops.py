@@ -1,0 +1,100 @@
+"""Loops that a thread should not run to their end while the rest of its block waits its turn."""
+
+import re
+
+from nkcore._compiler.cpu.collectives import STOP
+from nkcore._compiler.cpu.flow import Flow, Loop, closure, defined_by, opcode, operands
+from nkcore._compiler.cpu.protocol import Stop
+
+# The monotonic `cmpxchg` is our own retry loop, which waits for nobody.
+_POLL = re.compile(r"= (atomicrmw|cmpxchg .* seq_cst|load atomic .* acquire)")
+_STEP = re.compile(r"= add ((?:nuw |nsw )*)i\d+ ([^\s,]+), ([^\s,]+)")
+
+
+def _stop(kind: Stop) -> str:
+    return f"call i64 @{STOP}(i32 {kind:d}, i32 0, i32 0, i64 0, i32 0)"
+
+
+def add_stops(flow: Flow) -> bool:
+    """Make threads take turns in polling and grid-stride loops; return whether there are any."""
+    definitions, loops = flow.definitions(), flow.loops()
+    polling = [loop for loop in loops if _polls(flow, loop, definitions)]
+    for loop in polling:
+        _pause_before_repeating(flow, loop)
+    if polling:
+        return True
+    invariants, taken = flow.invariants(), set[str]()
+    for loop in loops:
+        has_stop = any(STOP in line for block in loop.body for line in flow.blocks[block])
+        if has_stop or loop.header in taken:
+            continue
+        counters = _counters(flow, loop, definitions)
+        if any(_spans_grid(step, invariants) for _, step, _ in counters.values()):
+            _run_in_step(flow, loop, counters)
+            taken |= loop.body
+    return bool(taken)
+
+
+def _polls(flow: Flow, loop: Loop, definitions: dict[str, str]) -> bool:
+    """Whether leaving the loop depends on what an atomic operation inside it finds."""
+    inside = {defined_by(line) for block in loop.body for line in flow.blocks[block]}
+    exits = [block for block in loop.body if not loop.body.issuperset(flow.successors(block))]
+    conditions = [name for block in exits for name in operands(flow.blocks[block][-1])]
+    causes = closure(conditions, lambda n: operands(definitions[n]) if n in inside else ())
+    return any(name in inside and _POLL.search(definitions[name]) for name in causes)
+
+
+def _pause_before_repeating(flow: Flow, loop: Loop) -> None:
+    pause, header = f"{loop.header}.pause", flow.blocks[loop.header]
+    flow.blocks[pause] = [_stop(Stop.PAUSE), f"br label %{loop.header}"]
+    header[:] = [line.replace(f", %{loop.latch} ]", f", %{pause} ]") for line in header]
+    latch = flow.blocks[loop.latch]
+    latch[-1] = re.sub(rf"%{loop.header}(?![\w.])", f"%{pause}", latch[-1])
+
+
+def _counters(
+    flow: Flow, loop: Loop, definitions: dict[str, str]
+) -> dict[str, tuple[str, str, str]]:
+    """The start, step and overflow flags of each variable that grows by a fixed amount."""
+    inside = {defined_by(line) for block in loop.body for line in flow.blocks[block]}
+    found = {}
+    for line in flow.blocks[loop.header]:
+        if opcode(line) == "phi":
+            name, incoming = defined_by(line), flow.incoming(line)
+            match = _STEP.search(definitions.get(incoming.pop(loop.latch), ""))
+            if match and name in match.groups():
+                step = match[3] if match[2] == name else match[2]
+                if step not in inside and flow.types[name] in ("i32", "i64"):
+                    found[name] = incoming.popitem()[1], step, match[1]
+    return found
+
+
+def _spans_grid(step: str, invariants: dict[str, str]) -> bool:
+    if step not in invariants:
+        return False
+    text = " ".join(invariants[name] for name in closure([step], lambda n: operands(invariants[n])))
+    return "%gridDim.x" in text and "%blockDim.x" in text
+
+
+def _run_in_step(flow: Flow, loop: Loop, counters: dict[str, tuple[str, str, str]]) -> None:
+    """One thread alone would stride through memory; a block, one iteration at a time, is contiguous.
+
+    The scheduler counts the iterations, so counters need no saving and LLVM can see that
+    neighbouring threads use neighbouring elements.
+    """
+    header = [_stop(Stop.LOOP)]
+    for line in flow.blocks[loop.header]:
+        if (name := defined_by(line)) not in counters:
+            header.append(line)
+            continue
+        (start, step, flags), kind = counters[name], flow.types[name]
+        flags, convert = (flags, "bitcast") if kind == "i64" else ("", "trunc")
+        header += (
+            f"{name}.times = {convert} i64 %iteration to {kind}",
+            f"{name}.moved = mul {flags}{kind} {name}.times, {step}",
+            f"{name} = add {flags}{kind} {start}, {name}.moved",
+        )
+    flow.blocks[loop.header] = header
+    for block in {after for block in loop.body for after in flow.successors(block)} - loop.body:
+        if flow.blocks[block] != ["ret void"]:
+            flow.blocks[block].insert(0, _stop(Stop.REJOIN))

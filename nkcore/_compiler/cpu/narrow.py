@@ -1,0 +1,113 @@
+"""float16 and bfloat16: 16 bits in memory, and a float32 of the same value in registers.
+
+The conversions are plain integer and float operations, so no processor feature is needed.
+"""
+
+from typing import Any
+
+import ml_dtypes
+from llvmlite import ir
+from numba import types
+from numba.core.typeconv import Conversion
+from numba.extending import lower_cast, models, overload, register_model
+
+_i16, _i32, _i64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_f32, _f64 = ir.FloatType(), ir.DoubleType()
+_EXACT = ("arcp",)  # A harmless flag: fastmath adds its own only to instructions that have none.
+_HALF_SCALE = 2.0**112  # between the exponent biases of float16 and float32
+_INFINITY, _HALF_INFINITY = 0x7F800000, 0x7C00
+
+
+class Narrow(types.Float):  # type: ignore[misc]
+    def __init__(self, name: str) -> None:
+        types.Number.__init__(self, name)
+        self.bitwidth = 32
+
+    def cast_python_value(self, value: Any) -> float:
+        return float(ml_dtypes.finfo(self.name).dtype.type(value))
+
+    def can_convert_to(self, context: Any, other: Any) -> Any:
+        if isinstance(other, Narrow):
+            return Conversion.unsafe
+        if other == types.float32:
+            return Conversion.promote
+        conversion = context.can_convert(types.float32, other)
+        return conversion and max(conversion, Conversion.safe)
+
+    def can_convert_from(self, context: Any, other: Any) -> Any:
+        is_real = isinstance(other, (types.Integer, types.Float, types.Boolean))
+        return Conversion.unsafe if is_real else None
+
+
+float16, bfloat16 = Narrow("float16"), Narrow("bfloat16")
+
+
+@register_model(Narrow)
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: Narrow) -> None:
+        super().__init__(manager, kind, _f32)
+
+    def get_data_type(self) -> Any:
+        return _i16
+
+    def as_data(self, builder: Any, value: Any) -> Any:
+        bits = builder.bitcast(value, _i32)
+        upper = builder.lshr(bits, _i32(16))
+        if self.fe_type == bfloat16:
+            return builder.trunc(upper, _i16)
+        size = builder.and_(bits, _i32(0x7FFFFFFF))
+        scaled = builder.fmul(builder.bitcast(size, _f32), _f32(1 / _HALF_SCALE), flags=_EXACT)
+        half = builder.and_(builder.lshr(builder.bitcast(scaled, _i32), _i32(13)), _i32(0x7FFF))
+        return builder.trunc(builder.or_(half, builder.and_(upper, _i32(0x8000))), _i16)
+
+    def from_data(self, builder: Any, value: Any) -> Any:
+        bits = builder.zext(value, _i32)
+        if self.fe_type == bfloat16:
+            return builder.bitcast(builder.shl(bits, _i32(16)), _f32)
+        size = builder.and_(bits, _i32(0x7FFF))
+        shifted = builder.shl(size, _i32(13))
+        scaled = builder.fmul(builder.bitcast(shifted, _f32), _f32(_HALF_SCALE), flags=_EXACT)
+        magnitude = builder.select(
+            builder.icmp_unsigned(">=", size, _i32(_HALF_INFINITY)),
+            builder.or_(shifted, _i32(_INFINITY)),
+            builder.bitcast(scaled, _i32),
+        )
+        sign = builder.shl(builder.xor(bits, size), _i32(16))
+        return builder.bitcast(builder.or_(magnitude, sign), _f32)
+
+    get_argument_type = get_return_type = get_data_type
+    as_argument = as_return = as_data
+    from_argument = from_return = from_data
+
+
+def _round(context: Any, builder: Any, source: Any, target: Narrow, value: Any) -> Any:
+    """Adding a large power of two pushes the surplus bits out, rounding to nearest even."""
+    limits = ml_dtypes.finfo(target.name)
+    bits = builder.bitcast(context.cast(builder, value, source, types.float64), _i64)
+    size = builder.and_(bits, _i64((1 << 63) - 1))
+    exponent = builder.lshr(size, _i64(52))
+    for beyond, limit in (("<", limits.minexp), (">", limits.maxexp)):
+        bound = _i64(1023 + int(limit))
+        exponent = builder.select(builder.icmp_signed(beyond, exponent, bound), bound, exponent)
+    power = builder.shl(builder.add(exponent, _i64(52 - int(limits.nmant))), _i64(52))
+    large = builder.bitcast(power, _f64)
+    total = builder.fadd(builder.bitcast(size, _f64), large, flags=_EXACT)
+    rounded = builder.fsub(total, large, flags=_EXACT)
+    overflows = builder.fcmp_ordered(">", rounded, _f64(float(limits.max)), flags=_EXACT)
+    magnitude = builder.bitcast(builder.select(overflows, _f64(float("inf")), rounded), _i64)
+    signed = builder.or_(magnitude, builder.xor(bits, size))
+    return builder.fptrunc(builder.bitcast(signed, _f64), _f32)
+
+
+for _source in (types.Integer, types.IntegerLiteral, types.Float, types.Boolean):
+    lower_cast(_source, Narrow)(_round)
+
+
+@overload(float)  # type: ignore[untyped-decorator]
+def _to_float(x: Any) -> Any:
+    return (lambda x: types.float32(x)) if isinstance(x, Narrow) else None
+
+
+@overload(int)  # type: ignore[untyped-decorator]
+def _to_int(x: Any) -> Any:
+    return (lambda x: types.int64(x)) if isinstance(x, Narrow) else None

@@ -1,0 +1,168 @@
+"""Numba's CPU pipeline, stopped at unoptimised LLVM IR, with the CPU device's own lowering."""
+
+import operator
+from collections import defaultdict
+from types import FunctionType
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, codegen, compiler, lowering, typed_passes
+from numba.core.compiler_machinery import register_pass
+from numba.core.errors import TypingError
+
+from nkcore._compiler.checks import Checks
+from nkcore._compiler.cpu import indices
+
+
+class _Lower(Checks, lowering.Lower):  # type: ignore[misc]
+    def report_address(self, is_optional: bool) -> Any:
+        return indices.placeholder(self.builder, "report", ir.IntType(64), is_optional)
+
+    def block_and_thread(self) -> list[Any]:
+        names = [f"{name}.{axis}" for name in ("blockIdx", "threadIdx") for axis in indices.AXES]
+        return [indices.placeholder(self.builder, name, is_optional=True) for name in names]
+
+    def pre_lower(self) -> None:
+        super().pre_lower()
+        self._grid_strides = _grid_stride_iterators(self.func_ir, self.fndesc.typemap)
+
+    def lower_inst(self, inst: Any) -> None:
+        self.builder.lowering = self  # How a barrier learns its line.
+        block, blocks = self.builder.block, self.builder.function.blocks
+        done, known = len(block.instructions), len(blocks)
+        super().lower_inst(inst)
+        for added in (block.instructions[done:], *(new.instructions for new in blocks[known:])):
+            for callee in (i.callee for i in added if isinstance(i, ir.CallInstr)):
+                if isinstance(callee, ir.InlineAsm):
+                    self._refuse("inline PTX")
+                if callee.name.startswith(("llvm.nvvm.", "__nv_")):
+                    self._refuse(callee.name)
+
+    def _refuse(self, name: str) -> None:
+        raise TypingError(f"{name} is not available on the CPU device", self.loc)
+
+    def lower_assign(self, kind: Any, inst: Any) -> Any:
+        node = inst.value
+        operation = node.op if type(node).__name__ == "Expr" else type(node).__name__
+        if operation == "iternext" and node.value.name in self._grid_strides:
+            return self._next_stride(kind, node.value.name)
+        value = node.value if operation in ("Global", "FreeVar") else None
+        if operation == "getattr" and isinstance(self.typeof(node.value.name), types.Module):
+            value = getattr(self.typeof(node.value.name).pymod, node.attr, None)
+        if value is indices.LANE_ID:
+            return self.context.cast(self.builder, indices.lane(self.builder), types.int32, kind)
+        return super().lower_assign(kind, inst)
+
+    def _next_stride(self, pair: Any, name: str) -> Any:
+        """Compare with the end. Numba's count of steps costs each thread a 64-bit division."""
+        builder = self.builder
+        loop = self.context.make_helper(builder, self.typeof(name), self.loadvar(name))
+        index = builder.load(loop.iter)
+        builder.store(builder.add(index, loop.step, flags=["nsw"]), loop.iter)
+        result = self.context.make_helper(builder, pair)
+        result.first = index
+        result.second = builder.select(
+            cgutils.is_neg_int(builder, loop.step),
+            builder.icmp_signed(">", index, loop.stop),
+            builder.icmp_signed("<", index, loop.stop),
+        )
+        return result._getvalue()
+
+
+def _grid_stride_iterators(function: Any, typemap: Any) -> set[str]:
+    """The iterators of `for ... in range(a, b, step)`, where `step` is the size of the grid."""
+    definitions = defaultdict(list)
+    for block in function.blocks.values():
+        for statement in block.body:
+            if type(statement).__name__ == "Assign":
+                definitions[statement.target.name].append(statement.value)
+
+    def source(name: str) -> Any:
+        """The one expression that a variable holds, through any copies and unpacking."""
+        for _ in definitions:
+            node = definitions[name][0] if len(definitions.get(name, ())) == 1 else None
+            if type(node).__name__ == "Expr" and node.op in ("static_getitem", "exhaust_iter"):
+                node = node.value
+            if type(node).__name__ != "Var":
+                return node if type(node).__name__ == "Expr" else None
+            name = node.name
+        return None
+
+    def calls(node: Any, callee: Any) -> bool:
+        is_call = node is not None and node.op == "call"
+        return is_call and getattr(typemap[node.func.name], "typing_key", None) is callee
+
+    def is_grid_size(node: Any) -> bool:
+        if node is not None and node.op == "binop" and node.fn is operator.mul:
+            factors = [source(factor.name) for factor in (node.lhs, node.rhs)]
+            owners = {str(typemap[f.value.name]) for f in factors if f and f.op == "getattr"}
+            return owners == {"gridDim", "blockDim"}
+        return calls(node, indices.NAMES["gridsize"])
+
+    return {
+        name
+        for name in list(definitions)
+        if typemap.get(name) == types.range_iter64_type
+        and (iterator := source(name)) is not None
+        and iterator.op == "getiter"
+        and calls(call := source(iterator.value.name), range)
+        and len(call.args) == 3
+        and is_grid_size(source(call.args[2].name))
+    }
+
+
+class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """Is only linked: its placeholders could not run, and `entry` needs loops as they were written."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalize_dynamic_globals()
+        self._finalized = True
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Lowering(typed_passes.NativeLowering):  # type: ignore[misc]
+    _name = "nkcore_lowering"
+    lowering_class = _Lower
+
+    def run_pass(self, state: Any) -> bool:
+        state.library = _Library(state.targetctx.codegen(), state.func_id.func_qualname)
+        state.flags.no_compile = True
+        super().run_pass(state)
+        # Callers find a function by its entry point, which must be a builtin and is never called.
+        key = object().__sizeof__
+        state.targetctx.insert_user_function(key, state["cr"].fndesc, [state.library])
+        state["cr"] = state["cr"]._replace(cfunc=key)
+        return True
+
+
+class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
+    def define_pipelines(self) -> list[Any]:
+        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        pipeline.passes = [
+            (_Lowering if step is typed_passes.NativeLowering else step, description)
+            for step, description in pipeline.passes
+        ]
+        pipeline.finalize()
+        return [pipeline]
+
+
+def jit(function: FunctionType | Any, fastmath: Any = False) -> Any:
+    """A function that compiled code can call, and Python cannot."""
+    return numba.njit(
+        function,
+        pipeline_class=_Compiler,
+        fastmath=fastmath,
+        error_model="numpy",
+        boundscheck=False,
+        _nrt=False,
+        no_cpython_wrapper=True,
+        no_cfunc_wrapper=True,
+    )

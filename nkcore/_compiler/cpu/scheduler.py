@@ -1,0 +1,360 @@
+"""Runs the regions of a kernel's threads, block by block, and does what they stopped for.
+
+Numba compiles this once, to an object that all such kernels import.
+"""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from nkcore._compiler import sites
+from nkcore._compiler.cpu import protocol
+from nkcore._compiler.cpu.memory import MAX_ALIGNMENT
+from nkcore._compiler.cpu.pipeline import jit
+from nkcore._compiler.cpu.protocol import DONE, KIND, MIXED, REGION, ROW, SITE, START, WARP, Stop
+
+_i32, _i64 = ir.IntType(32), ir.IntType(64)
+_GEOMETRY_AT = 16
+
+
+class Block(NamedTuple):
+    command: int
+    x: int
+    y: int
+    z: int
+    shared: int
+    frames: int
+    locals: int
+    threads: int
+    table: Any
+    states: Any
+    masks: Any
+    lanes: Any
+    ready: Any
+    values: Any
+    results: Any
+
+
+def _native(signature: Any, emit: Any) -> Any:
+    """An intrinsic that takes one tuple of integers, or one integer."""
+
+    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        is_tuple = isinstance(signature.args[0], types.BaseTuple)
+        return emit(builder, *(cgutils.unpack_tuple(builder, values[0]) if is_tuple else values))
+
+    return intrinsic(lambda _, arguments: (signature, codegen))
+
+
+def _call_libc(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def _emit_malloc(builder: Any, nbytes: Any) -> Any:
+    return builder.ptrtoint(_call_libc(builder, "malloc", cgutils.voidptr_t, nbytes), _i64)
+
+
+def _emit_free(builder: Any, address: Any) -> Any:
+    _call_libc(builder, "free", ir.VoidType(), builder.inttoptr(address, cgutils.voidptr_t))
+    return address
+
+
+def _emit_claim(builder: Any, report: Any, site: Any) -> Any:
+    word, mark = builder.inttoptr(report, _i64.as_pointer()), builder.add(site, _i64(1))
+    return builder.extract_value(builder.cmpxchg(word, _i64(0), mark, "monotonic", "monotonic"), 1)
+
+
+def _emit_region_call(builder: Any, region: Any, *values: Any) -> Any:
+    pointer = cgutils.voidptr_t
+    kinds = [pointer, _i32, _i32, _i32, pointer, pointer, pointer, _i32, _i32, _i64]
+    arguments = [
+        (builder.inttoptr if kind is pointer else builder.trunc)(value, kind)
+        for value, kind in zip(values, kinds, strict=True)
+    ]
+    function = builder.inttoptr(region, ir.FunctionType(_i32, kinds).as_pointer())
+    return builder.sext(builder.call(function, arguments), _i64)
+
+
+_int = types.int64
+_halves = _native(types.CPointer(types.uint32)(_int), lambda b, a: b.inttoptr(a, _i32.as_pointer()))
+_words = _native(types.CPointer(_int)(_int), lambda b, a: b.inttoptr(a, _i64.as_pointer()))
+_malloc, _free = _native(_int(_int), _emit_malloc), _native(_int(_int), _emit_free)
+_claim = _native(types.boolean(types.UniTuple(_int, 2)), _emit_claim)
+_call_region = _native(_int(types.UniTuple(_int, 11)), _emit_region_call)
+
+
+@jit
+def _run(b: Block, state: int, first: int, last: int, iteration: int) -> Any:
+    region = b.table[ROW * state + REGION]
+    return _call_region(
+        (region, b.command, b.x, b.y, b.z, b.shared, b.frames, b.locals, first, last, iteration)
+    )
+
+
+@jit
+def _state(b: Block, thread: int) -> Any:
+    return types.int64(b.states[thread])
+
+
+@jit
+def _kind(b: Block, thread: int) -> Any:
+    return b.table[ROW * _state(b, thread) + KIND]
+
+
+@jit
+def _site(b: Block, thread: int) -> Any:
+    return b.table[ROW * _state(b, thread) + SITE]
+
+
+@jit
+def _common_state(b: Block) -> Any:
+    differences = 0
+    for thread in range(b.threads):
+        differences |= b.states[thread] ^ b.states[0]
+    return MIXED if differences else _state(b, 0)
+
+
+@jit
+def _run_ready(b: Block, iteration: int) -> None:
+    """Run the threads that are marked, neighbours in the same state together."""
+    first = 0
+    while first < b.threads:
+        last = first + 1
+        if b.ready[first]:
+            while last < b.threads and b.ready[last] and b.states[last] == b.states[first]:
+                last += 1
+            _run(b, _state(b, first), first, last, iteration)
+        first = last
+
+
+@jit
+def _run_loop(b: Block, state: int) -> None:
+    iteration, common = 0, _common_state(b)
+    while common == state:
+        common = _run(b, state, 0, b.threads, iteration)
+        iteration += 1
+    while common == MIXED:
+        remaining = 0
+        for thread in range(b.threads):
+            b.ready[thread] = b.states[thread] == state
+            remaining += b.ready[thread]
+        if not remaining:
+            break
+        _run_ready(b, iteration)
+        iteration += 1
+
+
+@jit
+def _partners(b: Block, thread: int, live: int) -> Any:
+    """The lanes that a thread waits for. Those that have returned count as having arrived."""
+    return (types.int64(b.masks[thread]) | 1 << thread % WARP) & live
+
+
+@jit
+def _live_lanes(b: Block, base: int) -> Any:
+    live = 0
+    for lane in range(min(WARP, b.threads - base)):
+        live |= (b.states[base + lane] != DONE) << lane
+    return live
+
+
+@jit
+def _absent_partner(b: Block, thread: int, live: int) -> Any:
+    base, group = thread - thread % WARP, _partners(b, thread, live)
+    for lane in range(WARP):
+        other = base + lane
+        if group >> lane & 1 and (
+            _kind(b, other) != _kind(b, thread) or _partners(b, other, live) != group
+        ):
+            return other
+    return -1
+
+
+@jit
+def _shuffled(b: Block, kind: int, base: int, lane: int, group: int) -> Any:
+    source = types.int64(b.lanes[base + lane]) % WARP
+    if kind == Stop.SHUFFLE_UP:
+        source = lane - source
+    elif kind == Stop.SHUFFLE_DOWN:
+        source = lane + source
+    elif kind == Stop.SHUFFLE_XOR:
+        source = lane ^ source
+    if not 0 <= source < WARP:
+        source = lane
+    return b.values[base + source] if group >> source & 1 else 0
+
+
+@jit
+def _lanes_holding(b: Block, base: int, group: int, value: int) -> Any:
+    found = 0
+    for lane in range(WARP):
+        found |= (b.values[base + lane] == value) << lane
+    return found & group
+
+
+@jit
+def _exchange(b: Block, kind: int, base: int, group: int) -> None:
+    result = ballot = group & ~_lanes_holding(b, base, group, 0)
+    if kind == Stop.ALL:
+        result = ballot == group
+    elif kind == Stop.ANY:
+        result = ballot != 0
+    elif kind == Stop.EQUAL:
+        result = (ballot == 0) | (ballot == group)
+    elif kind == Stop.ACTIVE_MASK:
+        result = group
+    for lane in range(WARP):
+        if group >> lane & 1:
+            if Stop.SHUFFLE <= kind <= Stop.SHUFFLE_XOR:
+                result = _shuffled(b, kind, base, lane, group)
+            elif kind >= Stop.MATCH_ANY:
+                result = _lanes_holding(b, base, group, b.values[base + lane])
+                if kind == Stop.MATCH_ALL and result != group:
+                    result = 0
+            b.results[base + lane] = result
+            b.ready[base + lane] = 1
+
+
+@jit
+def _release_warp(b: Block, base: int) -> Any:
+    live, released, earliest = _live_lanes(b, base), False, 0
+    end = min(base + WARP, b.threads)
+    for thread in range(base, end):
+        if b.ready[thread]:
+            continue
+        kind = _kind(b, thread)
+        if kind >= Stop.SYNC_WARP and _absent_partner(b, thread, live) < 0:
+            _exchange(b, kind, base, _partners(b, thread, live))
+            released = True
+        elif kind == Stop.ACTIVE_MASK and not 0 < earliest < _state(b, thread):
+            earliest = _state(b, thread)
+    if released or not earliest:
+        return released
+    # Only now, and the earliest in the code first, so that lanes which can still catch up do.
+    group = 0
+    for thread in range(base, end):
+        group |= (_state(b, thread) == earliest) << (thread - base)
+    _exchange(b, types.int64(Stop.ACTIVE_MASK.value), base, group)
+    return True
+
+
+@jit
+def _fail(b: Block, report: int, thread: int, other: int) -> None:
+    if not _claim((report, _site(b, thread))):
+        return
+    words, sizes = _words(report), _halves(b.command + _GEOMETRY_AT)
+    words[sites.BLOCK], words[sites.BLOCK + 1], words[sites.BLOCK + 2] = b.x, b.y, b.z
+    words[sites.VALUES] = _site(b, other)
+    for axis in range(3):
+        extent = types.int64(sizes[3 + axis])
+        words[sites.THREAD + axis], words[sites.VALUES + 1 + axis] = thread % extent, other % extent
+        thread, other = thread // extent, other // extent
+
+
+@jit
+def _release_barrier(b: Block, report: int) -> Any:
+    """No thread can go on by itself or with its warp, so all must be at one barrier."""
+    leader, other, live, count = -1, -1, 0, 0
+    for thread in range(b.threads):
+        if b.states[thread] == DONE:
+            continue
+        if _kind(b, thread) >= Stop.SYNC_WARP:
+            leader = thread
+            other = _absent_partner(b, thread, _live_lanes(b, thread - thread % WARP))
+            break
+        if leader < 0:
+            leader = thread
+        elif other < 0 and _site(b, thread) != _site(b, leader):
+            other = thread
+        live += 1
+        count += b.values[thread] != 0
+    if other >= 0:
+        _fail(b, report, leader, other)
+        return False
+    if _kind(b, leader) == Stop.BARRIER_AND:
+        count = count == live
+    elif _kind(b, leader) == Stop.BARRIER_OR:
+        count = count != 0
+    for thread in range(b.threads):
+        b.results[thread] = count
+        b.ready[thread] = b.states[thread] != DONE
+    return True
+
+
+@jit
+def _step(b: Block, report: int) -> Any:
+    """Move some threads on; return false if none ever can."""
+    kinds = 0
+    for thread in range(b.threads):
+        kind = _kind(b, thread)
+        if kind == Stop.LOOP:
+            _run_loop(b, _state(b, thread))
+            return True
+        kinds |= 1 << kind
+        b.ready[thread] = (kind == Stop.REJOIN) | (kind == Stop.PAUSE)
+    released = kinds & (1 << Stop.REJOIN.value | 1 << Stop.PAUSE.value) != 0
+    if kinds >> Stop.ACTIVE_MASK.value and not kinds >> Stop.REJOIN.value & 1:
+        for base in range(0, b.threads, WARP):
+            released |= _release_warp(b, base)
+    if not (released or _release_barrier(b, report)):
+        return False
+    _run_ready(b, 0)
+    return True
+
+
+@jit
+def _run_block(b: Block, report: int) -> None:
+    common = types.int64(START)
+    while common != DONE:
+        kind = Stop.DONE.value if common == MIXED else b.table[ROW * common + KIND]
+        if Stop.START <= kind <= Stop.BARRIER and kind != Stop.LOOP:
+            common = _run(b, common, 0, b.threads, 0)
+        elif _step(b, report):
+            common = _common_state(b)
+        else:
+            break
+
+
+@jit
+def run_blocks(
+    command: int,
+    begin: int,
+    end: int,
+    table: int,
+    frame_bytes: int,
+    local_bytes: int,
+    shared_bytes: int,
+    report: int,
+) -> None:
+    sizes = _halves(command + _GEOMETRY_AT)
+    width, height = types.int64(sizes[0]), types.int64(sizes[1])
+    threads = types.int64(sizes[3] * sizes[4] * sizes[5])
+    shared_at = frame_bytes + threads * local_bytes
+    memory = _malloc(MAX_ALIGNMENT + shared_at + shared_bytes + types.int64(sizes[6]))
+    if not memory:
+        _claim((report, _words(table)[ROW * START + SITE]))
+        return
+    frames = (memory + MAX_ALIGNMENT - 1) & -MAX_ALIGNMENT
+    for number in range(begin, end):
+        block = Block(
+            command,
+            number % width,
+            number // width % height,
+            number // width // height,
+            frames + shared_at,
+            frames,
+            frames + frame_bytes,
+            threads,
+            _words(table),
+            _halves(frames + protocol.STATES),
+            _halves(frames + protocol.MASKS),
+            _halves(frames + protocol.LANES),
+            _halves(frames + protocol.READY),
+            _words(frames + protocol.VALUES),
+            _words(frames + protocol.RESULTS),
+        )
+        _run_block(block, report)
+    _free(memory)
