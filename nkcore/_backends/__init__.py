@@ -37,6 +37,9 @@ class Binary:
     written: tuple[int, ...] = ()
     imports: tuple[str, ...] = ()
     cacheable: bool = True
+    sites: tuple[Any, ...] = ()  # If there are any, it takes a report; see _compiler/sites.py.
+    shared_bytes: int = 0  # static; a cubin knows its own
+    library: Binary | None = None  # It defines one of `imports`.
 
 
 @dataclass(frozen=True, slots=True)

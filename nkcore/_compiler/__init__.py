@@ -1,6 +1,7 @@
 """Python functions to machine code, through the disk cache. Numba is imported only on a miss."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import importlib
@@ -13,7 +14,8 @@ from typing import Any
 
 from nkcore import _native
 from nkcore._backends import Binary
-from nkcore._compiler import cache
+from nkcore._backends.cpu import SCHEDULER
+from nkcore._compiler import cache, diagnostics
 from nkcore._compiler.fingerprint import fingerprint
 from nkcore._compiler.options import Options
 from nkcore._compiler.signature import Signature, from_annotation
@@ -38,13 +40,32 @@ def compile_kernel(
     def build() -> Binary:
         with _reporting(function, signature):
             target = _target(arch)
-            binary: Binary = target.to_binary(function, signature, options, arch, _translator(arch))
+            translator = target.new_translator(options.checked)
+            binary: Binary = target.to_binary(function, signature, options, arch, translator)
         return binary
 
-    source = fingerprint(function, options.lineinfo) if use_cache else None
-    if source is None:
-        return build()
-    return _cached(build, arch, source, repr(signature), *map(str, signature), repr(options))
+    def key(with_lines: bool) -> str | None:
+        source = fingerprint(function, with_lines) if use_cache else None
+        return source and _key(arch, source, repr(signature), *map(str, signature), repr(options))
+
+    # Code that moves within its file stays cached, unless it can name its own lines.
+    anywhere = key(options.lineinfo)
+    binary = cache.read(anywhere) if anywhere else None
+    if binary is None:
+        in_place = key(with_lines=True)
+        binary = cache.read(in_place) if in_place else None
+        if binary is None:
+            binary = build()
+            if (chosen := in_place if binary.sites else anywhere) and binary.cacheable:
+                cache.write(chosen, binary)
+    if SCHEDULER in binary.imports:
+        return dataclasses.replace(binary, library=_scheduler())
+    return binary
+
+
+@functools.cache
+def _scheduler() -> Binary:
+    return _cached(lambda: _target("host").scheduler_binary(), "host", SCHEDULER)
 
 
 def compile_ptx(function: FunctionType, signature: Signature, options: Options, arch: str) -> str:
@@ -72,22 +93,26 @@ def _target(arch: str) -> Any:
     return importlib.import_module(f"{__name__}.{'cpu' if arch == 'host' else 'gpu'}")
 
 
-def _translator(arch: str) -> Any:
-    return _target(arch).new_translator()
+@functools.cache
+def _builtin_translator(arch: str) -> Any:
+    """One for all of them, so that they share their helpers' compiled code."""
+    return _target(arch).new_translator(False)
 
 
-_builtin_translator = functools.cache(_translator)  # They share their helpers' compiled code.
+def _key(arch: str, *inputs: str) -> str:
+    processor = _native.host_processor() if arch == "host" else None
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    everything = inputs, arch, processor, settings, _toolchain()
+    return hashlib.sha256(repr(everything).encode()).hexdigest()
 
 
 def _cached(build: Callable[[], Binary], arch: str, *inputs: str) -> Binary:
-    processor = _native.host_processor() if arch == "host" else None
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
-    key = hashlib.sha256(repr((inputs, arch, processor, settings, _toolchain())).encode())
-    binary = cache.read(key.hexdigest())
+    key = _key(arch, *inputs)
+    binary = cache.read(key)
     if binary is None:
         binary = build()
         if binary.cacheable:
-            cache.write(key.hexdigest(), binary)
+            cache.write(key, binary)
     return binary
 
 
@@ -119,8 +144,4 @@ def _reporting(function: FunctionType, signature: Signature) -> Iterator[None]:
     try:
         yield
     except (NumbaError, UnsupportedBytecodeError) as error:
-        code = function.__code__
-        raise TypeError(
-            f"cannot compile kernel {function.__name__}({', '.join(map(str, signature))}) from "
-            f"{code.co_filename}:{code.co_firstlineno}\n{error}"
-        ) from None
+        raise diagnostics.explain(error, function, signature) from None

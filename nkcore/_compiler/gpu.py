@@ -12,6 +12,7 @@ import numpy as np
 
 from nkcore._backends import Binary
 from nkcore._backends.cuda.driver import install_command
+from nkcore._compiler import gpu_reports
 from nkcore._compiler.numba_types import to_numba
 from nkcore._compiler.options import Options
 from nkcore._compiler.signature import Signature
@@ -58,9 +59,9 @@ class GpuTranslator(Translator):
         dispatcher.compile_device(signature.args, signature.return_type)
 
 
-def new_translator() -> Translator:
+def new_translator(checked: bool) -> Translator:
     _cuda()
-    return GpuTranslator()
+    return GpuTranslator(checked)
 
 
 def _element_type(dtype: DType) -> Any:
@@ -80,17 +81,21 @@ def _capability(arch: str) -> tuple[int, int]:
 
 @contextlib.contextmanager
 def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
-    """Answer for the current device, which numba-cuda asks for when it meets a helper."""
+    """Answer for the current device, which numba-cuda asks for when it meets a helper.
+
+    It has no way to pass in a lowering class either, so ours stands in meanwhile.
+    """
     from numba.core.compiler_lock import global_compiler_lock
 
-    module = _cuda().dispatcher
+    module, step = _cuda().dispatcher, _cuda().compiler.CUDANativeLowering
     with global_compiler_lock, _cuda().compiler.global_compiler_lock:
-        real = module.get_current_device
+        real = module.get_current_device, step.lowering_class
+        step.lowering_class = gpu_reports.with_checks(_cuda().lowering.CUDALower)
         module.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
         try:
             yield
         finally:
-            module.get_current_device = real
+            module.get_current_device, step.lowering_class = real
 
 
 def _lower(
@@ -108,6 +113,8 @@ def _lower(
         max_registers=options.max_registers,
     )
     entry = compiled.library.get_function(compiled.fndesc.llvm_func_name)
+    if translator.sites:
+        gpu_reports.pass_report_down(entry, compiled.library.modules)
     cuda.compiler.kernel_fixup(entry, False)
     cuda.cudadrv.nvvm.set_launch_bounds(entry, options.launch_bounds)
     return compiled
@@ -116,7 +123,7 @@ def _lower(
 def to_ptx(function: FunctionType, signature: Signature, options: Options, arch: str) -> str:
     cc = _capability(arch)
     with _compiling_for(cc):
-        compiled = _lower(function, signature, options, GpuTranslator(), cc)
+        compiled = _lower(function, signature, options, GpuTranslator(options.checked), cc)
         return str(compiled.library.get_asm_str(cc))
 
 
@@ -139,4 +146,5 @@ def to_binary(
         if "numba_attempt_nocopy_reshape" in library.get_asm_str(cc):
             library.add_linking_file(str(Path(_cuda().__file__).with_name("reshape_funcs.cu")))
         cubin = bytes(library.get_cubin(cc).code)
-    return Binary(cubin, compiled.fndesc.llvm_func_name, written_arguments(compiled))
+    name, written = compiled.fndesc.llvm_func_name, written_arguments(compiled)
+    return Binary(cubin, name, written, sites=tuple(translator.sites))

@@ -7,6 +7,7 @@ from nkcore._units import as_int
 
 @dataclass(frozen=True)
 class Options:
+    checked: bool = False
     fastmath: bool = False
     lineinfo: bool = False
     max_registers: int | None = None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 # A report, in 64-bit words. FAILED is zero, or one more than the number of the first failure's site.
 FAILED, BLOCK, THREAD, PRINTED, VALUES = 0, 1, 4, 7, 8
 OUTPUT = VALUES + 128  # An index and a shape, of 64 axes at most. Printed lines follow.
-OUTPUT_WORDS = 1 << 17
+OUTPUT_WORDS = 1 << 16
 CUT_OFF = -1  # Stands in the place of a site's number where a line did not fit.
 
 CHECK, PRINT, WAIT = "check", "print", "wait"
@@ -27,6 +27,11 @@ class Site(NamedTuple):
     line: int
     text: str
     codes: str = ""
+
+
+def report_offset(command_bytes: int) -> int:
+    """The report's address follows the kernel's own parameters."""
+    return -(-command_bytes // 8) * 8
 
 
 def literal(text: str) -> str:

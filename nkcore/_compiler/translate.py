@@ -10,6 +10,14 @@ from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from nkcore._compiler.references import fixed_signatures, is_library, jitted_source, names_in
+from nkcore._compiler.sites import Site
+
+_OWNER = "__nkcore_translator__"
+
+
+def translator_of(function: FunctionType) -> "Translator | None":
+    owner: Translator | None = function.__globals__.get(_OWNER)
+    return owner
 
 
 class _ModuleView(ModuleType):
@@ -23,8 +31,13 @@ class _ModuleView(ModuleType):
 class Translator:
     """Subclasses say how to compile a helper, and what stands for a library's objects."""
 
-    def __init__(self) -> None:
+    def __init__(self, checked: bool = False) -> None:
+        self.checked = checked
+        self.sites: dict[Site, int] = {}
         self._done: dict[int, tuple[Any, Any]] = {}
+
+    def number(self, site: Site) -> int:
+        return self.sites.setdefault(site, len(self.sites))
 
     def jit(self, function: FunctionType, options: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -64,9 +77,12 @@ class Translator:
         self._done[id(value)] = value, translated
         return translated
 
-    @staticmethod
-    def _blank_copy(function: FunctionType) -> FunctionType:
-        namespace = {"__name__": function.__module__, "__builtins__": function.__builtins__}
+    def _blank_copy(self, function: FunctionType) -> FunctionType:
+        namespace = {
+            "__name__": function.__module__,
+            "__builtins__": function.__builtins__,
+            _OWNER: self,
+        }
         cells = tuple(CellType() for _ in function.__closure__ or ())
         return FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib
 import platform
 from collections import deque
@@ -18,7 +19,8 @@ from nkcore._units import KiB
 
 _COUNTER_LOOK_NS = 20_000_000
 _MAX_THREADS = 1024
-_MAX_SHARED = 48 * KiB
+MAX_SHARED = 48 * KiB
+SCHEDULER = "nkcore_run_blocks"  # imported by kernels whose threads wait for one another
 
 
 class _Event:
@@ -58,12 +60,8 @@ class CpuBackend:
             self.launch_failed(status)
 
     def load(self, binary: Binary) -> Function:
-        imports = {name: _find_symbol(name) for name in binary.imports}
-        try:
-            address = _native.link(binary.image, [binary.entry], imports)[binary.entry]
-        except RuntimeError as error:
-            raise DeviceError(f"cannot load a kernel on the CPU device: {error}") from None
-        return Function(address, 0, 0, 0, _MAX_THREADS, _MAX_SHARED)
+        shared = binary.shared_bytes
+        return Function(_link(binary), 0, shared, 0, _MAX_THREADS, MAX_SHARED - shared)
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         self._queue("nk_copy", stream, dst, src, nbytes, blocks=-(-nbytes // COPY_BLOCK))
@@ -149,6 +147,18 @@ class CpuBackend:
 
     def release_blocks(self, kind: str) -> bool:
         return False
+
+
+def _link(binary: Binary) -> int:
+    known = {binary.library.entry: _link_once(binary.library)} if binary.library else {}
+    imports = {name: known.get(name) or _find_symbol(name) for name in binary.imports}
+    try:
+        return _native.link(binary.image, [binary.entry], imports)[binary.entry]
+    except RuntimeError as error:
+        raise DeviceError(f"cannot load a kernel on the CPU device: {error}") from None
+
+
+_link_once = functools.cache(_link)
 
 
 def _find_symbol(name: str) -> int:

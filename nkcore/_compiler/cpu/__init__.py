@@ -13,11 +13,11 @@ from numba.extending import intrinsic
 
 from nkcore import _native
 from nkcore._backends import Binary
+from nkcore._backends.cpu import SCHEDULER
 from nkcore._compiler import sites
 from nkcore._compiler.cpu import bits, collectives, entry, indices, libdevice, maths, memory, narrow
 from nkcore._compiler.cpu.atomics import atomic
 from nkcore._compiler.cpu.pipeline import jit
-from nkcore._compiler.cpu.protocol import SCHEDULER
 from nkcore._compiler.numba_types import to_numba
 from nkcore._compiler.options import Options
 from nkcore._compiler.signature import Signature, command_format
@@ -139,7 +139,7 @@ def to_binary(
         compiled = _compile(jit(translator.kernel(function), options.fastmath), arguments)
         thread = entry.Thread(compiled, function.__module__.startswith("nkcore.kernels."))
         code, no_memory = function.__code__, 0
-        if thread.is_scheduled:
+        if thread.needs_heap:
             site = sites.Site(sites.CHECK, code.co_filename, code.co_firstlineno, _NO_MEMORY)
             no_memory = translator.number(site)
         module = thread.over_grid(command_format(signature).size, bool(translator.sites), no_memory)
@@ -160,5 +160,5 @@ def scheduler_binary() -> Binary:
     from nkcore._compiler.cpu.scheduler import run_blocks
 
     with global_compiler_lock:
-        module = entry.export(_compile(run_blocks, (types.int64,) * 8), SCHEDULER)
+        module = entry.export(_compile(run_blocks, (types.int64,) * 9), SCHEDULER)
     return Binary(_native.target_machine().emit_object(module), SCHEDULER, (), _imports(module))

@@ -13,6 +13,7 @@ from numba.core.errors import TypingError
 from nkcore import _native
 from nkcore._backends import COMMAND_HEAD
 from nkcore._backends.cpu import MAX_SHARED
+from nkcore._compiler import sites
 from nkcore._compiler.cpu import loops
 from nkcore._compiler.cpu.collectives import STOP
 from nkcore._compiler.cpu.flow import Flow
@@ -41,9 +42,11 @@ class Thread:
         source = self._place_shared_arrays(str(module))
         self._module = _native.parse(_fill_placeholders(source), self._machine)
         _optimise(self._module, self._machine, is_final=False)
-        self._flow = Flow(self._module.get_function(_THREAD))
-        takes_turns = not is_tuned and loops.add_stops(self._flow)
-        self.is_scheduled = takes_turns or f"@{STOP}(" in source or f"@{SHARED}(" in source
+        flow = Flow(self._module.get_function(_THREAD))
+        takes_turns = not is_tuned and loops.add_stops(flow)
+        is_scheduled = takes_turns or f"@{STOP}(" in source or f"@{SHARED}(" in source
+        self._regions = Regions(flow) if is_scheduled else None
+        self.needs_heap = self._regions is not None and not self._regions.stack_bytes
 
     def _place_shared_arrays(self, source: str) -> str:
         """Static arrays lie one after another, and all dynamic ones start where those end."""
@@ -64,15 +67,15 @@ class Thread:
 
     def over_grid(self, command_bytes: int, has_report: bool, no_memory_site: int) -> Any:
         """An optimised module that defines ENTRY and nothing else."""
-        report_at = -(-command_bytes // 8) * 8 if has_report else 0
+        report_at = sites.report_offset(command_bytes) if has_report else 0
         layout = {
             "COMMAND_BYTES": max(command_bytes, report_at + 8),
             "PARAMETERS_AT": struct.calcsize(COMMAND_HEAD),
             "REPORT_AT": report_at,
         }
-        if self.is_scheduled:
+        if self._regions is not None:
             rest = _THREAD_BODY.sub("", str(self._module))
-            regions = Regions(self._flow).source(self.shared_bytes, no_memory_site, layout)
+            regions = self._regions.source(self.shared_bytes, no_memory_site, layout)
             declared = "" if _UMIN in rest else _UMIN
             module = _native.parse("\n".join([rest, declared, regions]), self._machine)
         else:

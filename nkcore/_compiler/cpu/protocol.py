@@ -2,7 +2,6 @@
 
 from enum import IntEnum
 
-SCHEDULER = "nkcore_run_blocks"
 WARP = 32
 
 

@@ -14,13 +14,16 @@ from pathlib import Path
 from string import Template
 
 from nkcore import _native
+from nkcore._backends.cpu import MAX_SHARED, SCHEDULER
 from nkcore._compiler.cpu import protocol
 from nkcore._compiler.cpu.collectives import STOP
 from nkcore._compiler.cpu.flow import VALUE, Flow, closure, defined_by, opcode, operands
 from nkcore._compiler.cpu.indices import REGISTERS
 from nkcore._compiler.cpu.memory import MAX_ALIGNMENT
 from nkcore._compiler.cpu.protocol import Stop
+from nkcore._units import MiB
 
+_MAX_STACK_BYTES = MiB  # A block that may need more takes it from the heap, which can fail.
 _STOP_CALL = re.compile(rf"@{re.escape(STOP)}\((.*)\)")
 _ALLOCA = re.compile(r"= alloca (.*?)(?:, i\d+ (\d+))?, align (\d+)")
 _SLOT = re.compile(r"ptr (%v[\w.]+\.slot)$")
@@ -70,6 +73,14 @@ class Regions:
         self._places = self._cut()  # by the block that ends there
         self._keep_in_slots()
         self._live = self._live_slots()
+        self._threads = [self._thread(place) for place in self._all_places(0)]
+        self._frame_bytes = _round_up(self._frame_bytes, MAX_ALIGNMENT)
+        most = MAX_ALIGNMENT + self._frame_bytes + 1024 * self._local_bytes + MAX_SHARED
+        self.stack_bytes = most if most <= _MAX_STACK_BYTES else 0
+
+    def _all_places(self, first_site: int) -> list[_Place]:
+        start = _Place(protocol.START, Stop.START, first_site, self._flow.entry)
+        return [start, *self._places.values()]
 
     def _move_out_of_blocks(self) -> None:
         """Every region starts by working out the invariants and where its local arrays are."""
@@ -220,9 +231,7 @@ class Regions:
 
     def source(self, shared_bytes: int, no_memory_site: int, layout: dict[str, int]) -> str:
         """The regions, their table, and an entry point that hands both to the scheduler."""
-        start = _Place(protocol.START, Stop.START, no_memory_site, self._flow.entry)
-        places = [start, *self._places.values()]
-        threads = [self._thread(place) for place in places]
+        places = self._all_places(no_memory_site)
         # A pointer that was put away and fetched again could be one into shared memory.
         is_kept = self._local_bytes or any("ptr" in self._slots[slot] for slot in self._columns)
         loops = [
@@ -235,14 +244,16 @@ class Regions:
         rows += [f"ptr @region.{p.state}, i64 {p.kind:d}, i64 {p.site}" for p in places]
         entry = _template("scheduled.ll").substitute(
             layout,
-            SCHEDULER=protocol.SCHEDULER,
+            SCHEDULER=SCHEDULER,
             ROWS=len(rows),
             TABLE=", ".join(f"{{ptr, i64, i64}} {{{row}}}" for row in rows),
-            FRAME_BYTES=_round_up(self._frame_bytes, MAX_ALIGNMENT),
+            STACK_BYTES=self.stack_bytes,
+            STACK="%stack" if self.stack_bytes else "null",
+            FRAME_BYTES=self._frame_bytes,
             LOCAL_BYTES=self._local_bytes,
             SHARED_BYTES=shared_bytes,
         )
-        return "\n".join([*threads, *loops, entry])
+        return "\n".join([*self._threads, *loops, entry])
 
 
 def _renamed(line: str, names: dict[str, str]) -> str:

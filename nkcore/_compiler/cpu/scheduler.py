@@ -328,12 +328,13 @@ def run_blocks(
     local_bytes: int,
     shared_bytes: int,
     report: int,
+    stack: int,
 ) -> None:
     sizes = _halves(command + _GEOMETRY_AT)
     width, height = types.int64(sizes[0]), types.int64(sizes[1])
     threads = types.int64(sizes[3] * sizes[4] * sizes[5])
     shared_at = frame_bytes + threads * local_bytes
-    memory = _malloc(MAX_ALIGNMENT + shared_at + shared_bytes + types.int64(sizes[6]))
+    memory = stack or _malloc(MAX_ALIGNMENT + shared_at + shared_bytes + types.int64(sizes[6]))
     if not memory:
         _claim((report, _words(table)[ROW * START + SITE]))
         return
@@ -357,4 +358,5 @@ def run_blocks(
             _words(frames + protocol.RESULTS),
         )
         _run_block(block, report)
-    _free(memory)
+    if not stack:
+        _free(memory)

@@ -1,0 +1,138 @@
+"""Gives each launch of a kernel that can fail or print its report, and reads it afterwards."""
+
+import contextvars
+import ctypes
+import functools
+import linecache
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nkcore import _faults
+from nkcore._backends import Binary
+from nkcore._compiler import sites
+from nkcore._compiler.sites import Site
+from nkcore._device import Device
+from nkcore._errors import KernelError
+from nkcore._lane import Lane
+from nkcore._ops.transfer import pinned_bytes
+from nkcore._units import MiB
+
+_ADDRESS = struct.Struct("@Q")
+_STREAM_AT = 8  # in a command
+_SPARE_BYTES = MiB
+
+
+class _Report:
+    __slots__ = ("address", "memory", "words")
+
+    def __init__(self, device: Device, words: int) -> None:
+        self.memory = pinned_bytes(device, 8 * words)
+        self.address = _ADDRESS.pack(self.memory._ptr)
+        self.words = (ctypes.c_int64 * words).from_address(self.memory._ptr)
+
+
+_spares: dict[tuple[Device, int], list[_Report]] = defaultdict(list)
+
+
+def submitter(device: Device, name: str, binary: Binary) -> Callable[[bytes], int]:
+    """What queues this kernel's commands, in place of the back end's `submit`."""
+    if not binary.sites:
+        return device._backend.submit
+    return _Reporter(device, name, [Site(*site) for site in binary.sites]).submit
+
+
+class _Reporter:
+    def __init__(self, device: Device, name: str, places: list[Site]) -> None:
+        self._device, self._name, self._sites = device, name, places
+        self.prints = any(site.kind == sites.PRINT for site in places)
+        self._words = sites.OUTPUT + self.prints * sites.OUTPUT_WORDS
+        self._spares = _spares[device, self._words]
+
+    def submit(self, command: bytes) -> int:
+        """The caller holds the lock, and has advanced the lane to this launch's position."""
+        lane = self._device._lane_for(*_ADDRESS.unpack_from(command, _STREAM_AT))
+        if lane.backend.is_capturing(lane.handle):
+            raise ValueError(
+                f"kernel {self._name} is checked or prints, and could not report from inside "
+                "another library's graph; capture an unchecked kernel without print"
+            )
+        report = self._spares.pop() if self._spares else self._find_report(lane)
+        report.words[sites.FAILED] = report.words[sites.PRINTED] = 0
+        launch = _Launch(lane, self, report)
+        try:
+            padded = command.ljust(sites.report_offset(len(command)), b"\0")
+            return lane.backend.submit(padded + report.address)
+        finally:  # Even after Ctrl-C, the kernel may be using the report.
+            _faults.watch(launch)
+
+    def _find_report(self, lane: Lane) -> _Report:
+        lane.position -= 1  # Or a poll that found the lane idle would count this launch as done.
+        try:
+            _faults.read_finished()
+            return self._spares.pop() if self._spares else _Report(self._device, self._words)
+        finally:
+            lane.position += 1
+
+    def take_back(self, report: _Report) -> None:
+        if 8 * self._words * len(self._spares) < _SPARE_BYTES:
+            self._spares.append(report)
+
+    def error(self, words: Any) -> KernelError:
+        site = self._sites[words[sites.FAILED] - 1]
+        block, thread = (tuple(words[at : at + 3]) for at in (sites.BLOCK, sites.THREAD))
+        if site.kind == sites.WAIT:
+            number, *other_thread = words[sites.VALUES : sites.VALUES + 4]
+            other = self._sites[number]
+            where = f"at {other.text} on {other.filename}:{other.line}"
+            reason = (
+                f"it waits at {site.text} for thread {tuple(other_thread)}, which waits "
+                f"{'there with another mask' if other is site else where}"
+            )
+        else:
+            reason = _filled_in(site, words[sites.VALUES : sites.VALUES + len(site.codes)])
+        source = linecache.getline(site.filename, site.line).strip()
+        return KernelError(
+            f"{site.filename}:{site.line}: kernel {self._name} failed in block {block}, "
+            f"thread {thread}: {reason}" + (source and f"\n    {source}"),
+            kernel=self._name,
+            filename=site.filename,
+            line=site.line,
+            block=block,
+            thread=thread,
+        )
+
+    def print(self, words: list[int], wanted: int) -> None:
+        lines, at = [], 0
+        while at < len(words) and words[at] != sites.CUT_OFF:
+            site = self._sites[words[at]]
+            start, at = at + 1, at + 1 + len(site.codes)
+            lines.append(_filled_in(site, words[start:at]))
+        if at < wanted:
+            lines.append(f"[kernel {self._name} printed more than these {len(lines):,} lines]")
+        print("\n".join(lines), flush=True)
+
+
+class _Launch(_faults.Watched):
+    __slots__ = ("_context", "_report", "_reporter")
+
+    def __init__(self, lane: Lane, reporter: _Reporter, report: _Report) -> None:
+        super().__init__(lane)
+        self._reporter, self._report = reporter, [report]
+        self._context = contextvars.copy_context()  # Jupyter knows the cell by this.
+
+    def read(self) -> None:
+        reporter, report = self._reporter, self._report.pop()
+        if wanted := report.words[sites.PRINTED]:
+            printed = report.words[sites.OUTPUT : sites.OUTPUT + wanted]
+            chore = functools.partial(self._context.run, reporter.print, printed, wanted)
+            _faults.output.append(chore)
+        if report.words[sites.FAILED]:
+            self.error = reporter.error(report.words)
+        reporter.take_back(report)
+
+
+def _filled_in(site: Site, words: Sequence[int]) -> str:
+    raw = struct.pack(f"<{len(words)}q", *words)
+    return site.text.format(*struct.unpack("<" + site.codes.replace("?", "?7x"), raw))
