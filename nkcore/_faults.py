@@ -66,10 +66,11 @@ def follow(lane: Lane, points: Mapping[Timeline, int]) -> None:
 
 
 class Ahead:
-    """The launches that some points come after. Make it under the lock."""
+    """The launches that some points come after."""
 
     def __init__(self, points: Mapping[Timeline, int]) -> None:
-        self._launches = [launch for launch in _launches() if launch.precedes(points)]
+        with _runtime.lock:
+            self._launches = [launch for launch in _launches() if launch.precedes(points)]
 
     def check(self, again: bool = False) -> None:
         """Call once the points are reached. With `again`, a failure that was raised still counts."""

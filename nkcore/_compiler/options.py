@@ -1,5 +1,6 @@
 """The options that change how a kernel is compiled."""
 
+import os
 from dataclasses import dataclass
 
 from nkcore._units import as_int
@@ -14,6 +15,8 @@ class Options:
     launch_bounds: int | tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.checked, bool):
+            raise TypeError(f"checked must be True or False, not {self.checked!r}")
         registers = self.max_registers
         if registers is not None and not 16 <= as_int(registers, "max_registers") <= 255:
             raise ValueError(f"max_registers must be from 16 to 255, not {registers}")
@@ -30,3 +33,11 @@ class Options:
     @property
     def max_threads(self) -> int:
         return min((*self._bounds[:1], 1024))
+
+
+def forced_options() -> dict[str, bool]:
+    """What the environment sets for every kernel."""
+    checked = os.environ.get("NKCORE_CHECKED", "")
+    if checked not in ("", "0", "1"):
+        raise ValueError(f"NKCORE_CHECKED must be 0 or 1, not {checked!r}")
+    return {"checked": True} if checked == "1" else {}
