@@ -10,6 +10,7 @@ from nkcore._errors import (
     ClosedError,
     DeviceError,
     Error,
+    KernelError,
     LatchError,
     OutOfMemoryError,
     PeerError,
@@ -22,6 +23,7 @@ from nkcore._ops.comparison import Comparison
 from nkcore._ops.copy import copy
 from nkcore._ops.fill import fill, fill_pattern
 from nkcore._ops.latch import Latch
+from nkcore._random import random_states
 from nkcore._stream import Event, Stream
 
 __version__ = "0.1.0"
@@ -37,6 +39,7 @@ __all__ = [
     "Error",
     "Event",
     "Kernel",
+    "KernelError",
     "Latch",
     "LatchError",
     "MemoryResource",
@@ -55,6 +58,7 @@ __all__ = [
     "fill_pattern",
     "full",
     "kernel",
+    "random_states",
     "testing",
     "to_device",
     "verify_pattern",

@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from nkcore import _runtime
+from nkcore import _faults, _runtime
 from nkcore._backends import Backend, Function
 from nkcore._backends.cuda import driver
 from nkcore._deadline import Deadline
@@ -175,6 +175,7 @@ class Device:
         for lane, position in ends:
             lane.wait(position, deadline)
         _runtime.collect()
+        _faults.Ahead({lane: position for lane, position in ends}).check()
 
     def _check(self) -> None:
         if self._backend.failure is not None:

@@ -19,6 +19,23 @@ class DeviceError(Error):
     """No such device, a driver failure, a broken toolchain, or use after `fork`."""
 
 
+class KernelError(Error):
+    """A kernel failed a check. `block` and `thread` are the (x, y, z) of the first to fail."""
+
+    def __init__(
+        self,
+        message: str,
+        kernel: str = "",
+        filename: str = "",
+        line: int = 0,
+        block: tuple[int, ...] = (),
+        thread: tuple[int, ...] = (),
+    ) -> None:
+        super().__init__(message)
+        self.kernel, self.filename, self.line = kernel, filename, line
+        self.block, self.thread = block, thread
+
+
 class LatchError(Error):
     """A latch timed out, or a call would block uninterruptibly behind one."""
 

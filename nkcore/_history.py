@@ -44,14 +44,17 @@ class History(Generic[T]):
     def __len__(self) -> int:
         return len(self._starts)
 
-    def conflicts(self, low: int, high: int, write: bool) -> dict[T, int]:
-        """The unfinished positions that a read or a write of `low:high` must come after."""
+    def conflicts(self, low: int, high: int, write: bool, finished: bool = False) -> dict[T, int]:
+        """The unfinished positions that a read or a write of `low:high` must come after.
+
+        With `finished`, also the finished ones that have not been tidied away.
+        """
         needs: dict[T, int] = {}
         first, end = bisect_right(self._starts, low) - 1, bisect_left(self._starts, high)
         for segment in self._segments[first:end]:
             for timeline, use in segment.items():
                 position = use.read if write and use.read > use.wrote else use.wrote
-                if position > timeline.done and position > needs.get(timeline, 0):
+                if (finished or position > timeline.done) and position > needs.get(timeline, 0):
                     needs[timeline] = position
         return needs
 

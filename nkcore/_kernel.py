@@ -9,8 +9,9 @@ from dataclasses import dataclass, fields
 from types import FunctionType
 from typing import Any, NoReturn, overload
 
-from nkcore import _compiler, _holds
-from nkcore._compiler.options import Options
+from nkcore import _compiler, _holds, _reports
+from nkcore._compiler.diagnostics import is_about_source
+from nkcore._compiler.options import Options, forced_options
 from nkcore._compiler.references import jitted_source
 from nkcore._compiler.signature import Signature, command_format
 from nkcore._device import Device
@@ -54,7 +55,12 @@ class Launch:
         for attempt in self._kernel._shortcuts:
             if not attempt(self, args):
                 return
-        self._launch(args)
+        try:
+            self._launch(args)
+        except TypeError as error:
+            if is_about_source(error):
+                error.__traceback__ = None
+            raise
 
     def bind(self, *args: Any) -> Callable[[], None]:
         """Check and compile now; the result launches with these arguments at each call."""
@@ -88,7 +94,7 @@ class Launch:
             variant.function.handle, lane.handle, self._geometry, *values
         )
         reads = [view for index, view in enumerate(views) if index not in written]
-        shortcut.enqueue(lane, reads, [views[index] for index in written], command)
+        shortcut.enqueue(lane, reads, [views[index] for index in written], command, variant.submit)
         arguments.staging.copy_back()
         kinds = tuple(map(type, args))
         if kinds not in variant.shortcuts_tried and len(args) == len(variant.signature):
@@ -198,7 +204,8 @@ class Kernel:
         )
         threads = min(function.max_threads, self._options.max_threads)
         written = frozenset(binary.written) - self._reads
-        variant = Variant(device, signature, command, function, threads, written)
+        submit = _reports.submitter(device, self.__name__, binary)
+        variant = Variant(device, signature, command, function, threads, written, submit)
         return self._variants.setdefault((device, signature), variant)
 
     def __call__(self, *args: Any) -> NoReturn:
@@ -242,6 +249,9 @@ def kernel(
     are read then. Which arguments it writes is inferred; when that is unsure they count as
     written, and `reads` names those that are not. Options: `fastmath`, `lineinfo`,
     `max_registers`, `launch_bounds`.
+
+    With `checked=True`, or `NKCORE_CHECKED=1` for all kernels, an index out of range, a failed
+    `assert` or a `raise` stops that thread, and the next wait after it raises `KernelError`.
     """
     if unknown := set(options).difference(_OPTIONS):
         raise TypeError(f"unknown kernel options {sorted(unknown)}; there are {_OPTIONS}")
@@ -253,4 +263,6 @@ def kernel(
         raise TypeError(f"nk.kernel takes a function or a @cuda.jit kernel, not {function!r}")
     theirs = getattr(function, "targetoptions", {})
     inherited = {name: theirs[name] for name in _OPTIONS if theirs.get(name)}
-    return Kernel(source, Options(**inherited | options), bool(cache), reads)
+    if theirs.get("debug"):
+        inherited["checked"] = True
+    return Kernel(source, Options(**inherited | options | forced_options()), bool(cache), reads)

@@ -11,7 +11,7 @@ from collections import deque
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from nkcore import _native, _runtime
+from nkcore import _faults, _native, _runtime
 from nkcore._deadline import Deadline
 from nkcore._history import Use
 from nkcore._units import MiB
@@ -114,6 +114,8 @@ class Lane(Timeline):
 
     def follow(self, other: Timeline, position: int) -> None:
         """Order this lane's later work after a position on another timeline."""
+        if _faults.watched:
+            _faults.follow(self, {other: position})
         if other is not self and position > other.done and position > self.clock.get(other, 0):
             other.hold_back(self, position)
 

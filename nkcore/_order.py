@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from nkcore import _builtins, _holds, _runtime
+from nkcore import _builtins, _faults, _holds, _runtime
 from nkcore._deadline import Deadline
 from nkcore._errors import LatchError
 from nkcore._history import NO_USE
@@ -36,6 +36,21 @@ def unfinished(view: View, write: bool) -> dict[Timeline, int]:
     for lane in _foreign_lanes(anchor):
         needs[lane] = lane.advance()
     return needs
+
+
+def _past_conflicts(view: View, write: bool) -> dict[Timeline, int]:
+    history = view._allocation().history
+    if history is None or not view._layout.size:
+        return {}
+    return history.conflicts(*view._span(), write, finished=True)
+
+
+def launches_ahead(view: View, write: bool) -> _faults.Ahead:
+    """The launches that may fail or print, among those that an access comes after."""
+    with _runtime.lock:
+        if not _faults.watched:
+            return _faults.Ahead({})
+        return _faults.Ahead(_past_conflicts(view, write) | unfinished(view, write))
 
 
 def _prepare(lane: Lane, views: Iterable[View], operations: int) -> None:
@@ -72,6 +87,8 @@ def enqueue(
         for view, anchor, write in accesses:
             for timeline, position in anchor.allocation.unfinished(*view._span(), write).items():
                 lane.follow(timeline, position)
+            if _faults.watched:
+                _faults.follow(lane, _past_conflicts(view, write))
             if anchor.source is not None or anchor.allocation.exports:
                 foreign.update(dict.fromkeys(_foreign_lanes(anchor)))
         foreign.pop(lane, None)
@@ -157,11 +174,13 @@ def wait(view: View, write: bool, timeout: float | None = None) -> None:
     deadline = Deadline(timeout)
     with _runtime.lock:
         needs, suspects = unfinished(view, write), view._allocation().suspects
+        ahead = launches_ahead(view, write)
     for timeline, position in needs.items():
         timeline.wait(position, deadline)
     _runtime.finish_outside_lock()
     for hold in suspects:
         hold.check()
+    ahead.check()
 
 
 def refuse_behind_latch(lane: Lane, reads: Iterable[View], writes: Iterable[View]) -> None:

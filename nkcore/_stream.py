@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from nkcore import _builtins, _holds, _runtime
+from nkcore import _builtins, _faults, _holds, _runtime
 from nkcore._backends.cuda import driver
 from nkcore._closing import Closing
 from nkcore._deadline import Deadline
@@ -57,10 +57,12 @@ class Event(Closing):
             TimeoutError: The work was not done within `timeout` seconds.
             PeerError: It depended on a process that died first.
         """
-        self._open_timeline().wait(self._position, Deadline(timeout))
+        timeline = self._open_timeline()
+        timeline.wait(self._position, Deadline(timeout))
         _runtime.finish_outside_lock()
         for hold in self._suspects:
             hold.check()
+        _faults.Ahead({timeline: self._position}).check()
 
     def elapsed_since(self, start: Event) -> float:
         """Seconds from `start` to this event, after waiting for both."""
@@ -199,6 +201,7 @@ class Stream(Closing):
         _runtime.finish_outside_lock()
         for hold in suspects:
             hold.check()
+        _faults.Ahead({lane: position}).check()
 
     def to_cupy(self) -> Any:
         """The same stream as a `cupy.cuda.Stream`."""

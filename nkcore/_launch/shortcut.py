@@ -41,9 +41,11 @@ def _remember(key: tuple[Any, ...], layout: Layout) -> Packed:
     return found
 
 
-def enqueue(lane: Lane, reads: list[View], writes: list[View], command: bytes) -> None:
+def enqueue(
+    lane: Lane, reads: list[View], writes: list[View], command: bytes, submit: Callable[[bytes], int]
+) -> None:
     def issue() -> None:
-        if status := lane.backend.submit(command):
+        if status := submit(command):
             lane.backend.launch_failed(status)
 
     _order.enqueue(lane, reads, writes, issue)
@@ -62,7 +64,7 @@ class _Source:
             "device": device,
             "default_lane": device._default_lane,
             "backend": device._backend,
-            "submit": device._backend.submit,
+            "submit": variant.submit,
             "pack": variant.command.pack,
             "lock": _runtime.lock,
             "holds": holds,
@@ -175,7 +177,7 @@ class _Source:
             "      if status := submit(command): backend.launch_failed(status)",
             "      return False",
             *(f"  if a{i}._allocation().device is not device: return True" for i, _ in self.ours),
-            f"  enqueue(lane, [{', '.join(reads)}], [{', '.join(writes)}], command)",
+            f"  enqueue(lane, [{', '.join(reads)}], [{', '.join(writes)}], command, submit)",
         ]
 
     def _with_foreign(self, others: list[str]) -> list[str]:

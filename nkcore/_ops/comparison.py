@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nkcore import _order
+from nkcore import _faults, _order
 from nkcore._deadline import as_seconds
 from nkcore._dtypes import DType
 from nkcore._view import View
@@ -42,6 +42,7 @@ class Comparison:
     def __init__(self, subject: Subject, report: View | None) -> None:
         self._subject = subject
         self._state: View | _Outcome = _Outcome() if report is None else report
+        self._ahead = _faults.Ahead({}) if report is None else _order.launches_ahead(report, False)
 
     @property
     def is_done(self) -> bool:
@@ -59,6 +60,7 @@ class Comparison:
             state = self._state = _decode(state._host_array().tobytes(), self._subject)
         elif timeout is not None:
             as_seconds(timeout)
+        self._ahead.check(again=True)
         return state
 
     @property
@@ -116,7 +118,10 @@ class Comparison:
 
     def __repr__(self) -> str:
         """Unlike `str`, this never waits."""
-        summary = str(self).partition("\n")[0] if self.is_done else "pending"
+        if not self.is_done:
+            summary = "pending"
+        else:
+            summary = "a kernel failed" if self._ahead.has_failed else str(self).partition("\n")[0]
         return f"<nkcore.Comparison: {summary}>"
 
 
