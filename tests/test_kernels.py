@@ -342,7 +342,7 @@ def test_the_cpu_device_names_what_it_lacks():
     def cooperative(x):
         cuda.cg.this_grid().sync()
 
-    with pytest.raises(TypeError, match=r"(?s)not available on the CPU device.*this_grid\(\)"):
+    with pytest.raises(TypeError, match=r"(?s)this_grid\(\).*not available on the CPU device"):
         cooperative[1, 1](nk.zeros(1, device="cpu"))
 
 

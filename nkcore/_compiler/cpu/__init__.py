@@ -119,7 +119,9 @@ def _element_type(dtype: DType) -> Any:
 
 def _compile(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
     dispatcher.compile(types.void(*arguments))
-    return dispatcher.overloads[arguments]
+    compiled = dispatcher.overloads[arguments]
+    compiled.library._ensure_finalized()  # This links its helpers in.
+    return compiled
 
 
 def _imports(module: Any) -> tuple[str, ...]:
