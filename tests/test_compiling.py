@@ -13,8 +13,10 @@ from numba import cuda
 from support import assign, run_script
 
 import nkcore as nk
-from nkcore import _compiler
+from nkcore import _compiler, _native
+from nkcore._compiler import cpu
 from nkcore._compiler.fingerprint import fingerprint
+from nkcore._compiler.signature import ArrayType
 
 
 def run_counting_compiles(cache):
@@ -159,6 +161,42 @@ def test_the_builtins_use_the_instructions_they_are_meant_to():
     latch = builtin_ptx("latch")
     assert "ld.acquire.sys" in latch
     assert "%globaltimer" in latch
+
+
+def test_code_for_the_cpu_device_also_compiles_for_arm(monkeypatch):
+    def rotate(x):
+        tile = cuda.shared.array(32, x.dtype)
+        tile[cuda.laneid] = cuda.shfl_xor_sync(-1, cuda.popc(cuda.laneid), 1)
+        cuda.syncthreads()
+        x[cuda.laneid] = tile[31 - cuda.laneid]
+
+    llvm, signature = _native.llvm(), (ArrayType(np.dtype("f2"), 1, "C"),)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    arm = llvm.Target.from_triple("aarch64-unknown-linux-gnu")
+    monkeypatch.setattr(_native, "target_machine", lambda: arm.create_target_machine(reloc="pic"))
+    kernel = cpu.to_binary(rotate, signature, _compiler.Options(), "host", cpu.new_translator())
+    for binary in (kernel, cpu.scheduler_binary()):
+        assert int.from_bytes(binary.image[18:20], "little") == 183  # EM_AARCH64
+
+
+def test_checks_and_prints_in_helpers_compile_to_a_cubin():
+    function = make(
+        """
+        @cuda.jit(device=True)
+        def descend(x, i):
+            print(i)
+            if i:
+                descend(x, i - 1)
+            x[i] = 1
+        def function(x):
+            descend(x, 2)
+        """
+    )
+    signature, options = (ArrayType(np.dtype("f4"), 1, "C"),), _compiler.Options(checked=True)
+    binary = _compiler.compile_kernel(function, signature, options, "sm_90", use_cache=False)
+    assert binary.image[:4] == b"\x7fELF"
+    assert {(site.kind, site.line) for site in binary.sites} >= {("print", 4), ("check", 7)}
 
 
 def test_ptx_needs_no_gpu_and_leaves_numpy_alone():

@@ -337,15 +337,6 @@ def test_a_compile_error_names_the_kernel_and_the_line():
         broken[1, 1](nk.zeros(1))
 
 
-def test_the_cpu_device_names_what_it_lacks():
-    @nk.kernel
-    def cooperative(x):
-        cuda.cg.this_grid().sync()
-
-    with pytest.raises(TypeError, match=r"(?s)this_grid\(\).*not available on the CPU device"):
-        cooperative[1, 1](nk.zeros(1, device="cpu"))
-
-
 def test_the_cpu_device_runs_blocks_side_by_side():
     @nk.kernel
     def meet(arrived, saw_all):

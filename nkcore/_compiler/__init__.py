@@ -139,9 +139,9 @@ def _source_digest(folder: str) -> str:
 @contextlib.contextmanager
 def _reporting(function: FunctionType, signature: Signature) -> Iterator[None]:
     """Turn the compiler's errors, which mean that code and arguments do not fit, into TypeError."""
-    from numba.core.errors import NumbaError, UnsupportedBytecodeError
-
     try:
         yield
-    except (NumbaError, UnsupportedBytecodeError) as error:
+    except Exception as error:
+        if not diagnostics.is_the_kernels_fault(error):
+            raise
         raise diagnostics.explain(error, function, signature) from None

@@ -3,6 +3,7 @@
 import linecache
 import os
 import re
+import traceback
 from pathlib import Path
 from types import FunctionType
 
@@ -15,10 +16,19 @@ _NOISE = re.compile(r"Failed in \w+ mode pipeline \(step: .*\)|Internal error at
 _SPECIFIC = re.compile(r"raised a specific error:\s+\w+: (?!Failed in)(.*)")
 _CALLABLE = re.compile(r"Function\(<(?:built-in function|function|intrinsic|class) '?([\w.]+).*?>\)")
 _COMPILER_FOLDERS = {"numba", "numba_cuda", "_compiler"}
+_SOURCE_ERRORS = {
+    *("NumbaError", "UnsupportedBytecodeError", "NotImplementedError"),
+    *("NvvmError", "LinkerError", "nvJitLinkError"),
+}
 _REWRITTEN = (
     "pytest has rewritten an `assert` in this kernel; put PYTEST_DONT_REWRITE in the module's "
     "docstring, or move the kernel out of the test module"
 )
+
+
+def is_the_kernels_fault(error: Exception) -> bool:
+    """By name, because Numba and numba-cuda each have their own classes."""
+    return any(kind.__name__ in _SOURCE_ERRORS for kind in type(error).__mro__)
 
 
 def explain(error: Exception, function: FunctionType, signature: Signature) -> TypeError:
@@ -41,10 +51,14 @@ def is_about_source(error: BaseException) -> bool:
 
 
 def _places(error: Exception, text: str) -> list[tuple[str, int]]:
-    """The lines of the user's that the message mentions, innermost first."""
+    """The lines of the user's that the error mentions, innermost first."""
     found = [(m[1] or m[3], int(m[2] or m[4])) for m in _PLACE.finditer(text)]
-    if not found and getattr(place := getattr(error, "loc", None), "line", None):
-        found = [(place.filename, place.line)]  # type: ignore[union-attr]
+    # Some errors carry no place, but the compiler's frames know which statement they were at.
+    frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
+    holders = [error, *(names.get("constraint") or names.get("inst") for names in frames[::-1])]
+    for place in (getattr(holder, "loc", None) for holder in holders):
+        if place is not None and place.line:
+            found.append((place.filename, place.line))
     ours = [(name, line) for name, line in found if _COMPILER_FOLDERS.isdisjoint(Path(name).parts)]
     return list(dict.fromkeys((_absolute(name), line) for name, line in ours))
 
@@ -63,4 +77,6 @@ def _reason(text: str) -> str:
     head = _NOISE.sub("", _END_OF_REASON.split(text)[0])
     lines = [line.strip().removeprefix(">>> ") for line in head.splitlines() if line.strip()]
     summary = _CALLABLE.sub(r"\1", " ".join(lines))
-    return "\n".join([summary, *list(dict.fromkeys(_SPECIFIC.findall(text)))[:2]])
+    if "NRT required" in text:
+        return "this would allocate an array, which a kernel cannot do; write a loop over elements"
+    return "\n".join([summary, *_SPECIFIC.findall(text)[:1]])

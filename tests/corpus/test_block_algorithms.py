@@ -156,7 +156,8 @@ def test_work_efficient_scan(rng):
         tree[2 * t], tree[2 * t + 1] = x[2 * t], x[2 * t + 1]
         while step < n:
             cuda.syncthreads()
-            if (right := 2 * step * (t + 1) - 1) < n:
+            right = 2 * step * (t + 1) - 1
+            if right < n:
                 tree[right] += tree[right - step]
             step <<= 1
         if t == 0:
@@ -164,7 +165,8 @@ def test_work_efficient_scan(rng):
         while step > 1:
             step >>= 1
             cuda.syncthreads()
-            if (right := 2 * step * (t + 1) - 1) < n:
+            right = 2 * step * (t + 1) - 1
+            if right < n:
                 tree[right - step], tree[right] = tree[right], tree[right] + tree[right - step]
         cuda.syncthreads()
         out[2 * t], out[2 * t + 1] = tree[2 * t], tree[2 * t + 1]

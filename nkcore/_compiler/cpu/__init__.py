@@ -1,5 +1,6 @@
 """Numba-CUDA source to object code for the CPU device, with Numba's CPU target."""
 
+import enum
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -9,13 +10,14 @@ import numpy as np
 from numba import cuda, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import TypingError
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from nkcore import _native
 from nkcore._backends import Binary
 from nkcore._backends.cpu import SCHEDULER
 from nkcore._compiler import sites
-from nkcore._compiler.cpu import bits, collectives, entry, indices, libdevice, maths, memory, narrow
+from nkcore._compiler.cpu import bits, collectives, entry, indices, libdevice, maths, memory, narrow, vectors
 from nkcore._compiler.cpu.atomics import atomic
 from nkcore._compiler.cpu.pipeline import jit
 from nkcore._compiler.numba_types import to_numba
@@ -59,6 +61,7 @@ def _half_functions() -> ModuleType:
         if name.startswith("_"):
             raise AttributeError(name)
         found = libdevice.from_fp16(name) or _Unavailable(f"cuda.fp16.{name}")
+        cpu_target.typing_context.refresh()
         return vars(module).setdefault(name, found)
 
     module = ModuleType("cuda.fp16")
@@ -71,7 +74,8 @@ class CpuTranslator(Translator):
         return jit(function, options.get("fastmath") or False)
 
     def declare(self, dispatcher: Any, signature: Any) -> None:
-        dispatcher.compile(signature)
+        result, *arguments = map(self.substitute, (signature.return_type, *signature.args))
+        dispatcher.compile(result(*arguments))
 
     def looks_inside(self, module: ModuleType) -> bool:
         name = module.__name__
@@ -81,6 +85,12 @@ class CpuTranslator(Translator):
         return is_ours or name.startswith("numba.cuda") or super().looks_inside(module)
 
     def substitute(self, value: Any) -> Any:
+        ours = self._counterpart(value)
+        if ours is not value:
+            cpu_target.typing_context.refresh()  # It may be new, and typing may be under way.
+        return ours
+
+    def _counterpart(self, value: Any) -> Any:
         if id(value) in _REPLACEMENTS:
             return _REPLACEMENTS[id(value)]
         if id(value) in _HINTED:
@@ -96,14 +106,18 @@ class CpuTranslator(Translator):
         if not module.startswith("numba.cuda"):
             # A user's own intrinsic may well be portable; lowering refuses it if it is not.
             return intrinsic(value._defn) if is_cuda_object and hasattr(value, "_defn") else value
-        if isinstance(value, types.Type):
+        if isinstance(value, (types.Type, enum.EnumType)):
             return value
         if name in ("literal_unroll", "literally"):
             return getattr(numba, name)
         if module == "numba.cuda.libdevice":
             return libdevice.from_libdevice(name) or _Unavailable(f"cuda.libdevice.{name}")
+        if vector := vectors.constructor(name):
+            return vector
         if module == "numba.cuda.cg":
             return _Unavailable(f"a cooperative grid (cuda.cg.{name})")
+        if "bf16" in module:
+            return libdevice.from_bf16(name) or _Unavailable(f"cuda.bf16.{name}")
         half = libdevice.from_fp16(name) if "fp16" in module else None
         return half or _Unavailable(f"cuda.{getattr(value, '__qualname__', value)}")
 
@@ -139,7 +153,7 @@ def to_binary(
     arguments = tuple(to_numba(kind, _element_type) for kind in signature)
     with global_compiler_lock:
         compiled = _compile(jit(translator.kernel(function), options.fastmath), arguments)
-        thread = entry.Thread(compiled, function.__module__.startswith("nkcore.kernels."))
+        thread = entry.Thread(compiled, str(function.__module__).startswith("nkcore.kernels."))
         code, no_memory = function.__code__, 0
         if thread.needs_heap:
             site = sites.Site(sites.CHECK, code.co_filename, code.co_firstlineno, _NO_MEMORY)

@@ -57,7 +57,7 @@ brev = _on_integer("brev", lambda builder, value: builder.bitreverse(value), _un
 ffs = _on_integer("ffs", _first_set, types.uint32)
 
 
-@overload_method(types.Integer, "bit_count", target="cpu")  # type: ignore[untyped-decorator]
+@overload_method(types.Integer, "bit_count", target="cpu", strict=False)  # type: ignore[untyped-decorator]
 def _bit_count(i: Any) -> Any:
     return lambda i: popc(i)
 

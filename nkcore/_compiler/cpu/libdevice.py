@@ -1,4 +1,4 @@
-"""`cuda.libdevice` and `cuda.fp16`, from the C library where it has a function of the same meaning."""
+"""`cuda.libdevice`, `cuda.fp16` and `cuda.bf16`, from the C library where it has the same."""
 
 import math
 import operator
@@ -14,7 +14,7 @@ from numba.cuda.libdevicefuncs import functions
 from numba.extending import intrinsic
 
 from nkcore._compiler.cpu import bits, maths
-from nkcore._compiler.cpu.narrow import float16
+from nkcore._compiler.cpu.narrow import bfloat16, float16
 from nkcore._compiler.cpu.pipeline import jit
 
 _IN_LIBM = re.compile(
@@ -136,6 +136,31 @@ def from_libdevice(name: str) -> Any:
         if stem in _FORMULAS:
             return _formula(name, signature, _FORMULAS[stem])
     return None
+
+
+_C_TYPES = {
+    **{"float": types.float32, "double": types.float64, "bfloat16": bfloat16},
+    **{"short": types.int16, "int": types.int32, "ll": types.int64},
+    **{"ushort": types.uint16, "uint": types.uint32, "ull": types.uint64},
+}
+_BF16_CONVERSION = re.compile(r"__({0})(2|_as_)({0})(?:_r([nzdu]))?".format("|".join(_C_TYPES)))
+
+
+def from_bf16(name: str) -> Any:
+    """The conversions, except those to bfloat16 that do not round to nearest."""
+    if not (match := _BF16_CONVERSION.fullmatch(name)):
+        return None
+    source, target, mode = _C_TYPES[match[1]], _C_TYPES[match[3]], match[4] or "n"
+
+    def reinterpret(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        models = context.data_model_manager
+        return models[target].from_data(builder, models[source].as_data(builder, values[0]))
+
+    if match[2] == "_as_":
+        return _typed(name, target(source), reinterpret)
+    if isinstance(target, types.Integer):
+        return _typed(name, target(source), _to_integer(name, mode))
+    return _formula(name, target(source), lambda x: x) if mode == "n" else None
 
 
 _HALF_TESTS = {f"h{name}": getattr(operator, name) for name in ("eq", "ne", "ge", "gt", "le", "lt")}

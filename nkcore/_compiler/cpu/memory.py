@@ -13,7 +13,7 @@ from numba.core.typing.npydecl import parse_dtype
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from nkcore._compiler.cpu import indices
+from nkcore._compiler.cpu import collectives, indices
 from nkcore._compiler.cpu.pipeline import jit
 from nkcore._units import KiB
 
@@ -23,6 +23,7 @@ _MAX_LOCAL_BYTES = 512 * KiB
 
 _i64 = ir.IntType(64)
 _array_numbers = itertools.count()
+_pause = collectives.NAMES["nanosleep"]
 
 
 def _extents(space: str, shape: Any) -> list[int]:
@@ -107,6 +108,11 @@ def _load(array: Any, i: Any) -> Any:
     return array[i]
 
 
+def _load_afresh(array: Any, i: Any) -> Any:
+    _pause(0)  # The thread may be polling.
+    return array[i]
+
+
 def _store(array: Any, i: Any, value: Any) -> None:
     array[i] = value
 
@@ -118,6 +124,7 @@ NAMESPACES = {
 }
 # The translator copies these as it does the helpers of a user, so they are checked too.
 HINTED = {
-    **dict.fromkeys(("ldca", "ldcg", "ldcs", "ldlu", "ldcv"), jit(_load)),
+    **dict.fromkeys(("ldca", "ldcg", "ldcs", "ldlu"), jit(_load)),
+    "ldcv": jit(_load_afresh),
     **dict.fromkeys(("stcg", "stcs", "stwb", "stwt"), jit(_store)),
 }

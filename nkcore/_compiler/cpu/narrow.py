@@ -3,13 +3,16 @@
 The conversions are plain integer and float operations, so no processor feature is needed.
 """
 
+import operator
+from types import MappingProxyType
 from typing import Any
 
 import ml_dtypes
 from llvmlite import ir
 from numba import types
 from numba.core.typeconv import Conversion
-from numba.extending import lower_cast, models, overload, register_model
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin, lower_cast, models, overload, register_model
 
 _i16, _i32, _i64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _f32, _f64 = ir.FloatType(), ir.DoubleType()
@@ -103,11 +106,35 @@ for _source in (types.Integer, types.IntegerLiteral, types.Float, types.Boolean)
     lower_cast(_source, Narrow)(_round)
 
 
-@overload(float)  # type: ignore[untyped-decorator]
+def _keep_narrow(operation: Any, arity: int) -> None:
+    """As on a GPU, arithmetic on one narrow type stays in it, and is rounded at each step."""
+
+    class Template(AbstractTemplate):  # type: ignore[misc]
+        metadata = MappingProxyType({"target": "cpu"})  # Tried before the rules for float32.
+
+        def generic(self, kinds: Any, keywords: Any) -> Any:
+            is_narrow = len(kinds) == arity and isinstance(kinds[0], Narrow)
+            return kinds[0](*kinds) if is_narrow and kinds[0] == kinds[-1] else None
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        wide = context.get_function(operation, types.float32(*[types.float32] * arity))
+        return _round(context, builder, types.float32, signature.args[0], wide(builder, values))
+
+    infer_global(operation)(Template)
+    lower_builtin(operation, *[Narrow] * arity)(lower)
+
+
+for _name in ("add", "sub", "mul", "truediv", "iadd", "isub", "imul", "itruediv"):
+    _keep_narrow(getattr(operator, _name), 2)
+for _operation in (operator.neg, operator.pos, abs):
+    _keep_narrow(_operation, 1)
+
+
+@overload(float, strict=False)  # type: ignore[untyped-decorator]
 def _to_float(x: Any) -> Any:
     return (lambda x: types.float32(x)) if isinstance(x, Narrow) else None
 
 
-@overload(int)  # type: ignore[untyped-decorator]
+@overload(int, strict=False)  # type: ignore[untyped-decorator]
 def _to_int(x: Any) -> Any:
     return (lambda x: types.int64(x)) if isinstance(x, Narrow) else None
