@@ -36,6 +36,19 @@ def host_seconds(device: nk.Device, work: Work, calls: int = 500) -> float:
     return statistics.median(samples[1:])
 
 
+def side_by_side(device: nk.Device, *works: Work, calls: int = 300) -> list[float]:
+    """Like `host_seconds`, in alternating rounds, so that the machine's moods touch all alike."""
+    samples: list[list[float]] = [[] for _ in works]
+    for _ in range(2 * ROUNDS + 2):
+        for work, found in zip(works, samples, strict=True):
+            device.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                work()
+            found.append((time.perf_counter() - start) / calls)
+    return [statistics.median(found[1:]) for found in samples]
+
+
 def wall_seconds(device: nk.Device, work: Work) -> float:
     """The median time from a call to the end of its work."""
     return host_seconds(device, lambda: (work(), device.synchronize()), calls=1)

@@ -1,15 +1,11 @@
 """nkcore beside the driver, numba-cuda, CuPy and PyTorch."""
 
-import warnings
 from typing import Any
 
-import cupy
 import numpy as np
 import torch
 from cuda.bindings import driver
-from kernels_under_test import AXPY_C, axpy
-from measure import Table, device_seconds, host_seconds, require
-from numba import cuda
+from measure import Table, device_seconds, require
 
 import nkcore as nk
 
@@ -70,41 +66,8 @@ def reading(device: nk.Device, table: Table) -> None:
     require(nk.verify_pattern(a, 3) and not nk.verify_pattern(a, 4), "verify")
 
 
-def launching(device: nk.Device, table: Table) -> None:
-    x, a = np.random.default_rng().random(1024, np.float32), np.float32(2)
-    ours, theirs = nk.kernel(axpy), cuda.jit(axpy)
-    makers = {
-        "our arrays": (lambda h: nk.to_device(h, device=device), cuda.to_device, 3),
-        "torch tensors": (lambda h: torch.tensor(h, device="cuda"),) * 2 + (7,),
-        "CuPy arrays": (cupy.asarray, cupy.asarray, 7),
-    }
-    ours.ptx(x, x, a)  # On NumPy 2.5, numba-cuda compiles only once nkcore has set it up.
-    times = {}
-    for name, (make, make_theirs, goal) in makers.items():
-        y, ours_x, peer_y, peer_x = make(0 * x), make(x), make_theirs(0 * x), make_theirs(x)
-        ours[4, 256](y, ours_x, a)
-        require(nk.compare(y, 2 * x), f"axpy with {name}")
-        times[name] = host_seconds(device, lambda y=y, x=ours_x: ours[4, 256](y, x, a))
-        peer = host_seconds(device, lambda y=peer_y, x=peer_x: theirs[4, 256](y, x, a))
-        table.time(f"launch with {name}", times[name], "numba-cuda", peer, goal)
-    raw, arguments = cupy.RawKernel(AXPY_C, "axpy"), (y, ours_x, a, np.int32(x.size))
-    peer = host_seconds(device, lambda: raw((4,), (256,), arguments))
-    table.time("launch with our arrays", times["our arrays"], "CuPy `RawKernel`", peer, None)
-
-
-def allocating(device: nk.Device, table: Table) -> None:
-    ours = host_seconds(device, lambda: nk.empty(1 << 18, "float32"))
-    for name, make, goal in (
-        ("cuda.device_array", cuda.device_array, 10),
-        ("cupy.empty", cupy.empty, None),
-    ):
-        peer = host_seconds(device, lambda make=make: make(1 << 18, "float32"), calls=100)
-        table.time("`nk.empty` and drop, 1 MiB", ours, f"`{name}`", peer, goal)
-
-
 def run(device: nk.Device) -> int:
-    warnings.filterwarnings("ignore", ".*Grid size")  # numba-cuda's advice about small launches
     table = Table(f"{device.model}; bandwidths are for 1 GiB operands, bytes read plus written")
-    for benchmark in (writing, reading, launching, allocating):
+    for benchmark in (writing, reading):
         benchmark(device, table)
     return table.missed

@@ -4,6 +4,7 @@ from importlib import metadata
 
 import handoff
 import on_cpu
+import tracking
 import waiting
 
 import nkcore as nk
@@ -15,12 +16,13 @@ def main() -> int:
     print(", ".join(f"{name} {installed[name]}" for name in peers if name in installed))
     missed = waiting.run()  # First, while the card is still idle.
     if nk.device().kind == "cuda":
+        import launching
         import on_gpu
 
-        missed += on_gpu.run(nk.device())
+        missed += on_gpu.run(nk.device()) + launching.run(nk.device())
     else:
         print("No GPU is in use, so only the CPU device is measured.")
-    missed += handoff.run(nk.device())
+    missed += handoff.run(nk.device()) + tracking.run(nk.device())
     return 1 if missed + on_cpu.run(nk.device("cpu")) else 0
 
 

@@ -9,18 +9,23 @@ from nkcore._errors import (
     ClosedError,
     DeviceError,
     Error,
+    KernelError,
     LatchError,
+    OrderingError,
     OutOfMemoryError,
     PeerError,
 )
+from nkcore._graph import Graph, capture
 from nkcore._kernel import Kernel, kernel
 from nkcore._memory.pool import Pool
 from nkcore._memory.resource import MemoryResource
+from nkcore._modes import ordering
 from nkcore._ops.compare import compare, verify_pattern
 from nkcore._ops.comparison import Comparison
 from nkcore._ops.copy import copy
 from nkcore._ops.fill import fill, fill_pattern
 from nkcore._ops.latch import Latch
+from nkcore._random import random_states
 from nkcore._sharing.channel import Channel
 from nkcore._sharing.named import attach, share
 from nkcore._sharing.spawn import spawn
@@ -39,16 +44,20 @@ __all__ = [
     "DeviceError",
     "Error",
     "Event",
+    "Graph",
     "Kernel",
+    "KernelError",
     "Latch",
     "LatchError",
     "MemoryResource",
+    "OrderingError",
     "OutOfMemoryError",
     "PeerError",
     "Pool",
     "Stream",
     "asarray",
     "attach",
+    "capture",
     "compare",
     "copy",
     "device",
@@ -59,6 +68,8 @@ __all__ = [
     "fill_pattern",
     "full",
     "kernel",
+    "ordering",
+    "random_states",
     "share",
     "spawn",
     "system",

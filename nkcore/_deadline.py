@@ -2,11 +2,12 @@
 
 import math
 import numbers
+import os
 import time
 from collections.abc import Callable
 
 SLICE = 0.05
-_SPIN = 0.001
+_SELFISH, _SPIN = 0.00005, 0.001
 _LONGEST_NAP = 0.002
 
 
@@ -44,6 +45,8 @@ class Deadline:
             waited = now - self._start
             if waited > _SPIN:
                 time.sleep(min(waited / 16, _LONGEST_NAP))
+            elif waited > _SELFISH:
+                os.sched_yield()  # What it waits for may need this core.
 
     def _check(self, now: float) -> None:
         if now >= self._end:

@@ -8,13 +8,14 @@ import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from nkcore import _runtime
+from nkcore import _modes, _runtime
 from nkcore._backends import Backend, Function
 from nkcore._backends.cuda import driver
 from nkcore._deadline import Deadline
 from nkcore._errors import DeviceError
 from nkcore._history import History
 from nkcore._lane import Lane, Timeline
+from nkcore._pending import Pending
 from nkcore._units import as_int
 
 if TYPE_CHECKING:
@@ -136,6 +137,7 @@ class Device:
         for lane in reversed(self._unused_lanes):
             if lane.priority == priority and lane.is_done(lane.advance()):
                 self._unused_lanes.remove(lane)
+                lane.forget_name()
                 return lane
         lane = Lane(self, self._backend.create_stream(priority), priority, None)
         self._own_lanes.append(lane)
@@ -168,13 +170,14 @@ class Device:
         self._check()
         with _runtime.lock:
             # A stream that is known only by its handle may be gone once our work on it is.
-            ends = [
+            ends: list[tuple[Timeline, int]] = [
                 (lane, lane.advance() if lane.users or lane.priority is not None else lane.position)
                 for lane in (self._default_lane, *self._lanes.values())
             ]
-        for lane, position in ends:
-            lane.wait(position, deadline)
-        _runtime.collect()
+        try:
+            Pending(dict(ends), ()).block(deadline)
+        finally:
+            _runtime.collect()
 
     def _check(self) -> None:
         if self._backend.failure is not None:
@@ -214,6 +217,7 @@ def device(name: str | Device | None = None) -> Device:
     kind, index = match[1], int(match[2] or 0)
     with _runtime.lock:
         if f"{kind}:{index}" not in opened:
+            _modes.read_environment()
             backend = _open_gpu(index) if kind == "cuda" else _open_cpu(index)
             opened[f"{kind}:{index}"] = Device(backend)
             _runtime.serve(backend)

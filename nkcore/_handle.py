@@ -44,7 +44,8 @@ class Handle(View, Closing):
     @property
     def is_done(self) -> bool:
         """Whether all the work that reads or writes these bytes has finished."""
-        return _order.is_done(self)
+        with _runtime.lock:
+            return _order.pending(self, write=True).poll()
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until all the work that reads or writes these bytes has finished.
@@ -68,7 +69,7 @@ class Handle(View, Closing):
         """
         lane: Lane = Target(0 if stream is None else stream).choose({"the array": self})
         with _runtime.lock:
-            _order.note_unseen(self._allocation(), self._span(), lane, write=not self._readonly)
+            _order.declare(self, lane)
 
     @property
     def closed(self) -> bool:

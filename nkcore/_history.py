@@ -1,16 +1,26 @@
 """Who last read and wrote which bytes. A pure model: it knows only positions on timelines."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from typing import Generic, Protocol, TypeVar
 
 
 class Progress(Protocol):
     done: int  # Work up to this position is known to have finished.
 
+    def can_forget(self, position: int) -> bool: ...
+
+
+class Stamp(int):
+    """A position that knows the file, line and stream name of the call that took it."""
+
+    call: tuple[str, int, str]
+
 
 T = TypeVar("T", bound=Progress)
 
 _SMALL = 64
+_LONG = 4096  # Beyond this, inserting into the lists begins to show.
 
 
 class Use:
@@ -44,16 +54,38 @@ class History(Generic[T]):
     def __len__(self) -> int:
         return len(self._starts)
 
-    def conflicts(self, low: int, high: int, write: bool) -> dict[T, int]:
-        """The unfinished positions that a read or a write of `low:high` must come after."""
+    @property
+    def is_crowded(self) -> bool:
+        """Whether the next record will tidy a long history, which needs to know what is done."""
+        return len(self._starts) > self._compact_at > _LONG
+
+    def conflicts(self, low: int, high: int, write: bool, finished: bool = False) -> dict[T, int]:
+        """The unfinished positions that a read or a write of `low:high` must come after.
+
+        With `finished`, also the finished ones that have not been tidied away.
+        """
         needs: dict[T, int] = {}
         first, end = bisect_right(self._starts, low) - 1, bisect_left(self._starts, high)
         for segment in self._segments[first:end]:
             for timeline, use in segment.items():
                 position = use.read if write and use.read > use.wrote else use.wrote
-                if position > timeline.done and position > needs.get(timeline, 0):
+                if (finished or position > timeline.done) and position > needs.get(timeline, 0):
                     needs[timeline] = position
         return needs
+
+    def uses(self, low: int, high: int, write: bool) -> Iterator[tuple[int, int, T, int, bool]]:
+        """Each remembered conflict: its bytes, timeline and position, and whether it wrote."""
+        first, end = bisect_right(self._starts, low) - 1, bisect_left(self._starts, high)
+        for index in range(first, end):
+            span = (
+                max(low, self._starts[index]),
+                self._starts[index + 1] if index + 1 < end else high,
+            )
+            for timeline, use in self._segments[index].items():
+                if write and use.read > use.wrote:
+                    yield *span, timeline, use.read, False
+                if use.wrote:
+                    yield *span, timeline, use.wrote, True
 
     def record(self, low: int, high: int, timeline: T, position: int, write: bool) -> Use | None:
         """Note an access that was ordered after its conflicts.
@@ -113,11 +145,12 @@ class History(Generic[T]):
         previous = None
         for start, segment in zip(self._starts[first:end], self._segments[first:end], strict=True):
             _revoke(segment)
-            state = {
-                timeline: (use.read * (use.read > done), use.wrote * (use.wrote > done))
-                for timeline, use in segment.items()
-                if max(use.read, use.wrote) > (done := timeline.done)
-            }
+            state = {}
+            for timeline, use in segment.items():
+                read = 0 if timeline.can_forget(use.read) else use.read
+                wrote = 0 if timeline.can_forget(use.wrote) else use.wrote
+                if read or wrote:
+                    state[timeline] = read, wrote
             if state != previous:
                 starts.append(start)
                 segments.append({timeline: Use(*latest) for timeline, latest in state.items()})

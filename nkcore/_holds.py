@@ -98,7 +98,9 @@ def load(
         with _runtime.lock:
             blocking = active(device)
             if not blocking:
-                return binary, device._backend.load(binary)
+                function = device._backend.load(binary)
+                device._backend.kernel_names[function.handle] = name
+                return binary, function
         if any(hold.is_latch for hold in blocking):
             _refuse_load(name)
         blocking[0].timeline.wait(blocking[0].position, Deadline())

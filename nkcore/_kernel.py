@@ -11,18 +11,20 @@ from dataclasses import asdict, dataclass, fields
 from types import FunctionType
 from typing import Any, NoReturn, overload
 
-from nkcore import _compiler, _holds
-from nkcore._compiler.options import Options
+from nkcore import _compiler, _holds, _order, _reports
+from nkcore._compiler.diagnostics import is_about_source
+from nkcore._compiler.options import Options, forced_options
 from nkcore._compiler.references import jitted_source
 from nkcore._compiler.signature import Signature, command_format
 from nkcore._device import Device
 from nkcore._lane import Lane
-from nkcore._launch import geometry, shortcut
+from nkcore._launch import bound, geometry, shortcut
 from nkcore._launch.arguments import Arguments
 from nkcore._launch.variant import Variant
 from nkcore._ops.operands import Target, require_writable
 from nkcore._stream import Stream, as_stream
 from nkcore._units import as_int
+from nkcore._view import View
 
 _OPTIONS = tuple(option.name for option in fields(Options))
 _DEFAULT_THREADS = 256
@@ -56,12 +58,29 @@ class Launch:
         for attempt in self._kernel._shortcuts:
             if not attempt(self, args):
                 return
-        self._launch(args)
+        try:
+            self._launch(args)
+        except TypeError as error:
+            if is_about_source(error):
+                error.__traceback__ = None
+            raise
 
     def bind(self, *args: Any) -> Callable[[], None]:
         """Check and compile now; the result launches with these arguments at each call."""
-        self._prepare(args)
-        return functools.partial(self, *args)
+        arguments, lane, variant, written = self._prepare(args)
+        views = [found for found in arguments.operands.values() if isinstance(found, View)]
+        # Another library may move its array, or change its current stream, between calls.
+        if len(views) < len(arguments.operands) or any(v._open_anchor().source for v in views):
+            return functools.partial(self, *args)
+        work = self._command(lane, variant, arguments, views), variant.submit
+        stream = self._stream or lane.device._default_stream
+        return bound.bind(stream, *_split(views, written), work)
+
+    def _command(
+        self, lane: Lane, variant: Variant, arguments: Arguments, views: list[View]
+    ) -> bytes:
+        values = arguments.values(views)
+        return variant.command.pack(variant.function.handle, lane.handle, self._geometry, *values)
 
     def _prepare(self, args: tuple[Any, ...]) -> tuple[Arguments, Lane, Variant, list[int]]:
         kernel = self._kernel
@@ -85,18 +104,19 @@ class Launch:
     def _launch(self, args: tuple[Any, ...]) -> None:
         arguments, lane, variant, written = self._prepare(args)
         views = arguments.staging.views(lane, written)
-        values = arguments.values(views)
-        command = variant.command.pack(
-            variant.function.handle, lane.handle, self._geometry, *values
-        )
-        reads = [view for index, view in enumerate(views) if index not in written]
-        shortcut.enqueue(lane, reads, [views[index] for index in written], command)
+        command = self._command(lane, variant, arguments, views)
+        _order.enqueue(lane, *_split(views, written), (command, variant.submit))
         arguments.staging.copy_back()
         kinds = tuple(map(type, args))
         if kinds not in variant.shortcuts_tried and len(args) == len(variant.signature):
             variant.shortcuts_tried.add(kinds)
             if made := shortcut.generate(variant, args):
                 self._kernel._shortcuts = (made, *self._kernel._shortcuts)
+
+
+def _split(views: list[View], written: list[int]) -> tuple[list[View], list[View]]:
+    reads = [view for index, view in enumerate(views) if index not in written]
+    return reads, [views[index] for index in written]
 
 
 class _NoThreads(Launch):
@@ -106,6 +126,10 @@ class _NoThreads(Launch):
 
     def __call__(self, *args: Any) -> None:
         self._prepare(args)
+
+    def bind(self, *args: Any) -> Callable[[], None]:
+        self._prepare(args)
+        return functools.partial(self, *args)
 
 
 class Kernel:
@@ -130,15 +154,26 @@ class Kernel:
         self._reads = frozenset(map(self._names.index, reads))
         self._variants: dict[tuple[Device, Signature], Variant] = {}
         self._shortcuts: tuple[shortcut.Shortcut, ...] = ()
+        self._launches: dict[tuple[int, int], Launch] = {}
         self._sizes: dict[tuple[int, int], tuple[bytes, int, int]] = {}
 
     def __getitem__(self, config: Any) -> Launch:
         """`k[grid, block]`, `k[grid, block, stream]` or `k[grid, block, stream, sharedmem]`."""
+        if type(config) is tuple and len(config) == 2:
+            grid, block = config
+            if type(grid) is type(block) is int:
+                return self._launches.get(config) or self._keep_launch(grid, block)
         if type(config) is not tuple or not 2 <= len(config) <= 4:
             raise ValueError(f"launch as k[grid, block, stream, sharedmem], not k[{config!r}]")
         if len(config) == 4:
             return Launch(self, geometry.pack(config[0], config[1], config[3]), config[2])
         return Launch(self, self._sized(config[0], config[1]), config[2] if config[2:] else None)
+
+    def _keep_launch(self, grid: int, block: int) -> Launch:
+        if len(self._launches) >= _SIZES_KEPT:
+            self._launches.clear()
+        made = self._launches[grid, block] = Launch(self, geometry.pack(grid, block, 0), None)
+        return made
 
     def _sized(self, grid: Any, block: Any) -> tuple[bytes, int, int]:
         # 4.0 and True hash like integers, so only exact integers may reach the cache.
@@ -200,7 +235,8 @@ class Kernel:
         )
         threads = min(function.max_threads, self._options.max_threads)
         written = frozenset(binary.written) - self._reads
-        variant = Variant(device, signature, command, function, threads, written)
+        submit = _reports.submitter(device, self.__name__, binary)
+        variant = Variant(device, signature, command, function, threads, written, submit)
         return self._variants.setdefault((device, signature), variant)
 
     def __call__(self, *args: Any) -> NoReturn:
@@ -260,6 +296,9 @@ def kernel(
     are read then. Which arguments it writes is inferred; when that is unsure they count as
     written, and `reads` names those that are not. Options: `fastmath`, `lineinfo`,
     `max_registers`, `launch_bounds`.
+
+    With `checked=True`, or `NKCORE_CHECKED=1` for all kernels, an index out of range, a failed
+    `assert` or a `raise` stops that thread, and the next wait after it raises `KernelError`.
     """
     if unknown := set(options).difference(_OPTIONS):
         raise TypeError(f"unknown kernel options {sorted(unknown)}; there are {_OPTIONS}")
@@ -271,4 +310,6 @@ def kernel(
         raise TypeError(f"nk.kernel takes a function or a @cuda.jit kernel, not {function!r}")
     theirs = getattr(function, "targetoptions", {})
     inherited = {name: theirs[name] for name in _OPTIONS if theirs.get(name)}
-    return Kernel(source, Options(**inherited | options), bool(cache), reads)
+    if theirs.get("debug"):
+        inherited["checked"] = True
+    return Kernel(source, Options(**inherited | options | forced_options()), bool(cache), reads)

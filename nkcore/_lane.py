@@ -6,14 +6,16 @@ when somebody needs one. Methods expect the lock to be held, except where they s
 
 from __future__ import annotations
 
+import itertools
 from bisect import bisect_left
 from collections import deque
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from nkcore import _native, _runtime
+from nkcore import _faults, _native, _runtime
+from nkcore._causality import Track
 from nkcore._deadline import Deadline
-from nkcore._history import Use
+from nkcore._history import Stamp, Use
 from nkcore._units import MiB
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ _MANY_MARKS = 16
 _KEEP_WEIGHT = MiB // 4  # Charged for each kept object, so that many small ones count too.
 _RELIEVE_EVERY = 64 * MiB
 
+_numbers = itertools.count()
 _position = attrgetter("position")
 
 
@@ -42,6 +45,12 @@ class Timeline:
 
     def hold_back(self, lane: Lane, position: int) -> None:
         raise NotImplementedError
+
+    def can_forget(self, position: int) -> bool:
+        return position <= self.done
+
+    def observe(self, position: int) -> None:
+        """The program has been told that this position is done, which counts as order."""
 
     def clock_at(self, position: int) -> Clock:
         """What a wait for this position would also wait for."""
@@ -68,7 +77,9 @@ class Lane(Timeline):
         self.priority = priority  # None for the default stream and other libraries' streams
         self.owner = owner
         self.users = 0
+        self.forget_name()
         self.position = 0
+        self.track = Track()
         self.gate = 0  # The latest latch or wait came after this position.
         self.clock: Clock = {}  # Replaced and never changed, so that marks can share it.
         self.kept: dict[object, list[Any]] = {}  # key -> [position, object, weight]
@@ -78,10 +89,21 @@ class Lane(Timeline):
         self._marks: list[Mark] = []
         self._kept_weight = self._weight_since_relief = 0
 
+    def forget_name(self) -> None:
+        self.label = f"stream {next(_numbers)}"
+
     def advance(self) -> int:
         """A new position, after everything that any library has queued so far."""
         self.position += 1
         return self.position
+
+    def can_forget(self, position: int) -> bool:
+        if position > self.done or self in _faults.watched:
+            return not position
+        return type(position) is not Stamp or position <= self.track.seen
+
+    def observe(self, position: int) -> None:
+        self.track.observe(position)
 
     def mark(self, timing: bool = False) -> Mark:
         """Record an event at the current position, which must not have one yet."""
@@ -114,6 +136,14 @@ class Lane(Timeline):
 
     def follow(self, other: Timeline, position: int) -> None:
         """Order this lane's later work after a position on another timeline."""
+        if _faults.watched:
+            _faults.follow(self, {other: position})
+        if other is not self and type(other) is Lane:
+            self.track.follow(self.position + 1, other.track, position)
+        self.follow_unseen(other, position)
+
+    def follow_unseen(self, other: Timeline, position: int) -> None:
+        """A wait of the allocator's, which the program cannot count on."""
         if other is not self and position > other.done and position > self.clock.get(other, 0):
             other.hold_back(self, position)
 

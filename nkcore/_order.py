@@ -6,18 +6,22 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from nkcore import _builtins, _holds, _runtime
+from nkcore import _builtins, _faults, _holds, _modes, _runtime, _strict
 from nkcore._deadline import Deadline
 from nkcore._errors import LatchError
 from nkcore._history import NO_USE
 from nkcore._holds import Hold, holds
-from nkcore._lane import Lane, Timeline
+from nkcore._lane import Clock, Lane, Timeline
 from nkcore._memory import allocation as allocations
 from nkcore._memory.allocation import Allocation, Anchor, ForeignAllocation
+from nkcore._modes import AUTO, OFF, STRICT, detours, setting
 from nkcore._pending import Pending
 from nkcore._view import View
 
 _FOREIGN_USES_KEPT = 4096
+
+# A function that queues through its lane's back end, or a command and what submits it.
+Work = Callable[[], None] | tuple[bytes, Callable[[bytes], int]]
 
 
 def _foreign_lanes(anchor: Anchor) -> list[Lane]:
@@ -39,6 +43,19 @@ def unfinished(view: View, write: bool) -> dict[Timeline, int]:
     return needs
 
 
+def _conflicts(view: View, allocation: Allocation, write: bool) -> Clock:
+    """The program's own accesses that this one must come after, finished or not."""
+    if allocation.history is None or not view._layout.size:
+        return {}
+    return allocation.history.conflicts(*view._span(), write, finished=True)
+
+
+def launches_ahead(view: View, write: bool) -> _faults.Ahead:
+    """The launches that may fail or print, among those that an access comes after."""
+    with _runtime.lock:
+        return _faults.Ahead(_conflicts(view, view._allocation(), write) if _faults.watched else {})
+
+
 def _prepare(lane: Lane, views: Iterable[View], operations: int) -> None:
     """The steps that can block, taken before the lock is."""
     for view in views:
@@ -48,47 +65,39 @@ def _prepare(lane: Lane, views: Iterable[View], operations: int) -> None:
         _holds.admit(lane, operations)
 
 
+def _issue(lane: Lane, work: Work) -> None:
+    if not isinstance(work, tuple):
+        work()
+    elif status := work[1](work[0]):
+        lane.backend.launch_failed(status)
+
+
 def enqueue(
-    lane: Lane,
-    reads: Sequence[View],
-    writes: Sequence[View],
-    issue: Callable[[], None],
-    operations: int = 1,
+    lane: Lane, reads: Sequence[View], writes: Sequence[View], work: Work, operations: int = 1
 ) -> int:
-    """Call `issue` to queue work on the lane, in order with all other uses of these views.
+    """Queue the work on the lane, in order with all other uses of these views.
 
     Returns the work's position. Empty views are checked, and otherwise left out.
     """
+    mode = AUTO
+    if detours or setting():
+        mode = _modes.ordering_now()
+        if capture := _modes.capture_now():
+            capture.add(lane, reads, writes, work)
+            return 0
+    with _runtime.lock:
+        if not holds and _repeats(lane, reads, writes):
+            position = lane.position = lane.position + 1
+            noted = _strict.stamp(lane, position) if mode is STRICT else position
+            for view in reads:
+                view._use.read = noted
+            for view in writes:
+                view._use.wrote = noted
+            _issue(lane, work)
+            return position
     _prepare(lane, (*reads, *writes), operations)
     with _runtime.lock:
-        _runtime.drain()
-        lane.device._check()
-        accesses = [
-            (view, anchor, write)
-            for write, views in ((False, reads), (True, writes))
-            for view in views
-            if (anchor := view._open_anchor()) and view._layout.size
-        ]
-        foreign: dict[Lane, None] = {}
-        for view, anchor, write in accesses:
-            for timeline, position in anchor.allocation.unfinished(*view._span(), write).items():
-                lane.follow(timeline, position)
-            if anchor.source is not None or anchor.allocation.exports:
-                foreign.update(dict.fromkeys(_foreign_lanes(anchor)))
-        foreign.pop(lane, None)
-        for other in foreign:
-            lane.follow(other, other.advance())
-        _spread_suspects(lane, accesses)
-
-        # Noted before it is queued: after Ctrl-C in between, the records err on the safe side.
-        position = lane.advance()
-        for view, anchor, write in accesses:
-            _note(view, anchor, lane, write)
-        issue()
-        if holds:
-            _holds.count(lane, operations)
-        for other in foreign:
-            other.follow(lane, position)
+        position = _enqueue_in_order(lane, reads, writes, work, operations, mode)
     if lane.crowded:
         lane.relieve(may_wait=not holds)
     elif _runtime.discarded and not holds:
@@ -96,9 +105,83 @@ def enqueue(
     return position
 
 
-def _note(view: View, anchor: Anchor, lane: Lane, write: bool) -> None:
-    allocation, source = anchor.allocation, anchor.source
-    use = allocation.open_history().record(*view._span(), lane, lane.position, write)
+def _repeats(lane: Lane, reads: Sequence[View], writes: Sequence[View]) -> bool:
+    """Whether each access only repeats this lane's last one, so that no wait can be needed."""
+    for view in reads:
+        if view._use.may_read is not lane:
+            return False
+    for view in writes:  # noqa: SIM110 (a generator would cost more than the rest of the call)
+        if view._use.may_write is not lane:
+            return False
+    return True
+
+
+def _enqueue_in_order(
+    lane: Lane,
+    reads: Sequence[View],
+    writes: Sequence[View],
+    work: Work,
+    operations: int,
+    mode: str,
+) -> int:
+    accesses = [
+        (view, anchor, write)
+        for write, views in ((False, reads), (True, writes))
+        for view in views
+        if (anchor := view._open_anchor()) and view._layout.size
+    ]
+    lane.device._check()
+    if lane is not lane.device._default_lane and lane.backend.is_capturing(lane.handle):
+        _issue(lane, work)  # Into another library's graph, where it does not run yet.
+        return lane.position
+    _runtime.drain()
+    foreign: dict[Lane, None] = {}
+    for _, anchor, _ in accesses:
+        if mode is not OFF and (anchor.source is not None or anchor.allocation.exports):
+            foreign.update(dict.fromkeys(_foreign_lanes(anchor)))
+    foreign.pop(lane, None)
+    if mode is STRICT:
+        for view, _, write in accesses:
+            _strict.check(lane, view, write, foreign)
+
+    for view, anchor, write in accesses:
+        allocation = anchor.allocation
+        for timeline, position in _conflicts(view, allocation, write).items():
+            # Order that a message brought is the peer's doing, and has no explicit form.
+            if timeline is not lane and (mode is not OFF or type(timeline) is not Lane):
+                lane.follow(timeline, position)
+        if allocation.birth is not None:
+            lane.follow_unseen(*allocation.birth)
+    for other in foreign:
+        lane.follow(other, other.advance())
+    _spread_suspects(lane, accesses)
+    for _, anchor, _ in accesses:
+        if (history := anchor.allocation.history) is not None and history.is_crowded:
+            for other in list(lane.device._lanes.values()):
+                other.is_done(other.position)
+            lane.is_done(lane.position)
+
+    # Noted before it is queued: after Ctrl-C in between, the records err on the safe side.
+    position = lane.advance()
+    noted = _strict.stamp(lane, position) if mode is STRICT else position
+    for view, anchor, write in accesses:
+        _note(view, anchor, lane, noted, write, is_ordered=mode is not OFF)
+    _issue(lane, work)
+    if holds:
+        _holds.count(lane, operations)
+    for other in foreign:
+        other.follow(lane, position)
+    return position
+
+
+def _note(
+    view: View, anchor: Anchor, lane: Lane, position: int, write: bool, is_ordered: bool
+) -> None:
+    allocation, source, use = anchor.allocation, anchor.source, None
+    if is_ordered:
+        use = allocation.open_history().record(*view._span(), lane, position, write)
+    else:
+        allocation.open_history().note(*view._span(), lane, position, write)
     if source is not None:
         lane.keep(source.owner, view._layout.nbytes, source.key)
         if write:
@@ -142,8 +225,21 @@ def add_suspects(allocation: Allocation, suspects: Iterable[Hold]) -> None:
 
 def note_unseen(allocation: Allocation, span: tuple[int, int], lane: Lane, write: bool) -> None:
     """Count whatever is on the lane so far as an access. The caller holds the lock."""
+    _note_at(allocation, span, lane, _strict.Excused(lane.advance()), write)
+
+
+def declare(view: View, lane: Lane) -> None:
+    """Like `note_unseen`, for the program's own work, which strict ordering holds it to."""
+    position = lane.advance()
+    noted = _strict.stamp(lane, position) if _modes.ordering_now() is STRICT else position
+    _note_at(view._allocation(), view._span(), lane, noted, not view._readonly)
+
+
+def _note_at(
+    allocation: Allocation, span: tuple[int, int], lane: Lane, position: int, write: bool
+) -> None:
     if span[0] < span[1]:
-        allocation.open_history().note(*span, lane, lane.advance(), write)
+        allocation.open_history().note(*span, lane, position, write)
         if isinstance(allocation, ForeignAllocation):
             lane.keep(allocation.owner, allocation.nbytes)
 
@@ -156,7 +252,16 @@ def is_done(view: View) -> bool:
 def pending(view: View, write: bool) -> Pending:
     """What the host must wait for before it may read the view, or write it."""
     with _runtime.lock:
-        return Pending(unfinished(view, write), view._allocation().suspects)
+        anchor = view._open_anchor()
+        allocation = anchor.allocation
+        known = _conflicts(view, allocation, write)
+        if view._layout.size and (anchor.source is not None or allocation.exports):
+            known.update((lane, lane.advance()) for lane in _foreign_lanes(anchor))
+        if allocation.birth is None or not view._layout.size:
+            return Pending(known, allocation.suspects)
+        lane, position = allocation.birth
+        needs = known | {lane: max(position, known.get(lane, 0))}
+        return Pending(needs, allocation.suspects, known)
 
 
 def wait(view: View, write: bool, timeout: float | None = None) -> None:
@@ -198,10 +303,14 @@ class Export:
 
     def remember(self, view: View, lane: Lane) -> None:
         """Make the lane wait for the view's pending work, and later work wait for the lane."""
+        _modes.refuse_in_capture("handing an array to another library")
         _prepare(lane, [view], 1)
         with _runtime.lock:
-            for timeline, position in unfinished(view, not view._readonly).items():
-                lane.follow(timeline, position)
+            if (birth := self._anchor.allocation.birth) is not None:
+                lane.follow_unseen(*birth)
+            if _modes.ordering_now() is not OFF and not lane.backend.is_capturing(lane.handle):
+                for timeline, position in unfinished(view, not view._readonly).items():
+                    lane.follow(timeline, position)
             if lane not in self._lanes:
                 allocation = self._anchor.allocation
                 if allocation.exports is None:

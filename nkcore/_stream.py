@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Generator
 from typing import Any, NoReturn, Self
 
-from nkcore import _builtins, _holds, _runtime
+from nkcore import _builtins, _holds, _modes, _runtime
 from nkcore._backends.cuda import driver
 from nkcore._closing import Closing
 from nkcore._deadline import Deadline
@@ -47,7 +47,7 @@ class Event(Closing):
     @property
     def is_done(self) -> bool:
         with _runtime.lock:
-            return self._open_timeline().is_done(self._position)
+            return self._pending().poll()
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the work recorded before this event has finished.
@@ -107,6 +107,8 @@ class Stream(Closing):
         self._name = name
         with _runtime.lock:
             lane.users += 1
+            if name is not None:
+                lane.label = f"stream {name!r}"
             self._releases = [functools.partial(lane.device._release_lane, lane)]
             self._lane = lane
 
@@ -145,6 +147,7 @@ class Stream(Closing):
 
     def record(self, timing: bool = False) -> Event:
         """An event after all the work queued so far. `timing=True` allows `elapsed_since`."""
+        _modes.refuse_in_capture("recording an event")
         lane = self._open_lane()
         if _holds.holds:
             _holds.admit(lane)
@@ -159,6 +162,7 @@ class Stream(Closing):
 
         The host does not block.
         """
+        _modes.refuse_in_capture("a wait between streams")
         lane = self._open_lane()
         if isinstance(event_or_stream, Event):
             event = event_or_stream
@@ -185,7 +189,10 @@ class Stream(Closing):
     @property
     def is_done(self) -> bool:
         with _runtime.lock:
-            return self._open_lane().is_idle()
+            lane = self._open_lane()
+            if is_idle := lane.is_idle():
+                lane.observe(lane.advance())
+            return is_idle
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the work queued so far, by any library, has finished.

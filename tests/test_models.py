@@ -1,4 +1,4 @@
-"""The two pure models, each against a brute-force one."""
+"""The pure models, each against a brute-force one."""
 
 import itertools
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from nkcore._backends import Slab
+from nkcore._causality import Track
 from nkcore._history import History
 from nkcore._memory.arena import Arena
 
@@ -16,6 +17,9 @@ from nkcore._memory.arena import Arena
 class Timeline:
     position: int = 0
     done: int = 0
+
+    def can_forget(self, position):
+        return position <= self.done
 
 
 spans = st.lists(st.integers(1, 9), min_size=2, max_size=2, unique=True).map(sorted)
@@ -68,6 +72,54 @@ def test_history_forgets_finished_work():
         history.record(2 * position, 2 * position + 1, lane, position, write=True)
         lane.done = position - 5
     assert len(history) < 100
+
+
+steps = st.tuples(
+    st.sampled_from(["work", "work", "wait", "wait", "observe"]),
+    st.integers(0, 3),
+    st.integers(0, 1000),
+)
+
+
+@settings(max_examples=400)
+@given(st.lists(steps, max_size=60))
+def test_tracks_agree_with_a_happens_before_graph(program):
+    tracks = [Track() for _ in range(4)]
+    positions, nodes, edges = [0] * 4, [], {}
+    latest = [set() for _ in tracks]  # what each track's next work directly follows
+    observed = set()
+
+    def ancestors(starts):
+        found, waiting = set(), list(starts)
+        while waiting:
+            if (node := waiting.pop()) not in found:
+                found.add(node)
+                waiting += edges[node]
+        return found
+
+    for action, index, choice in program:
+        if action == "work" or not nodes:
+            positions[index] += 1
+            nodes.append((index, positions[index]))
+            edges[nodes[-1]], latest[index] = latest[index] | observed, {nodes[-1]}
+        else:
+            other, position = node = nodes[choice % len(nodes)]
+            if action == "wait":
+                tracks[index].follow(positions[index] + 1, tracks[other], position)
+                latest[index] = latest[index] | {node}
+            else:
+                tracks[other].observe(position)
+                observed.add(node)
+        for track, direct in zip(tracks, latest, strict=True):
+            ordered = {node for node in nodes if track.comes_after(tracks[node[0]], node[1])}
+            assert ordered == ancestors(direct | observed)
+
+
+def test_a_track_stays_small_when_the_host_never_looks():
+    one, other = Track(), Track()
+    for position in range(1, 20_000):
+        one.follow(position, other, position)
+    assert len(one._epochs) <= 4096
 
 
 class ArenaModel(RuleBasedStateMachine):

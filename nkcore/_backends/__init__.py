@@ -37,6 +37,9 @@ class Binary:
     written: tuple[int, ...] = ()
     imports: tuple[str, ...] = ()
     cacheable: bool = True
+    sites: tuple[Any, ...] = ()  # If there are any, it takes a report; see _compiler/sites.py.
+    shared_bytes: int = 0  # static; a cubin knows its own
+    library: Binary | None = None  # It defines one of `imports`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,12 +77,19 @@ class Backend(Protocol):
     tuning: Tuning
     default_stream: int
     is_host: bool  # Its memory is host memory, and other libraries cannot use its streams.
+    kernel_names: dict[int, str]  # by handle, for the report of a fault
     failure: str | None  # Once set, the device is unusable in this process.
     submit: Callable[[bytes], int]  # Queues a launch; pass a non-zero result to `launch_failed`.
 
     def launch_failed(self, status: int) -> NoReturn: ...
     def load(self, binary: Binary) -> Function: ...
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None: ...
+
+    def create_graph(self, queue: Callable[[int], None]) -> Any:
+        """What `queue(stream)` queues, as one operation; `None` if that would be no quicker."""
+
+    def launch_graph(self, graph: Any, stream: int) -> None: ...
+    def destroy_graph(self, graph: Any) -> None: ...
 
     def create_stream(self, priority: int) -> int: ...
     def owns_stream(self, stream: int) -> bool: ...

@@ -1,6 +1,8 @@
 """CuPy's and PyTorch's arrays and current streams. Neither library is ever imported here."""
 
+import functools
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nkcore._device import Device
@@ -63,7 +65,19 @@ class TorchSource(Source):
 
     def note_write(self) -> None:
         # So that autograd notices if it had saved the old values.
-        sys.modules["torch"].autograd.graph.increment_version(self._tensor)
+        version_bumper()((self._tensor,))
+
+
+@functools.cache
+def version_bumper() -> Callable[[Sequence[Any]], object]:
+    """The quickest way to tell autograd that some tensors were written."""
+    torch = sys.modules["torch"]
+    try:
+        torch._C._increment_version(())
+    except (AttributeError, TypeError):  # Before PyTorch 2.5 it took one tensor.
+        return lambda tensors: list(map(torch.autograd.graph.increment_version, tensors))
+    bump: Callable[[Sequence[Any]], object] = torch._C._increment_version
+    return bump
 
 
 def tensor_layout(tensor: Any) -> Layout:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from nkcore import _order, _runtime
+from nkcore import _modes, _order, _runtime
 from nkcore._device import Device
 from nkcore._device import device as find_device
 from nkcore._dtypes import HostArray
@@ -22,7 +22,7 @@ def cuda_interface(view: View, export: Export) -> dict[str, Any]:
     # PyTorch ignores `stream`, so each library's current stream is made to wait.
     device = view._allocation().device
     lanes = libraries.current_lanes(device) or [device._default_lane]
-    is_pending = not _order.is_done(view)
+    is_pending = _modes.ordering_now() is not _modes.OFF and not _order.is_done(view)
     for lane in lanes:
         export.remember(view, lane)
     described = interface.describe(view._ptr, view._layout, view._readonly)

@@ -9,12 +9,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nkcore import _order, _runtime
+from nkcore import _modes, _order, _runtime
 from nkcore._compiler.signature import ArgType, ArrayType, ScalarType
 from nkcore._exchange import libraries
 from nkcore._history import NO_USE
 from nkcore._holds import holds
-from nkcore._lane import Lane
 from nkcore._launch.arguments import Packed, packed
 from nkcore._launch.variant import Variant
 from nkcore._layout import Layout
@@ -41,14 +40,6 @@ def _remember(key: tuple[Any, ...], layout: Layout) -> Packed:
     return found
 
 
-def enqueue(lane: Lane, reads: list[View], writes: list[View], command: bytes) -> None:
-    def issue() -> None:
-        if status := lane.backend.submit(command):
-            lane.backend.launch_failed(status)
-
-    _order.enqueue(lane, reads, writes, issue)
-
-
 class _Source:
     def __init__(self, variant: Variant) -> None:
         device = variant.device
@@ -62,7 +53,7 @@ class _Source:
             "device": device,
             "default_lane": device._default_lane,
             "backend": device._backend,
-            "submit": device._backend.submit,
+            "submit": variant.submit,
             "pack": variant.command.pack,
             "lock": _runtime.lock,
             "holds": holds,
@@ -70,7 +61,9 @@ class _Source:
             "layouts": _foreign_layouts,
             "tensor_layout": _tensor_layout,
             "cupy_layout": _cupy_layout,
-            "enqueue": enqueue,
+            "enqueue": _order.enqueue,
+            "detours": _modes.detours,
+            "setting": _modes.setting,
             "Unfit": (struct.error, OverflowError, RuntimeError),
         }
 
@@ -94,7 +87,7 @@ class _Source:
             self.names |= {
                 "grad_enabled": torch.is_grad_enabled,
                 "torch_stream": torch._C._cuda_getCurrentRawStream,
-                "bump": torch.autograd.graph.increment_version,
+                "bump": libraries.version_bumper(),
             }
             lazy = f"a{i}.is_neg()" + f" or a{i}.is_conj()" * (kind.dtype.kind == "c")
             self.checks += (
@@ -103,7 +96,9 @@ class _Source:
                 f"key = a{i}.dtype, a{i}.shape, a{i}.stride(); d{i} = a{i}.data_ptr()",
                 f"p{i} = layouts.get(key) or tensor_layout(a{i}, key)",
             )
-            self.library_lanes[f"device._lane_for(torch_stream({index}))"] = None
+            self.library_lanes[
+                f"device._lane_for(s) if (s := torch_stream({index})) else default_lane"
+            ] = None
             self.foreign.append((i, written, f"(a{i}, a{i}.untyped_storage())"))
             self.bumped += [f"a{i}"] * written
         elif libraries.is_cupy_array(sample):
@@ -114,7 +109,9 @@ class _Source:
                 f"key = a{i}.dtype, a{i}.shape, a{i}.strides",
                 f"p{i} = layouts.get(key) or cupy_layout(a{i}, key)",
             )
-            self.library_lanes[f"device._lane_for((s := cupy_stream({index})).ptr, s)"] = None
+            self.library_lanes[
+                f"device._lane_for(s.ptr, s) if (s := cupy_stream({index})).ptr else default_lane"
+            ] = None
             self.foreign.append((i, written, f"a{i}"))
         else:
             return False
@@ -132,7 +129,10 @@ class _Source:
         function = variant.function
         others = [f"other{n}" for n in range(len(self.library_lanes))]
         stale = " or ".join(
-            ["holds", *(f"u{i}.may_{'write' if w else 'read'} is not lane" for i, w in self.arrays)]
+            [
+                "holds or detours or setting()",
+                *(f"u{i}.may_{'write' if w else 'read'} is not lane" for i, w in self.arrays),
+            ]
         )
         unset = "other0 if launch._follows_library else default_lane" if others else "default_lane"
         return [
@@ -175,7 +175,7 @@ class _Source:
             "      if status := submit(command): backend.launch_failed(status)",
             "      return False",
             *(f"  if a{i}._allocation().device is not device: return True" for i, _ in self.ours),
-            f"  enqueue(lane, [{', '.join(reads)}], [{', '.join(writes)}], command)",
+            f"  enqueue(lane, [{', '.join(reads)}], [{', '.join(writes)}], (command, submit))",
         ]
 
     def _with_foreign(self, others: list[str]) -> list[str]:
@@ -193,7 +193,7 @@ class _Source:
             ),
             "    if status := submit(command): backend.launch_failed(status)",
             *(f"    if {o} is not lane: {o}.follow(lane, position)" for o in others),
-            *(f"  bump({name})" for name in self.bumped),
+            *([f"  bump(({', '.join(self.bumped)},))"] if self.bumped else []),
             "  if lane.crowded: lane.relieve(not holds)",
         ]
 

@@ -31,6 +31,7 @@ class Allocation:
     shared_as: tuple[str, int] | None = None
     is_freed = False
     is_foreign = False
+    was_received = False
     frees_in_stream_order = False
 
     def __init__(self, device: Device, kind: str, ptr: int, nbytes: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nkcore import _builtins, _order
+from nkcore import _builtins, _modes, _order
 from nkcore._dtypes import is_scalar
 from nkcore._exchange.inbound import Operand, operand, operand_or_values
 from nkcore._lane import Lane
@@ -124,6 +124,7 @@ def _tally(
     pattern: tuple[int, int],
 ) -> View:
     """Queue the passes, each followed by the report kernel; return where the report will be."""
+    _modes.refuse_in_capture("a comparison")
     device = lane.device
     count, report = _builtins.function(device, kernel), _builtins.function(device, "report")
     outcome = temporary(lane, dense_layout(8 * REPORT_WORDS, _BYTE), device._staging)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from nkcore import _order
+from nkcore import _faults, _order, _runtime
 from nkcore._deadline import as_seconds
 from nkcore._dtypes import DType
 from nkcore._view import View
@@ -43,11 +43,13 @@ class Comparison:
     def __init__(self, subject: Subject, report: View | None) -> None:
         self._subject = subject
         self._state: View | _Outcome = _Outcome() if report is None else report
+        self._ahead = _faults.Ahead({}) if report is None else _order.launches_ahead(report, False)
 
     @property
     def is_done(self) -> bool:
         state = self._state
-        return isinstance(state, _Outcome) or _order.is_done(state)
+        with _runtime.lock:
+            return isinstance(state, _Outcome) or _order.pending(state, write=False).poll()
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the result is known. A timeout or Ctrl-C abandons only the wait."""
@@ -57,6 +59,7 @@ class Comparison:
         """Like `synchronize`, but suspends the task. Gives the comparison, ready to be read."""
         if isinstance(state := self._state, View):
             yield from _order.pending(state, write=False).suspend(None)
+        self._ahead.check(again=True)
         return self
 
     def _outcome(self, timeout: float | None = None) -> _Outcome:
@@ -66,6 +69,7 @@ class Comparison:
             state = self._state = _decode(state._host_array().tobytes(), self._subject)
         elif timeout is not None:
             as_seconds(timeout)
+        self._ahead.check(again=True)
         return state
 
     @property
@@ -123,7 +127,10 @@ class Comparison:
 
     def __repr__(self) -> str:
         """Unlike `str`, this never waits."""
-        summary = str(self).partition("\n")[0] if self.is_done else "pending"
+        if not self.is_done:
+            summary = "pending"
+        else:
+            summary = "a kernel failed" if self._ahead.has_failed else str(self).partition("\n")[0]
         return f"<nkcore.Comparison: {summary}>"
 
 

@@ -49,8 +49,9 @@ def copy_views(dst: View, src: View, lane: Lane) -> int:
     if is_one_run and (
         lane.backend.is_host or not (dst._allocation().is_on_host and src._allocation().is_on_host)
     ):
-        issue = partial(lane.backend.copy, lane.handle, a + to.low, b + to.low, to.nbytes)
-        return _order.enqueue(lane, (src,), (dst,), issue)
+        run = a + to.low, b + to.low, to.nbytes
+        # A capture replaces `lane.backend`, so it is looked up only when the copy is queued.
+        return _order.enqueue(lane, (src,), (dst,), lambda: lane.backend.copy(lane.handle, *run))
     plan = _plan(lane.device, to.shape, itemsize, a % LINE, to.strides, b % LINE, source.strides)
     issue = partial(plan.queue, lane, a, b, b"")
     return _order.enqueue(lane, (src,), (dst,), issue, len(plan.passes))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nkcore import _builtins, _order
+from nkcore import _builtins, _modes, _order
 from nkcore._device import Device
 from nkcore._dtypes import encode
 from nkcore._exchange.inbound import operand
@@ -48,7 +48,8 @@ def fill_view(view: View, element: bytes, lane: Lane) -> None:
         return
     if VECTOR % len(element):  # Such an element does not tile a vector, so broadcast it.
         one = temporary(lane, Layout(layout.dtype, ()))
-        transfer.upload(one, np.frombuffer(element, layout.dtype).reshape(()), lane)
+        with _modes.changed(capture=None):
+            transfer.upload(one, np.frombuffer(element, layout.dtype).reshape(()), lane)
         copy_views(view, one._part(0, one._layout.broadcast(layout.shape)), lane)
         return
     plan = _fill_plan(lane.device, layout.shape, len(element), view._ptr % LINE, layout.strides)

@@ -5,7 +5,7 @@ import math
 import struct
 from typing import Any
 
-from nkcore import _builtins, _holds, _runtime
+from nkcore import _builtins, _holds, _modes, _runtime
 from nkcore._closing import Closing
 from nkcore._deadline import as_seconds
 from nkcore._errors import LatchError
@@ -54,6 +54,7 @@ class Latch(Closing):
     def __init__(self, stream: Any, *, timeout: float = 10.0) -> None:
         if timeout is None or as_seconds(timeout) == math.inf:
             raise ValueError("a latch's timeout must be finite, so that no stream is held for good")
+        _modes.refuse_in_capture("a latch")
         self._timeout = float(timeout)
         lane = Target(stream).choose({})
         _builtins.load_all(lane.device)

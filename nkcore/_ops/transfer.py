@@ -8,7 +8,7 @@ from collections import deque
 
 import numpy as np
 
-from nkcore import _holds, _order, _runtime
+from nkcore import _holds, _modes, _order, _runtime
 from nkcore._deadline import Deadline
 from nkcore._device import opened
 from nkcore._dtypes import HostArray
@@ -44,7 +44,9 @@ def _prefers_transpose(layout: Layout) -> bool:
 
 def upload(dst: View, array: HostArray, lane: Lane) -> None:
     """Queue a copy of `array`, which may change again once this returns."""
-    if dst._allocation().is_on_host or not array.size:
+    _modes.refuse_in_capture("a copy from ordinary host memory")
+    # Strict ordering must see the same accesses on every device.
+    if (dst._allocation().is_on_host and _modes.ordering_now() is _modes.AUTO) or not array.size:
         with _runtime.lock:
             is_free = lane.is_idle() and _order.is_done(dst)
         if is_free or not array.size:
@@ -111,6 +113,7 @@ def download(src: View, out: HostArray) -> None:
             copy_views(between, src, lane)
             src = between
         _download_dense(src, _as_bytes(target), lane)
+        stream.synchronize()  # So that strict ordering knows these reads to be over.
     if target is not out:
         _copy_on_host(out, target)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from nkcore import _holds, _order, _runtime
+from nkcore import _holds, _modes, _order, _runtime
 from nkcore._array import Array, Buffer
 from nkcore._device import Device, by_uuid
 from nkcore._errors import PeerError
@@ -28,6 +28,7 @@ _checked_layout = functools.lru_cache(maxsize=1024)(Layout.checked)
 
 def export(obj: Handle | Event) -> Fields:
     """Capture the order that is pending now, and lend the memory until the handle is opened."""
+    _modes.refuse_in_capture("sending an array or event")
     if _holds.holds:
         with _runtime.lock:
             timelines = [obj._open_timeline()] if isinstance(obj, Event) else [*_needs(obj)]
@@ -202,6 +203,7 @@ def _as_view(
         raise ValueError(f"its layout reaches outside its {allocation.nbytes} bytes")
     array = Array(anchor, allocation.ptr + offset, layout, bool(handle["readonly"]))
     if layout.size:
+        allocation.was_received = True
         for timeline, position in points:
             if position > timeline.done:
                 allocation.open_history().note(*array._span(), timeline, position, write=True)

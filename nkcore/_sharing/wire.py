@@ -96,6 +96,7 @@ class Wire:
         while not poller.poll(0):
             if time.perf_counter() >= end:
                 return False
+            os.sched_yield()  # The sender may be waiting for this very core.
         return True
 
     def try_receive(self) -> bytes | None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib
 import platform
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,7 +20,8 @@ from nkcore._units import KiB
 
 _COUNTER_LOOK_NS = 20_000_000
 _MAX_THREADS = 1024
-_MAX_SHARED = 48 * KiB
+MAX_SHARED = 48 * KiB
+SCHEDULER = "nkcore_run_blocks"  # imported by kernels whose threads wait for one another
 
 
 class _Event:
@@ -44,6 +47,7 @@ class CpuBackend:
         self.sm_count = core_count()
         self.total_memory = host_memory.total_memory()
         self.tuning = Tuning(threads=1, chunk=16384, reduce_blocks=4096, latch_nap_ns=500_000)
+        self.kernel_names: dict[int, str] = {}
         self.failure: str | None = None
         self.submit = self._engine.submit
         self.default_stream = self.create_stream(0)
@@ -58,15 +62,20 @@ class CpuBackend:
             self.launch_failed(status)
 
     def load(self, binary: Binary) -> Function:
-        imports = {name: _find_symbol(name) for name in binary.imports}
-        try:
-            address = _native.link(binary.image, [binary.entry], imports)[binary.entry]
-        except RuntimeError as error:
-            raise DeviceError(f"cannot load a kernel on the CPU device: {error}") from None
-        return Function(address, 0, 0, 0, _MAX_THREADS, _MAX_SHARED)
+        shared = binary.shared_bytes
+        return Function(_link(binary), 0, shared, 0, _MAX_THREADS, MAX_SHARED - shared)
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         self._queue("nk_copy", stream, dst, src, nbytes, blocks=-(-nbytes // COPY_BLOCK))
+
+    def create_graph(self, queue: Callable[[int], None]) -> None:
+        return None
+
+    def launch_graph(self, graph: None, stream: int) -> NoReturn:
+        raise AssertionError("the CPU device makes no graphs")
+
+    def destroy_graph(self, graph: None) -> NoReturn:
+        raise AssertionError("the CPU device makes no graphs")
 
     def create_stream(self, priority: int) -> int:
         return self._engine.create_queue()
@@ -152,6 +161,18 @@ class CpuBackend:
 
     def release_blocks(self, kind: str) -> bool:
         return False
+
+
+def _link(binary: Binary) -> int:
+    known = {binary.library.entry: _link_once(binary.library)} if binary.library else {}
+    imports = {name: known.get(name) or _find_symbol(name) for name in binary.imports}
+    try:
+        return _native.link(binary.image, [binary.entry], imports)[binary.entry]
+    except RuntimeError as error:
+        raise DeviceError(f"cannot load a kernel on the CPU device: {error}") from None
+
+
+_link_once = functools.cache(_link)
 
 
 def _find_symbol(name: str) -> int:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ from nkcore import _native
 from nkcore._backends import Binary, Function, Tuning
 from nkcore._backends.cuda import driver
 from nkcore._backends.cuda.context import NOT_READY
+from nkcore._backends.cuda.recent import GRAPH
 from nkcore._backends.cuda.slabs import SlabContext
 from nkcore._deadline import Deadline
 from nkcore._errors import DeviceError
@@ -21,6 +23,7 @@ _NON_BLOCKING = 1
 _BLOCKING_SYNC = 1  # Without it, waiting for the event spins.
 _DISABLE_TIMING = 2
 _AT_LEAST = 0
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _LIMITS = ("NUM_REGS", "SHARED_SIZE_BYTES", "LOCAL_SIZE_BYTES", "MAX_THREADS_PER_BLOCK")
 _UNLOADABLE = (200, 209, 218, 222)  # The driver does not understand the image.
 
@@ -48,7 +51,8 @@ class CudaBackend(SlabContext):
         )
         names = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
         calls = (ctypes.cast(getattr(driver.library(), name), ctypes.c_void_p) for name in names)
-        state = struct.pack("@5P", int(self.context), *(call.value for call in calls))
+        addresses = int(self.context), *(call.value for call in calls), self.recent.address
+        state = struct.pack("@6P", *addresses)
         self.submit = _native.builtin(_submit_address(), state)
 
     def launch_failed(self, status: int) -> NoReturn:
@@ -85,6 +89,30 @@ class CudaBackend(SlabContext):
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         self.call(cu.cuMemcpyAsync, dst, src, nbytes, stream)
 
+    def create_graph(self, queue: Callable[[int], None]) -> Any:
+        stream = self._capturing_stream
+        self.call(cu.cuStreamBeginCapture, stream, _RELAXED)
+        try:
+            queue(stream)
+        finally:
+            graph = self.call(cu.cuStreamEndCapture, stream)
+        try:
+            return self.call(cu.cuGraphInstantiate, graph, 0)
+        finally:
+            self.attempt(cu.cuGraphDestroy, graph)
+
+    @functools.cached_property
+    def _capturing_stream(self) -> int:
+        return self.create_stream(0)
+
+    def launch_graph(self, graph: Any, stream: int) -> None:
+        self.recent.note(GRAPH)
+        self.call(cu.cuGraphLaunch, graph, stream)
+
+    def destroy_graph(self, graph: Any) -> None:
+        if self.failure is None:  # The driver frees it once its launches have finished.
+            self.attempt(cu.cuGraphExecDestroy, graph)
+
     def create_stream(self, priority: int) -> int:
         return int(self.call(cu.cuStreamCreateWithPriority, _NON_BLOCKING, priority))
 
@@ -100,8 +128,7 @@ class CudaBackend(SlabContext):
         return bool(status or capture)
 
     def prepare_service_thread(self) -> None:
-        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        self.call(cu.cuThreadExchangeStreamCaptureMode, relaxed)
+        self.call(cu.cuThreadExchangeStreamCaptureMode, _RELAXED)
 
     def create_event(self, timing: bool) -> Any:
         return self.call(cu.cuEventCreate, _BLOCKING_SYNC | (0 if timing else _DISABLE_TIMING))

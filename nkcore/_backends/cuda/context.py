@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from cuda.bindings import driver as cu
 
+from nkcore._backends.cuda.recent import RecentLaunches
 from nkcore._errors import DeviceError
 
 OUT_OF_MEMORY = 2
@@ -16,6 +17,8 @@ class Context:
     def __init__(self, index: int) -> None:
         self.index = index
         self.failure: str | None = None
+        self.kernel_names: dict[int, str] = {}
+        self.recent = RecentLaunches()
         self._result(cu.cuInit, cu.cuInit(0))
         self.device = self._result(cu.cuDeviceGet, cu.cuDeviceGet(index))
         retain = cu.cuDevicePrimaryCtxRetain
@@ -62,6 +65,6 @@ class Context:
         meaning = (cu.cuGetErrorString(code)[1] or b"unknown error").decode()
         message = f"{call} failed on cuda:{self.index} with {code.name}: {meaning}"
         if status in _STICKY:
-            message += ". An earlier kernel faulted; this process must restart to use the GPU."
+            message += f". {self.recent.explain_fault(self.kernel_names)}"
             self.failure = message
         raise DeviceError(message)

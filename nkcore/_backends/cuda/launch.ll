@@ -2,7 +2,9 @@
 ; in _backends/__init__.py; its parameters go to the driver as they lie.
 
 %Command = type { ptr, ptr, [6 x i32], i32, i32, [0 x i8] }
-%State = type { ptr, ptr, ptr, ptr, ptr }  ; context, cuLaunchKernel, cuCtxGetCurrent, push, pop
+; context, cuLaunchKernel, cuCtxGetCurrent, push, pop, and the ring of recent.py
+%State = type { ptr, ptr, ptr, ptr, ptr, ptr }
+%Ring = type { i64, [64 x ptr] }
 
 declare ptr @PyBytes_AsString(ptr)
 declare i64 @PyBytes_Size(ptr)
@@ -39,6 +41,17 @@ define internal i32 @launch(ptr %cuLaunchKernel, ptr %bytes, i64 %length) {
   ret i32 %status
 }
 
+define internal void @remember(ptr %ring, ptr %bytes) {
+  %function = load ptr, ptr %bytes, align 8
+  %count = load i64, ptr %ring
+  %index = and i64 %count, 63
+  %entry = getelementptr %Ring, ptr %ring, i32 0, i32 1, i64 %index
+  store ptr %function, ptr %entry
+  %more = add i64 %count, 1
+  store i64 %more, ptr %ring
+  ret void
+}
+
 define ptr @nk_submit(ptr %self, ptr %command) {
   %current.at = alloca ptr
   %state.at = call ptr @PyBytes_AsString(ptr %self)
@@ -48,6 +61,8 @@ define ptr @nk_submit(ptr %self, ptr %command) {
   %cuCtxGetCurrent = extractvalue %State %state, 2
   %bytes = call ptr @PyBytes_AsString(ptr %command)
   %length = call i64 @PyBytes_Size(ptr %command)
+  %ring = extractvalue %State %state, 5
+  call void @remember(ptr %ring, ptr %bytes)
   %thread = call ptr @PyEval_SaveThread()  ; A full launch queue blocks.
   store ptr null, ptr %current.at
   call i32 %cuCtxGetCurrent(ptr %current.at)

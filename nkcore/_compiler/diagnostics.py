@@ -1,0 +1,84 @@
+"""The compiler's errors, cut down to the user's line and what is wrong with it."""
+
+import linecache
+import os
+import re
+import traceback
+from pathlib import Path
+from types import FunctionType
+
+from nkcore._compiler.signature import Signature
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_PLACE = re.compile(r'File "([^"]+)", line (\d+)|^During: .* at (.+) \((\d+)\)$', re.MULTILINE)
+_END_OF_REASON = re.compile(r'^\s*(File "|During: |There are \d+ candidate|Known signatures)', re.M)
+_NOISE = re.compile(r"Failed in \w+ mode pipeline \(step: .*\)|Internal error at <.*>\.")
+_SPECIFIC = re.compile(r"raised a specific error:\s+\w+: (?!Failed in)(.*)")
+_CALLABLE = re.compile(
+    r"Function\(<(?:built-in function|function|intrinsic|class) '?([\w.]+).*?>\)"
+)
+_COMPILER_FOLDERS = {"numba", "numba_cuda", "_compiler"}
+_SOURCE_ERRORS = {
+    *("NumbaError", "UnsupportedBytecodeError", "NotImplementedError"),
+    *("NvvmError", "LinkerError", "nvJitLinkError"),
+}
+_REWRITTEN = (
+    "pytest has rewritten an `assert` in this kernel; put PYTEST_DONT_REWRITE in the module's "
+    "docstring, or move the kernel out of the test module"
+)
+
+
+def is_the_kernels_fault(error: Exception) -> bool:
+    """By name, because Numba and numba-cuda each have their own classes."""
+    return any(kind.__name__ in _SOURCE_ERRORS for kind in type(error).__mro__)
+
+
+def explain(error: Exception, function: FunctionType, signature: Signature) -> TypeError:
+    text, code = _COLOUR.sub("", str(error)), function.__code__
+    places = _places(error, text) or [(code.co_filename, code.co_firstlineno)]
+    kernel = f"{function.__name__}({', '.join(map(str, signature))})"
+    reason = _REWRITTEN if "@pytest_ar" in code.co_names else _reason(text)
+    lines = [f"{places[0][0]}:{places[0][1]}: cannot compile kernel {kernel}"]
+    lines += [*_quoted(*places[0]), reason]
+    for filename, line in places[1:]:
+        lines += [f"called from {filename}:{line}", *_quoted(filename, line)]
+    result = TypeError("\n".join(lines))
+    vars(result)["_is_about_source"] = True
+    return result
+
+
+def is_about_source(error: BaseException) -> bool:
+    """Whether the message says where the fault is, so that nkcore's frames would only be noise."""
+    return "_is_about_source" in vars(error)
+
+
+def _places(error: Exception, text: str) -> list[tuple[str, int]]:
+    """The lines of the user's that the error mentions, innermost first."""
+    found = [(m[1] or m[3], int(m[2] or m[4])) for m in _PLACE.finditer(text)]
+    # Some errors carry no place, but the compiler's frames know which statement they were at.
+    frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
+    holders = [error, *(names.get("constraint") or names.get("inst") for names in frames[::-1])]
+    for place in (getattr(holder, "loc", None) for holder in holders):
+        if place is not None and place.line:
+            found.append((place.filename, place.line))
+    ours = [(name, line) for name, line in found if _COMPILER_FOLDERS.isdisjoint(Path(name).parts)]
+    return list(dict.fromkeys((_absolute(name), line) for name, line in ours))
+
+
+def _absolute(filename: str) -> str:
+    """Numba shortens paths, even those of notebook cells, which are not on disk."""
+    return filename if filename.startswith("<") else os.path.abspath(filename)
+
+
+def _quoted(filename: str, line: int) -> list[str]:
+    source = linecache.getline(filename, line).strip()
+    return [f"    {source}"] if source else []
+
+
+def _reason(text: str) -> str:
+    head = _NOISE.sub("", _END_OF_REASON.split(text)[0])
+    lines = [line.strip().removeprefix(">>> ") for line in head.splitlines() if line.strip()]
+    summary = _CALLABLE.sub(r"\1", " ".join(lines))
+    if "NRT required" in text:
+        return "this would allocate an array, which a kernel cannot do; write a loop over elements"
+    return "\n".join([summary, *_SPECIFIC.findall(text)[:1]])
