@@ -39,6 +39,8 @@ class Track:
                     clock[track] = at
         if latest == start:
             self._epochs.pop()
+        elif len(self._epochs) > 1 and self._epochs[1][0] <= self.seen:
+            del self._epochs[: self._epoch_of(self.seen)]
         elif len(self._epochs) == _EPOCHS_KEPT:
             # Very old work then seems to come after more than it did, so nothing is falsely blamed.
             del self._epochs[: _EPOCHS_KEPT // 2]
