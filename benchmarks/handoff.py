@@ -11,7 +11,7 @@ from measure import Table, require
 import nkcore as nk
 
 MIB = 1 << 20
-TRIPS, WARM_UP = 600, 100
+TRIPS, WARM_UP = 1500, 300
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -27,12 +27,12 @@ def answer_queue(inbox: Any, outbox: Any) -> None:
 
 
 def trip_seconds(
-    array: Any, fill: Callable[[Any, int], object], send: Callable[[Any], None], receive: Any
+    array: Any, filled: Any, fill: Callable[[Any, int], object], send: Any, receive: Any
 ) -> float:
     samples = []
     for trip in range(TRIPS):
         start = time.perf_counter()
-        fill(array, trip % 251)
+        fill(filled, trip % 251)
         send(array)
         answer = receive()
         samples.append(time.perf_counter() - start)
@@ -40,18 +40,13 @@ def trip_seconds(
     return statistics.median(samples[WARM_UP:])
 
 
-def through_channel(device: nk.Device, sizes: list[int]) -> list[float]:
+def through_channel(arrays: list[nk.Array]) -> list[float]:
+    """Only the first MiB of each is filled, so that the fill's own time is the same."""
     ours, theirs = nk.Channel.pair()
     process = SPAWN.Process(target=answer_channel, args=(theirs,))
     process.start()
     with ours:
-        arrays = [nk.empty(size, "u1", device=device) for size in sizes]
-        times = [
-            trip_seconds(array, lambda a, value: nk.fill(a[:MIB], value), ours.send, ours.recv)
-            if array.size > MIB
-            else trip_seconds(array, nk.fill, ours.send, ours.recv)
-            for array in arrays
-        ]
+        times = [trip_seconds(a, a[:MIB], nk.fill, ours.send, ours.recv) for a in arrays]
     process.join()
     return times
 
@@ -60,7 +55,7 @@ def through_queue(array: Any, fill: Callable[[Any, int], object]) -> float:
     there, back = SPAWN.Queue(), SPAWN.Queue()
     process = SPAWN.Process(target=answer_queue, args=(there, back))
     process.start()
-    seconds = trip_seconds(array, fill, there.put, back.get)
+    seconds = trip_seconds(array, array, fill, there.put, back.get)
     there.put(None)
     process.join()
     return seconds
@@ -72,7 +67,7 @@ def run(device: nk.Device) -> int:
 
     on_gpu = device.kind == "cuda"
     table = Table(f"Hand-off on {device.model}: fill 1 MiB, hand it over, read a byte, reply")
-    small, large = through_channel(device, [MIB, 1024 * MIB])
+    small, large = through_channel([nk.empty(n * MIB, "u1", device=device) for n in (1, 1024)])
     queued = through_queue(nk.empty(MIB, "u1", device=device), nk.fill)
     tensor = torch.empty(MIB, dtype=torch.uint8, device="cuda" if on_gpu else "cpu")
     peer = "`torch.multiprocessing.Queue`", through_queue(tensor, torch.Tensor.fill_)

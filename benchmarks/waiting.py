@@ -66,6 +66,27 @@ async def wake_up(report: Report, device: nk.Device, held_for: float, rounds: in
     report.row(name, statistics.median(samples) * 1e6, "µs", goal)
 
 
+async def after_kernels(report: Report, device: nk.Device) -> None:
+    """With no latch, an await polls. This is how much later than a spinning wait it ends."""
+    a, stream, lateness = nk.empty(1 << 28, "u1", device=device), device.stream(), []
+
+    def work() -> float:
+        start = time.perf_counter()
+        for _ in range(40):
+            nk.fill(a, 1, stream=stream)
+        return start
+
+    for _ in range(15):
+        start = work()
+        while not stream.is_done:
+            pass
+        spun, start = time.perf_counter() - start, work()
+        await stream
+        lateness.append(time.perf_counter() - start - spun)
+    name = f"end of {spun * 1e3:.0f} ms of kernels to resume, median"
+    report.row(name, statistics.median(lateness) * 1e6, "µs")
+
+
 async def crowd(report: Report, device: nk.Device, count: int) -> None:
     gate, streams = device.stream(), [device.stream() for _ in range(count)]
     name = f"{AWAITS:,} awaits on {count} stream{'s' * (count > 1)}"
@@ -155,6 +176,8 @@ async def measure() -> int:
             await clock_event(report, clocks or nk.system.DeviceEvents(kinds="clock"), device)
     await wake_up(report, device, 0.002, 200)
     await wake_up(report, device, 0.05, 20)
+    if device.kind == "cuda":
+        await after_kernels(report, device)
     await crowd(report, device, 1)
     await crowd(report, device, 100)
     if device.kind == "cuda":

@@ -1,14 +1,11 @@
 """Wakes asyncio tasks when timelines reach the positions that they await.
 
-Only the earliest awaited position of each timeline is watched, by one of two kinds of thread:
+One thread polls the earliest awaited position of each timeline. A timeline that is behind one of
+our latches is left alone until a latch is released.
 
-- A few *sleepers* each block on one event. That is prompt and costs nothing while it lasts, but it
-  cannot be interrupted, so a sleeper stays until its event is reached, wanted or not.
-- One *poller* looks at whatever no sleeper covers: other processes' counters, and streams beyond
-  the sleepers' number. It also looks at the rest now and then, so nothing depends on a sleeper.
-
-A host function would need no thread, but it stalls its stream, fills the queue behind a latch, and
-never runs after a fault. All state here is guarded by `_runtime.lock`.
+The driver's own ways to be woken do not fit. A host function stalls its stream and never runs after
+a fault, and recording a few dozen blocking events behind a latch blocks the caller. All state here
+is guarded by `_runtime.lock`.
 """
 
 from __future__ import annotations
@@ -22,19 +19,19 @@ import queue
 import threading
 import time
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from typing import NamedTuple
 
-from nkcore import _runtime
+from nkcore import _holds, _runtime
 from nkcore._backends import Backend
 from nkcore._deadline import SLICE
-from nkcore._lane import Clock, Lane, Mark, Timeline
+from nkcore._lane import Clock, Lane, Timeline
 
-MOST_SLEEPERS = 8
-_LINGER_SECONDS = 1.0  # An idle thread waits this long for more work.
-_SHORTEST_NAP, _LONGEST_NAP = 0.00005, 0.008
-# A pass of the poller costs the same however many timelines there are.
-_NEWEST_IN_A_PASS, _OTHERS_IN_A_PASS = 3, 8
+_LINGER_SECONDS = 1.0  # The idle poller waits this long for more work.
+_SHORTEST_NAP, _LONGEST_NAP = 0.00005, 0.002
+_EAGER_SECONDS = 0.0001  # A loop looks for itself this long after a release.
+# A pass costs the same however many timelines there are.
+_NEWEST_IN_A_PASS, _OTHERS_IN_A_PASS = 2, 4
 
 
 class _Waiter(NamedTuple):
@@ -46,13 +43,13 @@ class _Waiter(NamedTuple):
 _Wakeups = list[tuple[asyncio.Future[Exception | None], Exception | None]]
 
 _tickets = itertools.count()
-_waiters: dict[Timeline, list[_Waiter]] = {}  # sorted lists, and the newest timeline last
-_rota: OrderedDict[Timeline, None] = OrderedDict()  # the longest not looked at first
-_slept_on: dict[Mark, Lane] = {}
-_jobs: queue.SimpleQueue[tuple[Lane, Mark]] = queue.SimpleQueue()
-_sleepers = 0
+_waiters: dict[Timeline, list[_Waiter]] = {}  # sorted lists
+_newest: dict[Timeline, None] = {}  # those that are polled, the newest last
+_rota: OrderedDict[Timeline, None] = OrderedDict()  # the same, the longest not looked at first
+_parked: dict[Timeline, _holds.Hold] = {}  # the others, each with a latch that holds it
+_loops: Counter[asyncio.AbstractEventLoop] = Counter()
+_nudges: queue.SimpleQueue[None] = queue.SimpleQueue()
 _has_poller = False
-_needs_polling = threading.Event()
 
 
 async def reach(needs: Clock) -> None:
@@ -82,92 +79,97 @@ def _is_done(timeline: Timeline, position: int) -> bool:
 def _add(timeline: Timeline, waiter: _Waiter) -> None:
     global _has_poller
     with _runtime.lock:
-        if waiter.position <= timeline.done:
-            waiter.future.set_result(None)
-            return
         if not _has_poller:
             threading.Thread(target=_poll, name="nkcore-await-poller", daemon=True).start()
             _has_poller = True
-        waiters = _waiters[timeline] = _waiters.pop(timeline, [])
-        _rota[timeline] = None
-        insort(waiters, waiter)
-        if not _cover(timeline):
-            _needs_polling.set()
+        insort(_waiters.setdefault(timeline, []), waiter)
+        _loops[waiter.future.get_loop()] += 1
+        _newest.pop(timeline, None)
+        _file(timeline)
+        if timeline in _rota:
+            _nudges.put(None)
 
 
 def _remove(timeline: Timeline, waiter: _Waiter) -> None:
     waiters = _waiters.get(timeline, [])
     index = bisect_left(waiters, waiter)
     if index < len(waiters) and waiters[index] is waiter:
-        del waiters[index]
-        if not waiters:
-            del _waiters[timeline], _rota[timeline]
+        _take(timeline, slice(index, index + 1))
 
 
-def _cover(timeline: Timeline) -> bool:
-    """See that a sleeper wakes by the earliest awaited position; return whether that is so."""
-    global _sleepers
-    if timeline not in _waiters:
-        return True
-    if not isinstance(timeline, Lane):
-        return False
-    mark = timeline.mark_covering(_waiters[timeline][0].position)
-    if mark is None or _waiters[timeline][0].position <= timeline.done:
-        return False
-    if any(lane is timeline and at.position <= mark.position for at, lane in _slept_on.items()):
-        return True
-    if len(_slept_on) == MOST_SLEEPERS:
-        return False
-    if _sleepers == len(_slept_on):
-        try:
-            threading.Thread(target=_sleep, name="nkcore-await-sleeper", daemon=True).start()
-        except RuntimeError:  # The system has no more threads, and the poller will do.
-            return False
-        _sleepers += 1
-    _slept_on[mark] = timeline
-    _jobs.put((timeline, mark))
-    return True
+def _take(timeline: Timeline, which: slice) -> None:
+    for waiter in _waiters[timeline][which]:
+        loop = waiter.future.get_loop()
+        _loops[loop] -= 1
+        if not _loops[loop]:
+            del _loops[loop]
+    del _waiters[timeline][which]
+    _file(timeline)
 
 
-class _Looker:
-    """One thread's way to look at timelines."""
+def _file(timeline: Timeline) -> None:
+    """Have it polled, parked or forgotten, as its earliest waiter needs."""
+    waiters, latch = _waiters[timeline], None
+    _parked.pop(timeline, None)
+    if not waiters:
+        del _waiters[timeline]
+    elif _holds.holds:
+        ahead = _holds.ahead_of([timeline.clock_at(waiters[0].position)])
+        latch = next((hold for hold in ahead if hold.is_latch and hold.is_active()), None)
+    if waiters and latch is None:
+        _newest[timeline] = _rota[timeline] = None
+        return
+    _newest.pop(timeline, None)
+    _rota.pop(timeline, None)
+    if latch is not None:
+        _parked[timeline] = latch
 
-    def __init__(self) -> None:
-        self._prepared: set[Backend] = set()
-        self.wakeups: _Wakeups = []
 
-    def prepare(self, timeline: Timeline) -> None:
-        if isinstance(timeline, Lane) and timeline.backend not in self._prepared:
-            timeline.backend.prepare_service_thread()
-            self._prepared.add(timeline.backend)
+def _unpark() -> bool:
+    """Poll again what is no longer held; return whether there was any."""
+    over = {
+        latch
+        for latch in set(_parked.values())
+        if not latch.is_active() or latch.device._backend.failure is not None
+    }
+    for timeline in [timeline for timeline, latch in _parked.items() if latch in over]:
+        del _parked[timeline]
+        _newest[timeline] = _rota[timeline] = None
+    return bool(over)
 
-    def look(self, timeline: Timeline) -> bool:
-        """Collect the waiters whose wait is over; return whether a sleeper covers the rest."""
-        if (waiters := _waiters.get(timeline)) is None:
-            return True
-        over = 0
-        try:
-            self.prepare(timeline)
-            while over < len(waiters) and _is_done(timeline, waiters[over].position):
-                self.wakeups.append((waiters[over].future, None))
-                over += 1
-        except Exception as error:
-            self.wakeups += [(waiter.future, error) for waiter in waiters[over:]]
-            over = len(waiters)
-        del waiters[:over]
-        if not waiters:
-            del _waiters[timeline], _rota[timeline]
-        return _cover(timeline)
 
-    def wake(self) -> None:
-        """Call without the lock, which the tasks will want."""
-        by_loop: dict[asyncio.AbstractEventLoop, _Wakeups] = {}
-        for wakeup in self.wakeups:
-            by_loop.setdefault(wakeup[0].get_loop(), []).append(wakeup)
-        self.wakeups = []
-        for loop, wakeups in by_loop.items():
-            with contextlib.suppress(RuntimeError):  # The loop is closed.
-                loop.call_soon_threadsafe(_resolve, wakeups)
+def _look(timeline: Timeline, wakeups: _Wakeups) -> None:
+    waiters, over = _waiters[timeline], 0
+    try:
+        while over < len(waiters) and _is_done(timeline, waiters[over].position):
+            wakeups.append((waiters[over].future, None))
+            over += 1
+    except Exception as error:
+        wakeups += [(waiter.future, error) for waiter in waiters[over:]]
+        over = len(waiters)
+    if over or _holds.holds:
+        _take(timeline, slice(over))
+
+
+def _due() -> list[Timeline]:
+    chosen = dict.fromkeys(itertools.islice(reversed(_newest), _NEWEST_IN_A_PASS))
+    for timeline in list(itertools.islice(_rota, _OTHERS_IN_A_PASS)):
+        _rota.move_to_end(timeline)
+        chosen[timeline] = None
+    return list(chosen)
+
+
+def _wake(wakeups: _Wakeups, running: asyncio.AbstractEventLoop | None = None) -> None:
+    """Call without the lock, which the tasks will want."""
+    by_loop: dict[asyncio.AbstractEventLoop, _Wakeups] = {}
+    for wakeup in wakeups:
+        by_loop.setdefault(wakeup[0].get_loop(), []).append(wakeup)
+    for loop, its_own in by_loop.items():
+        if loop is running:
+            _resolve(its_own)
+            continue
+        with contextlib.suppress(RuntimeError):  # The loop is closed.
+            loop.call_soon_threadsafe(_resolve, its_own)
 
 
 def _resolve(wakeups: _Wakeups) -> None:
@@ -176,43 +178,40 @@ def _resolve(wakeups: _Wakeups) -> None:
             future.set_result(error)
 
 
-def _sleep() -> None:
-    global _sleepers
-    looker = _Looker()
-    while True:
-        try:
-            _sleep_once(looker, *_jobs.get(timeout=_LINGER_SECONDS))
-        except queue.Empty:
-            with _runtime.lock:
-                if _sleepers > len(_slept_on):
-                    _sleepers -= 1
-                    return
+def _after_release() -> None:
+    """This takes no lock. Each thread that must wake up costs 100 µs, so loops look directly."""
+    if _parked:
+        for loop in list(_loops):
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(_look_from_loop)
 
 
-def _sleep_once(looker: _Looker, lane: Lane, mark: Mark) -> None:
-    try:
-        looker.prepare(lane)
-        lane.sleep_until(mark)
-    except Exception:
-        time.sleep(_LONGEST_NAP)  # The look below meets a lasting error again, and reports it.
+def _look_from_loop() -> None:
+    wakeups: _Wakeups = []
+    end = time.monotonic() + _EAGER_SECONDS
     with _runtime.lock:
-        del _slept_on[mark]
-        is_covered = looker.look(lane)
-    looker.wake()
-    if not is_covered:
-        _needs_polling.set()
+        if not _unpark():
+            return
+        while _rota and not wakeups and time.monotonic() < end:
+            for timeline in _due():
+                _look(timeline, wakeups)
+        if _rota:
+            _nudges.put(None)
+    _wake(wakeups, asyncio.get_running_loop())
 
 
 def _poll() -> None:
     global _has_poller
-    looker, nap = _Looker(), SLICE
-    asked = busy = time.monotonic()
+    prepared: set[Backend] = set()
+    nap = 0.0
+    asked = busy = checked = time.monotonic()
     while True:
-        if nap < SLICE:
-            time.sleep(nap)
-        if _needs_polling.wait(SLICE if nap == SLICE else 0):
-            _needs_polling.clear()
+        with contextlib.suppress(queue.Empty):
+            _nudges.get(timeout=nap)
             asked = time.monotonic()
+            while True:
+                _nudges.get_nowait()
+        wakeups: _Wakeups = []
         with _runtime.lock:
             now = time.monotonic()
             if _waiters:
@@ -220,20 +219,20 @@ def _poll() -> None:
             elif now - busy > _LINGER_SECONDS:
                 _has_poller = False
                 return
-            is_covered = _poll_once(looker)
-        if looker.wakeups:
-            asked = now
-            looker.wake()
-        # Like a blocking wait, it is late by a sixteenth of the time waited.
-        nap = SLICE if is_covered else min(max((now - asked) / 16, _SHORTEST_NAP), _LONGEST_NAP)
+            due = _due()
+            if _parked and now - checked >= SLICE:  # A latch can time out, and a device fault.
+                checked, due = now, [*due, next(iter(_parked))]
+                asked = now if _unpark() else asked
+            for timeline in due:
+                if isinstance(timeline, Lane) and timeline.backend not in prepared:
+                    prepared.add(timeline.backend)
+                    with contextlib.suppress(Exception):  # The look meets it again.
+                        timeline.backend.prepare_service_thread()
+                _look(timeline, wakeups)
+            asked = now if wakeups else asked
+            # Like a blocking wait, it is late by a sixteenth of the time waited.
+            nap = min(max((now - asked) / 16, _SHORTEST_NAP), _LONGEST_NAP) if _rota else SLICE
+        _wake(wakeups)
 
 
-def _poll_once(looker: _Looker) -> bool:
-    """Return whether sleepers cover everything."""
-    chosen = dict.fromkeys(itertools.islice(reversed(_waiters), _NEWEST_IN_A_PASS))
-    for timeline in list(itertools.islice(_rota, _OTHERS_IN_A_PASS)):
-        _rota.move_to_end(timeline)
-        chosen[timeline] = None
-    sees_all = len(chosen) == len(_waiters)
-    uncovered = [timeline for timeline in chosen if not looker.look(timeline)]
-    return sees_all and not uncovered
+_holds.release_listeners.append(_after_release)

@@ -236,9 +236,10 @@ def devices() -> list[Device]:
 
 def by_uuid(uuid: str) -> Device:
     """Processes may number GPUs differently, so a device travels as its UUID."""
+    _runtime.check_not_forked()
     for known in list(opened.values()):
-        if known.uuid == uuid:
-            return device(known)
+        if known._backend.uuid == uuid:
+            return known
     if uuid.startswith("CPU-"):
         return device(f"cpu:{uuid.removeprefix('CPU-')}")
     for index in range(driver.gpu_count()):

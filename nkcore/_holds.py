@@ -49,6 +49,7 @@ class Hold:
 
 # While this is not empty, every launch takes the path that checks it.
 holds: list[Hold] = []
+release_listeners: list[Callable[[], None]] = []  # They take no lock.
 
 
 def prune() -> None:

@@ -191,16 +191,6 @@ class Lane(Timeline):
             with _runtime.lock:
                 self._finish(mark.position, mark.clock)
 
-    def mark_covering(self, position: int) -> Mark | None:
-        """The first event already recorded at or after an unfinished position."""
-        return self._find_mark(position)
-
-    def sleep_until(self, mark: Mark) -> None:
-        """Block, beyond the reach of Ctrl-C. The caller does not hold the lock."""
-        self.backend.sleep_until(mark.event)
-        with _runtime.lock:
-            self._finish(mark.position, mark.clock)
-
     def _poll(self) -> None:
         reached = None
         for mark in self._marks:

@@ -94,7 +94,7 @@ def test_an_array_waits_for_its_readers_on_every_stream(first, second):
     run(main())
 
 
-@pytest.mark.parametrize("count", [1, _awaiting.MOST_SLEEPERS + 20])
+@pytest.mark.parametrize("count", [1, 28])
 def test_held_streams_do_not_delay_another(device, first, count):
     async def main():
         streams = [device.stream() for _ in range(count)]
@@ -108,7 +108,7 @@ def test_held_streams_do_not_delay_another(device, first, count):
             early.release()
             await asyncio.gather(oldest, newest)
             assert not any(task.done() for task in held)
-            eventually(lambda: len(our_threads()) <= _awaiting.MOST_SLEEPERS + 1)
+            eventually(lambda: len(our_threads()) == 1)
         await asyncio.gather(*held)
 
     run(main())
@@ -167,7 +167,8 @@ def test_half_are_cancelled_while_another_thread_keeps_the_device_busy(first, se
         await asyncio.wait(tasks)
         assert [task.cancelled() for task in tasks] == [True, False] * 50
         assert all(task.result().is_done for task in tasks[1::2])
-        assert {name.rpartition("-")[0] for name in wakers} == {"nkcore-await"}  # not the driver's
+        assert wakers  # and none is the driver's:
+        assert wakers <= {"nkcore-await-poller", threading.current_thread().name}
 
     with ThreadPoolExecutor(1) as executor:
         churning = executor.submit(churn)

@@ -27,10 +27,10 @@ def nvml(monkeypatch):
         return answer
 
     def system_wait(handle, ms, size):
-        event = next_of(fake.system)
-        if size > 1:  # As version 13.3 does.
+        events = [next_of(fake.system)] if fake.system else []
+        if len(events) < size:  # As version 13.3 does.
             raise ValueError("cannot resize this array")
-        return [event]
+        return events
 
     fake.event_set_wait_v2 = lambda handle, ms: next_of(fake.events)
     fake.system_event_set_wait = system_wait

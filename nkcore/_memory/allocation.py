@@ -29,6 +29,7 @@ class Allocation:
     suspects: frozenset[Hold] = frozenset()  # peers' unfinished work that the contents depend on
     buffer: weakref.ref[Any] | None = None
     shared_as: tuple[str, int] | None = None
+    shared_place: tuple[int, int, int, int] | None = None
     is_freed = False
     is_foreign = False
     was_received = False

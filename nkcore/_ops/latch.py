@@ -38,6 +38,8 @@ class _LatchHold(_holds.Hold):
             self._cell[RELEASED] = 1
             # A timeout that is reported only after this let nothing run before the release.
             self._verdict = bool(self._cell[TIMED_OUT])
+            for listener in _holds.release_listeners:
+                listener()
 
     @property
     def timed_out(self) -> bool:
@@ -84,7 +86,7 @@ class Latch(Closing):
         return self._hold.timed_out
 
     def release(self) -> None:
-        """Let the stream go on. This is one store to memory: it takes no lock and cannot block."""
+        """Let the stream go on. This is a store to memory: it takes no lock and cannot block."""
         _runtime.check_not_forked()
         self._hold.release()
 

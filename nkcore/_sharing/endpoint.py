@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import socket
 import sys
-import time
 import weakref
 from collections import deque
 from typing import Any
@@ -20,7 +19,6 @@ from nkcore._units import MiB, format_bytes
 
 MAX_MESSAGE = 64 * MiB
 _UNOPENED_SHARE = 8  # Unopened messages may keep up to an eighth of a device's memory.
-_LOOK_SECONDS = 0.001
 
 _open: weakref.WeakSet[Endpoint] = weakref.WeakSet()
 _watched: set[Endpoint] = set()  # They have tickets out, are moving, or are yet to close.
@@ -32,7 +30,7 @@ class Endpoint:
         self.is_claimed = False  # Until it is used, an end of a pair may be meant for a child.
         self.moving_to: Any = None  # the `Popen` of the process that it is an argument of
         self._unopened: deque[tuple[int, object, int]] = deque()  # ticket, memory, bytes
-        self._unopened_bytes = 0
+        self._unopened_bytes = self._most_bytes = 0
         self._postponed: deque[messages.Arrival] = deque()
         self._is_inherited = False
         _open.add(self)
@@ -55,9 +53,13 @@ class Endpoint:
             if not wire.sending.acquire(blocking=False):
                 deadline.block(lambda seconds: wire.sending.acquire(timeout=seconds))
             try:
-                if found:
-                    self._make_room(found, deadline)
-                wire.send(data, deadline)
+                if found and self._is_crowded:
+                    self._wait_for_room(deadline)
+                try:
+                    wire.send(data, deadline)
+                finally:
+                    if found:  # Afterwards, so that the receiver is not kept waiting.
+                        self._note_unopened(found)
             finally:
                 wire.sending.release()
         except KeyboardInterrupt:  # It may have gone out, so its tickets last as the wire does.
@@ -66,35 +68,38 @@ class Endpoint:
             messages.withdraw(found)
             raise
 
-    def _make_room(self, found: list[Fields], deadline: Deadline) -> None:
+    def _note_unopened(self, found: list[Fields]) -> None:
         assert lender.current is not None
-        table, most = lender.current.table, 0
-        loaned = []
-        for handle in found:
-            if (ticket := handle["ticket"]) is not None:
-                memory: Any = handle.get("memory")
-                nbytes = 0 if memory is None else table.place(ticket % loans.SLOTS).nbytes
-                loaned.append((ticket, memory, nbytes))
-                most = most or (nbytes and lender.known_memory[memory].device._backend.total_memory)
+        with _runtime.lock:
+            self._forget_opened(lender.current.table)
+            for handle in found:
+                if (ticket := handle["ticket"]) is not None:
+                    allocation = lender.known_memory.get(handle.get("memory", ("", 0)))
+                    nbytes = 0 if allocation is None else allocation.nbytes
+                    self._unopened.append((ticket, handle.get("memory"), nbytes))
+                    self._unopened_bytes += nbytes
+                    if allocation is not None:
+                        self._most_bytes = (
+                            allocation.device._backend.total_memory // _UNOPENED_SHARE
+                        )
+            _watched.add(self)
 
-        def has_room(seconds: float) -> bool:
-            with _runtime.lock:
-                self._forget_opened(table)
-                if not most or self._kept_bytes(most // _UNOPENED_SHARE) <= most // _UNOPENED_SHARE:
-                    self._unopened += loaned
-                    self._unopened_bytes += sum(nbytes for _, _, nbytes in loaned)
-                    _watched.add(self)
-                    return True
-            self.wire.check_can_send()
-            time.sleep(min(seconds, _LOOK_SECONDS))
+    @property
+    def _is_crowded(self) -> bool:
+        if self._unopened_bytes <= self._most_bytes:
             return False
+        assert lender.current is not None
+        with _runtime.lock:
+            self._forget_opened(lender.current.table)
+            distinct = {memory: nbytes for _, memory, nbytes in self._unopened}
+        return sum(distinct.values()) > self._most_bytes
 
-        deadline.block(has_room)
+    def _wait_for_room(self, deadline: Deadline) -> None:
+        def has_room() -> bool:
+            self.wire.check_can_send()
+            return not self._is_crowded
 
-    def _kept_bytes(self, roughly_below: int) -> int:
-        if self._unopened_bytes <= roughly_below:
-            return self._unopened_bytes
-        return sum({memory: nbytes for _, memory, nbytes in self._unopened}.values())
+        deadline.poll(has_room)
 
     def _forget_opened(self, table: loans.Table) -> None:
         while self._unopened and not table.is_unused(self._unopened[0][0]):
@@ -102,6 +107,8 @@ class Endpoint:
 
     def receive(self, deadline: Deadline | None) -> messages.Arrival | None:
         """Without a deadline, only what is there already."""
+        if _runtime.dropped:  # The last message's arrays, which their sender may be waiting for.
+            _runtime.collect(wait=False)
         if self._postponed and not self.wire.is_shut:
             with _runtime.lock:
                 if self._postponed:

@@ -43,13 +43,13 @@ def export(obj: Handle | Event) -> Fields:
             fields: Fields = {"type": "event", "device": obj._device.uuid}
         else:
             fields, points = _describe(obj), list(_needs(obj).items())
-            suspects = obj._allocation().suspects
-            if obj._layout.size:
-                allocation = obj._allocation()
+            allocation = obj._allocation()
+            suspects, allocation = allocation.suspects, allocation if obj._layout.size else None
         ours = server.start()
         if allocation is not None:
             fields["memory"] = ours.identify(allocation)
-        points += [(hold.timeline, hold.position) for hold in suspects]
+        for hold in suspects:
+            points.append((hold.timeline, hold.position))
         order, pages = [], []
         for timeline, position in points:
             if isinstance(timeline, Lane):
@@ -113,12 +113,14 @@ def is_unopened(handle: Fields) -> bool:
 
 def withdraw(handle: Any) -> None:
     """Let the memory go, as far as this handle kept it."""
-    match handle:
-        case {"sender": str(sender), "ticket": ticket} if loans.is_ticket(ticket):
-            if (ours := _lender_at(sender)) is not None:
-                ours.table.cancel(ticket)
-            else:
-                peers.cancel(sender, ticket)
+    if not isinstance(handle, dict):
+        return
+    sender, ticket = handle.get("sender"), handle.get("ticket", 0)
+    if isinstance(sender, str) and loans.is_ticket(ticket):
+        if (ours := _lender_at(sender)) is not None:
+            ours.table.cancel(ticket)
+        else:
+            peers.cancel(sender, ticket)
 
 
 def _lender_at(address: str) -> lender.Lender | None:
@@ -159,11 +161,10 @@ def _open(handle: Fields) -> tuple[Handle | Event, bool]:
         points = [_point(origins[address], slot, value) for address, slot, value in handle["order"]]
         if "lost" in handle:
             points.append((Counter("", 0, None), 1))
-        suspects: list[Hold] = [
-            timeline.fence(device, at)
-            for timeline, at in points
-            if isinstance(timeline, Counter) and not timeline.is_reached(at)
-        ]
+        suspects: list[Hold] = []
+        for timeline, at in points:
+            if type(timeline) is Counter and not timeline.is_reached(at):
+                suspects.append(timeline.fence(device, at))
         if handle["type"] == "event":
             # The first point is the event's own, if it is pending; the rest lie before it.
             timeline, position = points[0] if points else (device._default_lane, 0)

@@ -108,7 +108,7 @@ class Lender:
         self._loans[slot] = allocation, pages
         if allocation is not None:
             allocation.lent += 1
-            self.table.set_place(slot, place_of(allocation))
+            self.table.set_place(slot, allocation.shared_place or place_of(allocation))
         return slot
 
     @property
@@ -159,7 +159,9 @@ def slab_of(allocation: Allocation) -> Slab:
 def place_of(allocation: Allocation) -> tuple[int, int, int, int]:
     assert allocation.shared_as is not None
     slab = slab_of(allocation)
-    return slab.key, allocation.ptr - slab.ptr, allocation.nbytes, allocation.shared_as[1]
+    place = slab.key, allocation.ptr - slab.ptr, allocation.nbytes, allocation.shared_as[1]
+    allocation.shared_place = place
+    return place
 
 
 current: Lender | None = None

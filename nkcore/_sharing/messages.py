@@ -14,7 +14,6 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nkcore import _runtime
 from nkcore._array import Array, Buffer
 from nkcore._errors import PeerError
 from nkcore._sharing import STAND_INS, handles, transport
@@ -85,8 +84,6 @@ class Arrival:
         self.opened: list[Any] = []
 
     def unpack(self) -> Any:
-        if _runtime.dropped:  # The last message's arrays, which their sender may be waiting for.
-            _runtime.collect(wait=False)
         try:
             for handle in self._handles[len(self.opened) :]:
                 self.opened.append(handles.open_handle(handle, may_retry=True))

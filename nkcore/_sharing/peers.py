@@ -8,7 +8,7 @@ import socket
 import threading
 from collections import deque
 
-from nkcore import _runtime
+from nkcore import _native, _runtime
 from nkcore._backends import host_memory
 from nkcore._deadline import Deadline
 from nkcore._errors import PeerError
@@ -219,3 +219,4 @@ def _tick() -> None:
 
 
 _runtime.tickers.append(_tick)
+_native.leak(_peers)  # Or their sockets would warn as the interpreter exits.

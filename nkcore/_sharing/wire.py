@@ -21,6 +21,8 @@ from nkcore._units import KiB, format_bytes
 
 # A packet starts with the format's name and version, and its own kind.
 _WHOLE, _FIRST, _MIDDLE, _LAST, _GOODBYE = (b"nk1" + bytes([kind]) for kind in b"WFMLG")
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+_HAS_ROOM = select.POLLOUT | transport.HUNG_UP
 _HEAD = len(_WHOLE)
 _BODY = 32 * KiB
 _BUFFER = 96 * KiB  # Below the system's limit, so that room can be made for a goodbye.
@@ -37,6 +39,8 @@ class Wire:
         self._receiving = threading.Lock()  # never held while waiting
         self._parts: list[bytes] = []
         self._ending: Exception | None = None
+        self._hang_up = select.poll()  # Only the thread that is sending uses it.
+        self._hang_up.register(connection, transport.HUNG_UP)
 
     @property
     def has_ended(self) -> bool:
@@ -52,9 +56,10 @@ class Wire:
         return select.POLLHUP if fd < 0 else transport.poll(fd, seconds, events)
 
     def check_can_send(self) -> None:
+        """The caller holds `sending`."""
         if self.is_shut:
             raise closed("Channel")
-        if self.has_hung_up():
+        if self._hang_up.poll(0):
             raise PeerError("the other end of this channel is closed, or its process has died")
 
     def send(self, data: bytes, deadline: Deadline) -> None:
@@ -68,19 +73,17 @@ class Wire:
             self._send_packet(head + data[start : start + _BODY], deadline)
 
     def _send_packet(self, packet: bytes, deadline: Deadline) -> None:
-        def is_sent(seconds: float) -> bool:
+        while True:
             self.check_can_send()
             try:
-                self.connection.send(packet, socket.MSG_NOSIGNAL)
+                self.connection.send(packet, _NO_SIGNAL)
             except BlockingIOError:
-                self._poll(seconds, select.POLLOUT | transport.HUNG_UP)
-                return False
+                deadline.block(lambda s: bool(self.is_shut or self._poll(s, _HAS_ROOM)))
             except ConnectionError:
                 self.check_can_send()
                 raise PeerError("the other end of this channel has gone") from None
-            return True
-
-        deadline.block(is_sent)
+            else:
+                return
 
     def receive(self, deadline: Deadline) -> bytes:
         while (data := self.try_receive()) is None:
@@ -139,7 +142,7 @@ class Wire:
         with contextlib.suppress(OSError):
             if is_clean:
                 self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * _BUFFER)
-                self.connection.send(_GOODBYE, socket.MSG_NOSIGNAL)
+                self.connection.send(_GOODBYE, _NO_SIGNAL)
         with contextlib.suppress(OSError):
             self.connection.shutdown(socket.SHUT_WR)
 

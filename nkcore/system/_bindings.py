@@ -40,8 +40,14 @@ class CudaBindings:
         self._nvml.system_register_events(mask, handle)
 
     def read_system(self, handle: Any) -> list[tuple[int, int]]:
-        # cuda-bindings 13.3 raises, and loses the events, if they do not fill the buffer.
-        events = self._nvml.system_event_set_wait(handle, 0, 1)
+        # cuda-bindings 13.3 raises, and loses the events, if they do not fill the buffer. With room
+        # for one, that happens only when there is none, which the driver reports as a success.
+        try:
+            events = self._nvml.system_event_set_wait(handle, 0, 1)
+        except ValueError as error:
+            if "resize" not in str(error):
+                raise
+            return []
         return [(events[i].event_type, events[i].gpu_id) for i in range(len(events))]
 
     def free_system(self, handle: Any) -> None:

@@ -116,9 +116,6 @@ class CpuBackend:
         sleep_on = self._engine.sleep_on
         deadline.block(lambda seconds: sleep_on(event.queue, event.count, int(seconds * 1e9)))
 
-    def sleep_until(self, event: _Event) -> None:
-        self.wait_on_host(event, Deadline())
-
     def wait_on_stream(self, event: _Event, stream: int) -> None:
         if not self.is_reached(event):
             self._queue("nk_wait", stream, event.queue, event.count, -1)

@@ -20,7 +20,6 @@ from nkcore._errors import DeviceError
 
 _LEGACY_STREAM = 1
 _NON_BLOCKING = 1
-_BLOCKING_SYNC = 1  # Without it, waiting for the event spins.
 _DISABLE_TIMING = 2
 _AT_LEAST = 0
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -131,7 +130,7 @@ class CudaBackend(SlabContext):
         self.call(cu.cuThreadExchangeStreamCaptureMode, _RELAXED)
 
     def create_event(self, timing: bool) -> Any:
-        return self.call(cu.cuEventCreate, _BLOCKING_SYNC | (0 if timing else _DISABLE_TIMING))
+        return self.call(cu.cuEventCreate, 0 if timing else _DISABLE_TIMING)
 
     def record(self, event: Any, stream: int) -> None:
         self.call(cu.cuEventRecord, event, stream)
@@ -141,9 +140,6 @@ class CudaBackend(SlabContext):
 
     def wait_on_host(self, event: Any, deadline: Deadline) -> None:
         deadline.poll(lambda: self.is_reached(event))
-
-    def sleep_until(self, event: Any) -> None:
-        self.call(cu.cuEventSynchronize, event)
 
     def wait_on_stream(self, event: Any, stream: int) -> None:
         self.call(cu.cuStreamWaitEvent, stream, event, 0)
