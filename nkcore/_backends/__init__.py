@@ -26,6 +26,7 @@ class Slab:
     handle: Any = None
     key: int = field(default_factory=itertools.count().__next__)  # unique to its creator
     on_release: Callable[[], None] | None = None
+    access: dict[Any, tuple[int, bool]] = field(default_factory=dict)  # peers it is mapped for
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +122,10 @@ class Backend(Protocol):
     def import_slab(self, kind: str, fd: int, nbytes: int) -> Slab:
         """Map a peer's slab. On success the slab owns `fd`."""
 
+    def has_peer(self, index: int) -> bool:
+        """Whether that device, of the same kind, can be given access to this one's slabs."""
+
+    def map_for_peer(self, slab: Slab, index: int) -> None: ...
     def release_slab(self, slab: Slab) -> None: ...
     def release_blocks(self, kind: str) -> bool:
         """Whether releasing a slab of this kind blocks while any stream is held."""

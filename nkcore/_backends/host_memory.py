@@ -26,7 +26,7 @@ _memfd_create = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_uint, u
 )
 _CLOSE_ON_EXEC = 1
 
-_created: dict[int, int] = {}
+_created: dict[int, tuple[int, int]] = {}  # address -> descriptor, bytes
 
 
 @functools.cache
@@ -41,7 +41,25 @@ def total_memory() -> int:
 
 
 def free_memory() -> int:
-    return total_memory() - sum(_created.values())
+    """What is left once every slab of ours is touched, and other programs keep what they have."""
+    slabs = list(_created.values())
+    untouched = sum(max(0, nbytes - _touched(fd)) for fd, nbytes in slabs)
+    return min(total_memory() - sum(nbytes for _, nbytes in slabs), _available() - untouched)
+
+
+def _touched(fd: int) -> int:
+    try:
+        return os.fstat(fd).st_blocks * 512
+    except OSError:  # Another thread has just released it.
+        return 0
+
+
+def _available() -> int:
+    try:
+        fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        return (int(fields["MemAvailable:"]) + int(fields.get("SwapFree:", 0))) * 1024
+    except (OSError, KeyError, ValueError):
+        return total_memory()
 
 
 def create(kind: str, nbytes: int) -> Slab | None:
@@ -60,7 +78,7 @@ def create(kind: str, nbytes: int) -> Slab | None:
             return None
         hint = "; raise the limit with `ulimit -n`" if error.errno == errno.EMFILE else ""
         raise DeviceError(f"cannot create shared host memory: {error.strerror}{hint}") from None
-    _created[slab.ptr] = nbytes
+    _created[slab.ptr] = fd, nbytes
     return slab
 
 

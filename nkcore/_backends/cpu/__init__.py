@@ -151,10 +151,16 @@ class CpuBackend:
         return host_memory.create(kind, nbytes)
 
     def export_slab(self, slab: Slab) -> int | None:
-        return slab.fd
+        return None if slab.kind == "managed" else slab.fd  # As on a GPU.
 
     def import_slab(self, kind: str, fd: int, nbytes: int) -> Slab:
         return host_memory.attach(kind, fd, nbytes)
+
+    def has_peer(self, index: int) -> bool:
+        return True
+
+    def map_for_peer(self, slab: Slab, index: int) -> None:
+        pass
 
     def release_slab(self, slab: Slab) -> None:
         host_memory.release(slab)

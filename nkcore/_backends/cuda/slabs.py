@@ -1,4 +1,4 @@
-"""GPU and pinned slabs that other processes can map."""
+"""GPU and pinned slabs that other processes can map, and managed ones."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ from nkcore._errors import DeviceError
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _ON_DEVICE = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
 _PORTABLE_AND_MAPPED = 3
+_ATTACH_GLOBAL = 1
 _ALREADY_REGISTERED, _NOT_REGISTERED = 712, 713
 
 
@@ -26,6 +27,7 @@ class SlabContext(Context):
         self._properties.requestedHandleTypes = _DESCRIPTOR
         self._properties.location.type = _ON_DEVICE
         self._properties.location.id = index
+        self._managed_bytes = 0
         self._granularity = host_memory.PAGE
         if self._exportable:
             least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
@@ -40,6 +42,8 @@ class SlabContext(Context):
     def create_slab(self, kind: str, nbytes: int) -> Slab | None:
         if kind == "pinned":
             return self._create_pinned(nbytes)
+        if kind == "managed":
+            return self._create_managed(nbytes)
         if nbytes > self.free_memory(kind):
             return None
         if not self._exportable:
@@ -47,6 +51,21 @@ class SlabContext(Context):
             return None if ptr is None else Slab(kind, int(ptr), nbytes)
         handle = self.call_unless(OUT_OF_MEMORY, cu.cuMemCreate, nbytes, self._properties, 0)
         return None if handle is None else self._map(handle, nbytes)
+
+    def _create_managed(self, nbytes: int) -> Slab | None:
+        if not self.attribute("CONCURRENT_MANAGED_ACCESS"):
+            raise DeviceError(
+                f"on cuda:{self.index} the host cannot touch managed memory while any kernel "
+                "runs; use a pinned or device pool"
+            )
+        # The driver grants any size, and finds out that nothing backs it when it is touched.
+        if self._managed_bytes + nbytes > self.free_memory("device") + host_memory.free_memory():
+            return None
+        ptr = self.call_unless(OUT_OF_MEMORY, cu.cuMemAllocManaged, nbytes, _ATTACH_GLOBAL)
+        if ptr is None:
+            return None
+        self._managed_bytes += nbytes
+        return Slab("managed", int(ptr), nbytes)
 
     def _create_pinned(self, nbytes: int) -> Slab | None:
         slab = host_memory.create("pinned", nbytes)
@@ -70,18 +89,28 @@ class SlabContext(Context):
             )
         return True
 
-    def _map(self, handle: object, nbytes: int) -> Slab:
+    def has_peer(self, index: int) -> bool:
+        peer = self.call(cu.cuDeviceGet, index)
+        return bool(self._exportable and self.call(cu.cuDeviceCanAccessPeer, peer, self.device))
+
+    def map_for_peer(self, slab: Slab, index: int) -> None:
+        self._open_to(index, slab.ptr, slab.nbytes)
+
+    def _open_to(self, index: int, ptr: object, nbytes: int) -> None:
         access = cu.CUmemAccessDesc()
         access.location.type = _ON_DEVICE
-        access.location.id = self.index
+        access.location.id = index
         access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        self.call(cu.cuMemSetAccess, ptr, nbytes, [access], 1)
+
+    def _map(self, handle: object, nbytes: int) -> Slab:
         with contextlib.ExitStack() as undo:
             undo.callback(self.attempt, cu.cuMemRelease, handle)
             ptr = self.call(cu.cuMemAddressReserve, nbytes, 0, 0, 0)
             undo.callback(self.attempt, cu.cuMemAddressFree, ptr, nbytes)
             self.call(cu.cuMemMap, ptr, nbytes, 0, handle, 0)
             undo.callback(self.attempt, cu.cuMemUnmap, ptr, nbytes)
-            self.call(cu.cuMemSetAccess, ptr, nbytes, [access], 1)
+            self._open_to(self.index, ptr, nbytes)
             undo.pop_all()
         return Slab("device", int(ptr), nbytes, handle=handle)
 
@@ -110,6 +139,7 @@ class SlabContext(Context):
             host_memory.release(slab)
         elif slab.handle is None:
             self.call(cu.cuMemFree, slab.ptr)
+            self._managed_bytes -= slab.nbytes * (slab.kind == "managed")
         else:
             self.call(cu.cuMemUnmap, slab.ptr, slab.nbytes)
             self.call(cu.cuMemAddressFree, slab.ptr, slab.nbytes)
@@ -118,7 +148,7 @@ class SlabContext(Context):
                 os.close(slab.fd)
 
     def release_blocks(self, kind: str) -> bool:
-        return kind == "pinned" or not self._exportable
+        return kind != "device" or not self._exportable
 
     def expose_host_memory(self, ptr: int, nbytes: int) -> None:
         self._register(ptr, nbytes, _ALREADY_REGISTERED)
