@@ -1,5 +1,6 @@
 """The exceptions and warnings that nkcore raises."""
 
+import sys
 import warnings
 
 
@@ -56,5 +57,20 @@ def closed(what: str) -> ClosedError:
     return ClosedError(f"this {what} is closed; make a new one, or close it later")
 
 
+class _CleanupNotice:
+    """Warns from its finalizer, so that under `-W error` it is reported and not raised."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __del__(self) -> None:
+        warnings.warn(self._message, CleanupWarning, stacklevel=3)
+
+
+def warn_without_raising(message: str) -> None:
+    if not sys.is_finalizing():
+        _CleanupNotice(message)
+
+
 def warn_cleanup(what: str, cause: BaseException) -> None:
-    warnings.warn(f"could not release {what}: {cause!r}", CleanupWarning, stacklevel=2)
+    warn_without_raising(f"could not release {what}: {cause!r}")

@@ -14,6 +14,7 @@ from nkcore._dtypes import HostArray, is_bfloat16
 from nkcore._exchange import interface, outbound
 from nkcore._history import NO_USE
 from nkcore._lane import Lane
+from nkcore._memory import releases
 from nkcore._memory.resource import MemoryResource, place
 from nkcore._ops.copy import copy_operands
 from nkcore._ops.device_copy import dense, temporary
@@ -84,6 +85,7 @@ class Handle(View, Closing):
         self._anchor = None
         self._use = NO_USE
         _runtime.collect(wait=False)
+        releases.run()
 
     def _lasting_export(self) -> Export:
         with _runtime.lock:
@@ -146,5 +148,5 @@ class Handle(View, Closing):
         anchor = self._anchor
         if anchor is None:
             return ", closed"
-        pinned = ", pinned" * (anchor.allocation.kind == "pinned")
-        return f" on {anchor.allocation.device.name}{pinned}{', read-only' * self._readonly}"
+        kind = f", {anchor.allocation.kind}" * (anchor.allocation.kind != "device")
+        return f" on {anchor.allocation.device.name}{kind}{', read-only' * self._readonly}"

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 Chore = Callable[[], object]
 
+BRIEF_SECONDS = 0.05  # How long a destructor may wait for a lock, whose holder may need its thread.
 _TICK_SECONDS = 0.05
 _FORKED = (
     "this process was forked after its parent had used an nkcore device; start it with "
@@ -65,7 +66,7 @@ def sweep() -> None:
 
 def collect(*, wait: bool = True) -> None:
     """Release all that can be released now. With `wait=False` it is safe inside a destructor."""
-    if forked or lock._is_owned() or not lock.acquire(wait):
+    if forked or lock._is_owned() or not lock.acquire(timeout=-1 if wait else BRIEF_SECONDS):
         return
     try:
         sweep() if wait else drain()
