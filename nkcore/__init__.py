@@ -1,6 +1,6 @@
 """Numba-CUDA kernels on stream-ordered, shareable memory, with or without a GPU."""
 
-from nkcore import system, testing
+from nkcore import memory, system, testing
 from nkcore._array import Array, Buffer
 from nkcore._creation import asarray, empty, empty_like, full, to_device, zeros, zeros_like
 from nkcore._device import Device, device, devices
@@ -18,6 +18,8 @@ from nkcore._errors import (
 from nkcore._graph import Graph, capture
 from nkcore._kernel import Kernel, kernel
 from nkcore._memory.pool import Pool
+from nkcore._memory.pressure import reclaim
+from nkcore._memory.report import memory_report
 from nkcore._memory.resource import MemoryResource
 from nkcore._modes import ordering
 from nkcore._ops.compare import compare, verify_pattern
@@ -68,8 +70,11 @@ __all__ = [
     "fill_pattern",
     "full",
     "kernel",
+    "memory",
+    "memory_report",
     "ordering",
     "random_states",
+    "reclaim",
     "share",
     "spawn",
     "system",

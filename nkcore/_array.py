@@ -14,11 +14,13 @@ from nkcore._device import Device
 from nkcore._device import device as find_device
 from nkcore._dtypes import DType, HostArray, as_dtype, is_scalar
 from nkcore._errors import DeviceError
-from nkcore._exchange import outbound
+from nkcore._exchange import outbound, pointer
 from nkcore._exchange.inbound import Host, Operand, operand, operand_or_values
 from nkcore._handle import Handle
 from nkcore._lane import Lane
 from nkcore._layout import Layout, as_shape, dense_layout
+from nkcore._memory import access
+from nkcore._memory.pool import as_peer
 from nkcore._memory.resource import MemoryResource, allocate, place
 from nkcore._ops import small_read, transfer
 from nkcore._ops.copy import check_match, copy_operands, to_host
@@ -215,6 +217,37 @@ class Buffer(Handle):
         anchor = allocate(memory, layout.nbytes, lane)
         super().__init__(anchor, anchor.allocation.ptr, layout)
         anchor.allocation.buffer = weakref.ref(self)
+
+    @classmethod
+    def from_pointer(
+        cls,
+        ptr: int,
+        nbytes: int | str,
+        *,
+        device: Device | str | None = None,
+        memory: MemoryResource | None = None,
+        owner: object = None,
+    ) -> Buffer:
+        """Wrap memory that exists already. With no device given or implied, it is host memory.
+
+        `memory` frees it exactly once, unless this call raises. `owner` is only kept alive, until
+        the last use has finished. Declare work that is still queued on it with `record_stream`.
+        """
+        view = pointer.view_of(ptr, nbytes, device, memory, owner)
+        return cls._over(view, view._ptr, view._layout.nbytes)
+
+    def allow_access(self, device: Device | str) -> None:
+        """Let another device's streams use this allocation, which may be another process's."""
+        self._set_access(device, True)
+
+    def revoke_access(self, device: Device | str) -> None:
+        """Refuse the device's later work on this allocation. Queued work stays valid."""
+        self._set_access(device, False)
+
+    def _set_access(self, device: Device | str, allowed: bool) -> None:
+        peer = as_peer(device)
+        with _runtime.lock:
+            access.set_for_allocation(self._allocation(), peer, allowed)
 
     @classmethod
     def _over(cls, view: View, ptr: int, nbytes: int) -> Buffer:

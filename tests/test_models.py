@@ -179,7 +179,8 @@ class ArenaModel(RuleBasedStateMachine):
 
     @rule()
     def trim(self):
-        for slab in self.arena.remove_idle_slabs():
+        for slab in self.arena.idle_slabs():
+            self.arena.discard_idle_slab(slab)
             assert all(self.is_usable(byte, Timeline()) for byte in range(slab.ptr, slab.ptr + 16))
             self.slabs.remove(slab)
 
@@ -193,7 +194,7 @@ class ArenaModel(RuleBasedStateMachine):
             self.give(0, 0)
         self.finish(0)
         self.finish(1)
-        assert set(self.arena.remove_idle_slabs()) == set(self.slabs)
+        assert set(self.arena.idle_slabs()) == set(self.slabs)
 
 
 TestArena = ArenaModel.TestCase

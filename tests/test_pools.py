@@ -2,8 +2,11 @@ import gc
 import pickle
 import random
 import threading
+from multiprocessing.reduction import ForkingPickler
 
+import numpy as np
 import pytest
+from resources import Counting
 from support import PATIENCE, assert_waiting, assign, eventually
 
 import nkcore as nk
@@ -11,22 +14,7 @@ import nkcore as nk
 MiB = 1 << 20
 
 
-class Counting:
-    """A user's own resource, on top of a pool."""
-
-    def __init__(self, upstream):
-        self.upstream, self.device, self.kind = upstream, upstream.device, upstream.kind
-        self.freed = []
-
-    def allocate(self, nbytes, stream):
-        return self.upstream.allocate(nbytes, stream)
-
-    def deallocate(self, ptr, nbytes, stream):
-        self.freed.append((ptr, nbytes, stream.handle))
-        self.upstream.deallocate(ptr, nbytes, stream)
-
-
-@pytest.mark.parametrize("kind", ["device", "pinned"])
+@pytest.mark.parametrize("kind", ["device", "pinned", "managed"])
 def test_statistics_follow_an_array(kind):
     with nk.Pool(kind=kind) as pool:
         a = nk.zeros(1000, "u1", memory=pool)
@@ -115,9 +103,9 @@ def test_a_dropped_pool_gives_its_slabs_back_after_the_last_use(first):
         pool.close()
         found = nk.compare(a, 1, stream=first)
         a.close()
-        assert pool._reserved
+        assert pool._heap.reserved
     assert found
-    eventually(lambda: not pool._reserved)
+    eventually(lambda: not pool._heap.reserved)
     with pytest.raises(nk.ClosedError):
         nk.empty(1, memory=pool)
 
@@ -151,8 +139,9 @@ def test_out_of_memory_gives_the_numbers_and_does_not_wait_behind_a_latch(first)
         assert nk.empty(8 * MiB, "u1", memory=pool).nbytes == 8 * MiB
 
 
-def test_trimming_pinned_memory_does_not_block_behind_a_latch(first):
-    with nk.Pool(kind="pinned") as pool:
+@pytest.mark.parametrize("kind", ["pinned", "managed"])
+def test_trimming_does_not_block_behind_a_latch(first, kind):
+    with nk.Pool(kind=kind) as pool:
         nk.empty(1, memory=pool)
         with nk.Latch(first):
             pool.trim()
@@ -194,3 +183,28 @@ def test_a_pool_refuses_what_it_did_not_allocate(pool, first):
         nk.Pool(kind="fast")
     with pytest.raises(ValueError, match="negative"):
         nk.Pool(limit=-1)
+
+
+def test_managed_memory_is_reached_by_host_and_device_but_not_shared(first):
+    with nk.Pool(kind="managed") as pool:
+        a, b = nk.full(100, 3, memory=pool, stream=first), nk.empty(100, "i8", memory=pool)
+        np.asarray(a)[0] = 4
+        assign.forall(100, stream=first)(b, a)
+        assert np.asarray(b).tolist() == [4] + [3] * 99
+        assert nk.compare(b.copy(), a)
+        assert "managed" in repr(a)
+        with pytest.raises(TypeError, match="copy"):
+            ForkingPickler.dumps(a)
+
+
+def test_idle_slabs_are_traded_in_for_a_larger_one(pool):
+    for megabytes in range(2, 42, 2):
+        nk.empty(megabytes * MiB, "u1", memory=pool)
+    assert pool.stats().peak == 40 * MiB
+
+
+def test_a_large_idle_cache_goes_back_by_itself(pool, device):
+    kept = nk.full(100, 1, memory=pool)
+    nk.empty(device._backend.total_memory // 16 + 2 * MiB, "u1", memory=pool)
+    eventually(lambda: pool.stats().reserved == 2 * MiB)
+    assert nk.compare(kept, 1)

@@ -1,6 +1,7 @@
 """Finds which of some disjoint ranges holds an address."""
 
 from bisect import bisect_right, insort
+from collections.abc import Iterator
 from typing import Generic, Protocol, TypeVar
 
 
@@ -16,6 +17,9 @@ class AddressMap(Generic[R]):
     def __init__(self) -> None:
         self._starts: list[int] = []
         self._ranges: dict[int, R] = {}
+
+    def __iter__(self) -> Iterator[R]:
+        return iter(self._ranges.values())
 
     def add(self, item: R) -> None:
         if item.ptr not in self._ranges:

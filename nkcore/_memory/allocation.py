@@ -11,10 +11,13 @@ from nkcore._device import Device
 from nkcore._history import History
 from nkcore._holds import Hold
 from nkcore._lane import Lane, Timeline
+from nkcore._memory import journal
 from nkcore._memory.address_map import AddressMap
+from nkcore._memory.sites import Site
 
 slabs: AddressMap[Slab] = AddressMap()  # Sharing goes by address, so it works through adaptors.
 exported: AddressMap[Allocation] = AddressMap()  # To recognise our memory when it comes back.
+owned: dict[Allocation, None] = {}  # All that this process has yet to free or give back.
 pending: dict[Allocation, None] = {}
 
 
@@ -29,8 +32,12 @@ class Allocation:
     suspects: frozenset[Hold] = frozenset()  # peers' unfinished work that the contents depend on
     buffer: weakref.ref[Any] | None = None
     shared_as: tuple[str, int] | None = None
+    access: dict[Device, tuple[int, bool]] | None = None  # `Buffer.allow_access` and its reverse
+    site: Site | None = None
+    is_logged = False
     is_freed = False
     is_foreign = False
+    is_borrowed = False  # Another process made it.
     was_received = False
     frees_in_stream_order = False
 
@@ -40,6 +47,14 @@ class Allocation:
     @property
     def is_on_host(self) -> bool:
         return self.kind != "device" or self.device._backend.is_host
+
+    @property
+    def is_internal(self) -> bool:
+        return False
+
+    def log(self, action: str) -> None:
+        made = f", made at {self.site}"
+        journal.note(action, self.kind, self.device.name, self.ptr, self.nbytes, made)
 
     def open_history(self) -> History[Timeline]:
         if self.history is None:
@@ -85,6 +100,9 @@ class Allocation:
         if self.history is not None:
             self.history.revoke_shortcuts()
         exported.discard(self)
+        owned.pop(self, None)
+        if self.is_logged:
+            self.log("free")
         lane: Any
         lane, position = uses.popitem() if uses else (None, 0)
         self.free(lane, position)
@@ -136,6 +154,10 @@ class Anchor:
         _drop(self.allocation.drop_anchor)
 
 
+def of_users() -> list[Allocation]:
+    return [allocation for allocation in list(owned) if not allocation.is_internal]
+
+
 def _free_pending() -> None:
     for allocation in list(pending):
         if allocation.try_free():
@@ -143,4 +165,4 @@ def _free_pending() -> None:
 
 
 _runtime.collectors.append(_free_pending)
-_native.leak(pending)
+_native.leak((owned, pending))

@@ -27,8 +27,10 @@ class Arena:
     def __init__(self) -> None:
         # Sorted (size, ptr, block) for each lane; the idle blocks are under None.
         self._free: dict[Any, list[tuple[int, int, Block]]] = {}
+        self.nbytes = 0
 
     def add_slab(self, slab: Slab) -> None:
+        self.nbytes += slab.nbytes
         self._insert(Block(slab, slab.ptr, slab.nbytes))
 
     def take(self, size: int, lane: Any) -> Block | None:
@@ -88,11 +90,15 @@ class Arena:
             block.lane, block.position = None, 0
             self.give(block)
 
-    def remove_idle_slabs(self) -> list[Slab]:
-        whole = [block for size, _, block in self._free.get(None, []) if size == block.slab.nbytes]
-        for block in whole:
-            self._remove(block)
-        return [block.slab for block in whole]
+    def idle_slabs(self) -> list[Slab]:
+        return [b.slab for size, _, b in self._free.get(None, []) if size == b.slab.nbytes]
+
+    def discard_idle_slab(self, slab: Slab) -> None:
+        entries = self._free.get(None, [])
+        index = bisect_left(entries, (slab.nbytes, slab.ptr))
+        if index < len(entries) and entries[index][:2] == (slab.nbytes, slab.ptr):
+            self._remove(entries[index][2])
+            self.nbytes -= slab.nbytes
 
     def _cut(self, block: Block, size: int) -> Block:
         if block.size > size:

@@ -8,77 +8,135 @@ from typing import Any, Protocol, runtime_checkable
 from nkcore import _runtime
 from nkcore._device import Device, default_device
 from nkcore._device import device as find_device
-from nkcore._errors import warn_cleanup
+from nkcore._errors import OutOfMemoryError, warn_cleanup
 from nkcore._lane import Lane
-from nkcore._memory.allocation import Allocation, Anchor
-from nkcore._memory.pool import Pool, PoolAllocation
+from nkcore._memory import pressure, releases
+from nkcore._memory.allocation import Allocation, Anchor, owned
+from nkcore._memory.journal import LEVEL, flush, is_enabled
+from nkcore._memory.pool import KINDS, Pool, PoolAllocation
+from nkcore._memory.sites import caller
 from nkcore._stream import Stream, as_stream, same_device
+from nkcore._units import MiB, format_bytes
 
-_KINDS = ("device", "pinned", "managed")
+_WORTH_A_SITE = 16 * MiB  # Finding the caller's line is cheap beside touching this much.
 
 
 @runtime_checkable
 class MemoryResource(Protocol):
-    """A source of memory. It is asked only for sizes above zero."""
+    """A source of memory. It is asked only for sizes above zero, from any thread.
+
+    `stream` is a `Stream`. For the kind `"host"`, it and `device` are `None`.
+    """
 
     @property
-    def device(self) -> Device: ...
+    def device(self) -> Device | None: ...
 
     @property
     def kind(self) -> str:
-        """`"device"`, `"pinned"` or `"managed"`."""
+        """`"device"`, `"pinned"`, `"managed"` or `"host"`."""
 
-    def allocate(self, nbytes: int, stream: Stream) -> int:
-        """An address that `stream` may use from now on."""
+    def allocate(self, nbytes: int, stream: Any, /) -> int:
+        """An address that `stream` may use from now on. Raise `MemoryError` if there is none."""
 
-    def deallocate(self, ptr: int, nbytes: int, stream: Stream) -> None:
+    def deallocate(self, ptr: int, nbytes: int, stream: Any, /) -> None:
         """Free the memory once `stream` gets here. Other streams and processes are done with it."""
 
 
+def check_resource(memory: Any, name: str = "memory") -> None:
+    methods = (getattr(memory, method, None) for method in ("allocate", "deallocate"))
+    if not (all(map(callable, methods)) and hasattr(memory, "device") and hasattr(memory, "kind")):
+        raise TypeError(
+            f"{name} must be a Pool, or have allocate, deallocate, device and kind; got {memory!r}"
+        )
+    is_host = memory.kind == "host" and memory.device is None
+    if not is_host and not (memory.kind in KINDS and isinstance(memory.device, Device)):
+        raise ValueError(
+            f"a memory resource has a Device and a kind among {KINDS}, or None and the kind "
+            f"'host'; this has {memory.device!r} and {memory.kind!r}"
+        )
+
+
 def device_of(memory: MemoryResource) -> Device:
+    """Host memory belongs to the CPU device, which needs no driver."""
     if type(memory) is Pool:
         return memory._device
-    if not isinstance(memory, MemoryResource):
-        raise TypeError(
-            f"memory must be a Pool, or have allocate, deallocate, device and kind; got {memory!r}"
-        )
-    if not isinstance(memory.device, Device) or memory.kind not in _KINDS:
-        raise ValueError(f"a memory resource needs a Device, and a kind among {_KINDS}")
-    return memory.device
+    check_resource(memory)
+    return memory.device or find_device("cpu")
 
 
-class _ResourceAllocation(Allocation):
-    frees_in_stream_order = True
+def _stream_for(kind: str, lane: Lane) -> Stream | None:
+    if kind == "host":
+        return None
+    return lane.device._default_stream if lane is lane.device._default_lane else Stream(lane)
 
-    def __init__(self, memory: MemoryResource, ptr: int, nbytes: int, lane: Lane) -> None:
+
+class ResourceAllocation(Allocation):
+    """Memory that goes back to a user's resource, on `lane` unless another still uses it."""
+
+    def __init__(
+        self, memory: MemoryResource, ptr: int, nbytes: int, lane: Lane, owner: object = None
+    ) -> None:
         super().__init__(lane.device, memory.kind, ptr, nbytes)
-        self._memory = memory
+        self.frees_in_stream_order = self.kind != "host" and owner is None
+        self.site = caller()
+        self._held: list[Any] = [memory, lane, owner]
         with _runtime.lock:
-            self.birth = lane, lane.advance()
+            if self.kind != "host":
+                self.birth = lane, lane.advance()
+            owned[self] = None
 
     def free(self, lane: Lane | None, position: int) -> None:
-        stream = self.device._default_stream if lane is None else Stream(lane)
-        _runtime.deferred.append(functools.partial(self._deallocate, stream))
+        releases.schedule(functools.partial(self._deallocate, lane))
 
-    def _deallocate(self, stream: Stream) -> None:
+    def _deallocate(self, last_used_on: Lane | None) -> None:
+        (memory, lane, _owner), self._held = self._held, []
         try:
-            self._memory.deallocate(self.ptr, self.nbytes, stream)
+            memory.deallocate(self.ptr, self.nbytes, _stream_for(self.kind, last_used_on or lane))
         except Exception as error:
             warn_cleanup(f"{self.nbytes} bytes at {self.ptr:#x}", error)
 
 
 def allocate(memory: MemoryResource, nbytes: int, lane: Lane) -> Anchor:
-    if type(memory) is Pool:
-        if nbytes:
-            return Anchor(PoolAllocation(memory, memory._take(nbytes, lane), nbytes))
-        memory._check()
     if not nbytes:
+        if type(memory) is Pool:
+            memory._check()
         return Anchor(Allocation(lane.device, memory.kind, 0, 0))
+    if type(memory) is Pool:
+        anchor = Anchor(PoolAllocation(memory, memory._take(nbytes, lane), nbytes))
+    else:
+        anchor = Anchor(ResourceAllocation(memory, _ask(memory, nbytes, lane), nbytes, lane))
+    if nbytes >= _WORTH_A_SITE or is_enabled(LEVEL):
+        announce(anchor.allocation)
+    return anchor
+
+
+def announce(allocation: Allocation) -> None:
+    allocation.site = caller()
+    if is_enabled(LEVEL) and not allocation.is_internal:
+        allocation.is_logged = True
+        allocation.log("allocate")
+        flush()
+
+
+def _ask(memory: MemoryResource, nbytes: int, lane: Lane) -> int:
+    """Allocate from a user's resource; when it has no room, reclaim and ask again."""
     _runtime.collect(wait=False)
-    ptr = memory.allocate(nbytes, Stream(lane))
-    if type(ptr) is not int or ptr <= 0:
+    stream = _stream_for(memory.kind, lane)
+    efforts = pressure.efforts(lane.device, memory.kind, lambda: True)
+    while True:
+        try:
+            with releases.inside_resource:
+                ptr = memory.allocate(nbytes, stream)
+            break
+        except MemoryError as error:
+            if next(efforts, None) is None:
+                reason = str(error) or f"{memory!r} cannot allocate {format_bytes(nbytes)}"
+                raise OutOfMemoryError(
+                    pressure.explain(reason, lane.device, memory.kind)
+                ) from error
+    if type(ptr) is not int or not 0 < ptr < 1 << 64:
         raise TypeError(f"{memory!r} must allocate an address as an int, not {ptr!r}")
-    return Anchor(_ResourceAllocation(memory, ptr, nbytes, lane))
+    return ptr
 
 
 def place(

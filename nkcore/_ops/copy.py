@@ -16,7 +16,7 @@ def copy(dst: Any, src: Any, *, stream: Any = None) -> None:
     """Copy `src` into `dst`, which have equal shapes and dtypes. They may overlap.
 
     The copy is queued, except that the call waits for it when `dst` is ordinary host memory, and
-    for `src` when the two are on different devices.
+    for `src` when the two are on different devices with no peer access.
     """
     if (lane := usual_lane(stream, dst, src)) is not None:
         check_match(dst, src)
@@ -39,7 +39,9 @@ def copy_operands(dst: Operand, src: Operand, target: Target) -> None:
             transfer.download(src, dst.array)
         dst.source.note_write()
         return
-    if isinstance(src, View) and src._allocation().device is not dst._allocation().device:
+    if isinstance(src, View) and target.common_device([dst, src]) is None:
+        if src._allocation().device is dst._allocation().device:
+            target.choose({"dst": dst, "src": src})  # The stream is the odd one out.
         if target.stream is not None and target.stream.device is src._allocation().device:
             target.stream.synchronize()
             target = Target(None)

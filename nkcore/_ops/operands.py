@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from nkcore import _order
+from nkcore import _order, _runtime
 from nkcore._device import Device, default_device
 from nkcore._exchange.inbound import Host, Operand
 from nkcore._lane import Lane
 from nkcore._layout import Layout, dense_layout
+from nkcore._memory.access import can_use
 from nkcore._ops import transfer
 from nkcore._ops.device_copy import temporary
-from nkcore._stream import Stream, as_stream, same_device
+from nkcore._stream import Stream, as_stream
 from nkcore._view import Source, View, host_array
 from nkcore.kernels.params import VECTOR
 
@@ -31,19 +32,41 @@ class Target:
     def choose(self, operands: Mapping[str, Operand]) -> Lane:
         """The lane for these operands, whose names are for error messages."""
         views = {name: view for name, view in operands.items() if isinstance(view, View)}
-        first = "the stream"
-        device: Device | None = None if self.stream is None else self.stream._device
-        for name, view in views.items():
-            if device is None:
-                first, device = name, view._allocation().device
-            same_device(first, device, name, view._allocation().device)
+        device = self.common_device(views.values())
+        if device is None:
+            raise self._conflict(views)
         if self.stream is not None:
             return self.stream._open_lane()
-        if self.follows_library and (lane := library_lane(views.values())) is not None:
+        lane = library_lane(views.values()) if self.follows_library else None
+        if lane is not None and lane.device is device:
             return lane
-        device = device or default_device()
         device._check()
         return device._default_lane
+
+    def common_device(self, views: Collection[View]) -> Device | None:
+        """The stream's device, or else the first view's, that may use all the views."""
+        allocations = [view._allocation() for view in views]
+        devices = [allocation.device for allocation in allocations]
+        candidates = devices if self.stream is None else [self.stream._device]
+        if not candidates:
+            return default_device()
+        if devices.count(candidates[0]) == len(devices):
+            return candidates[0]
+        with _runtime.lock:
+            return next((d for d in candidates if all(can_use(d, a) for a in allocations)), None)
+
+    def _conflict(self, views: Mapping[str, View]) -> ValueError:
+        places = [(name, view._allocation().device) for name, view in views.items()]
+        first, device = places[0] if self.stream is None else ("the stream", self.stream._device)
+        with _runtime.lock:
+            others = [place for place in places if place[1] is not device]
+            barred = (o for o in others if not can_use(device, views[o[0]]._allocation()))
+            name, other = next(barred, others[0])
+        peer = f", or call allow_access({device.name!r}) on its pool" * (other.kind == device.kind)
+        return ValueError(
+            f"{first} is on {device.name} but {name} is on {other.name}; move data between "
+            f"devices with nk.to_device or nk.copy{peer}"
+        )
 
 
 def usual_lane(stream: Any, a: Any, b: Any) -> Lane | None:

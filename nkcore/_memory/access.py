@@ -1,0 +1,81 @@
+"""Which devices may use which memory.
+
+Pools decide for their slabs and buffers for themselves; the later decision stands. A revoked slab
+stays mapped for the peer, so that work which is already queued cannot fault.
+"""
+
+import itertools
+import weakref
+
+from nkcore._backends import Slab
+from nkcore._device import Device
+from nkcore._errors import DeviceError
+from nkcore._memory.allocation import Allocation, slabs
+
+Decision = tuple[int, bool]  # when it was made, and whether access is allowed
+
+_NEVER_ALLOWED = 0, False
+_clock = itertools.count(1)
+_used_by_peers: weakref.WeakSet[Allocation] = weakref.WeakSet()
+
+
+def decide(owner: Device, kind: str, peer: Device, allowed: bool) -> Decision | None:
+    """Check a request; `None` if there is nothing to change. The caller holds the lock."""
+    if peer.kind != owner.kind:
+        if not allowed:
+            return None
+        raise ValueError(
+            f"{peer.name} cannot use memory on {owner.name}; move data between them with nk.copy"
+        )
+    if peer is owner or kind != "device":
+        if allowed:
+            return None
+        raise ValueError(f"{peer.name} can always use {kind} memory on {owner.name}")
+    if not allowed:
+        for allocation in _used_by_peers:
+            allocation.open_history().revoke_shortcuts()  # A repeated launch checks nothing else.
+    elif not owner._backend.has_peer(peer.index):
+        raise DeviceError(
+            f"{peer.name} has no direct path to memory on {owner.name}; nk.copy works without one"
+        )
+    return next(_clock), allowed
+
+
+def map_for(owner: Device, slab: Slab, peer: Device) -> None:
+    if peer not in slab.access:
+        owner._backend.map_for_peer(slab, peer.index)
+        slab.access[peer] = _NEVER_ALLOWED
+
+
+def set_for_allocation(allocation: Allocation, peer: Device, allowed: bool) -> None:
+    decision = decide(allocation.device, allocation.kind, peer, allowed)
+    if decision is None or not allocation.nbytes:
+        return
+    slab = _slab_of(allocation)
+    if slab is None:
+        raise TypeError("only memory from an nkcore Pool can be opened to a peer; use a .copy()")
+    if allowed:
+        map_for(allocation.device, slab, peer)
+    allocation.access = {**(allocation.access or {}), peer: decision}
+
+
+def can_use(device: Device, allocation: Allocation) -> bool:
+    """The caller holds the lock."""
+    if device is allocation.device:
+        return True
+    if device.kind != allocation.device.kind:
+        return False
+    if allocation.kind != "device" or not allocation.nbytes:
+        return True
+    slab = _slab_of(allocation)
+    if slab is None:
+        return False
+    _used_by_peers.add(allocation)
+    own = (allocation.access or {}).get(device, _NEVER_ALLOWED)
+    return max(own, slab.access.get(device, _NEVER_ALLOWED))[1]
+
+
+def _slab_of(allocation: Allocation) -> Slab | None:
+    if allocation.is_foreign:
+        return None
+    return slabs.covering(allocation.ptr, allocation.ptr + allocation.nbytes)

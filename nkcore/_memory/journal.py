@@ -1,0 +1,28 @@
+"""The log of allocations and frees. Handlers are a user's code, so they run outside the lock."""
+
+import logging
+from collections import deque
+
+from nkcore import _runtime
+
+_logger = logging.getLogger("nkcore.memory")
+_entries: deque[tuple[str, dict[str, object]]] = deque()
+
+LEVEL = logging.DEBUG
+is_enabled = _logger.isEnabledFor
+
+
+def note(action: str, kind: str, device: str, ptr: int, nbytes: int, detail: str = "") -> None:
+    message = f"{action} {nbytes} bytes of {kind} memory at {ptr:#x} on {device}{detail}"
+    fields = {"action": action, "kind": kind, "device": device, "ptr": ptr, "nbytes": nbytes}
+    _entries.append((message, fields))
+    _runtime.deferred.append(flush)
+
+
+def flush() -> None:
+    while not _runtime.lock._is_owned():
+        try:
+            message, fields = _entries.popleft()
+        except IndexError:
+            return
+        _logger.log(LEVEL, "%s", message, extra=fields)

@@ -1,0 +1,134 @@
+"""What happens when memory runs short: reclaiming it, and saying who has it."""
+
+import gc
+from collections.abc import Callable, Iterator
+
+from nkcore import _holds, _runtime
+from nkcore._backends import host_memory
+from nkcore._deadline import Deadline
+from nkcore._device import Device, opened
+from nkcore._lane import Lane, Timeline
+from nkcore._memory import allocation, holders, neighbours, releases
+from nkcore._memory.heap import capacity, heaps, source_of
+from nkcore._units import format_bytes
+
+
+def efforts(device: Device, kind: str, could_fit: Callable[[], bool]) -> Iterator[bool]:
+    """Yields after each step that may have made room, cheapest first.
+
+    Caches are left alone unless `could_fit()`, because emptying them does not lift a limit.
+    """
+    source = source_of(device, kind)
+    releases.settle()
+    yield True
+    if releases.inside_resource.depth:
+        return  # The caller of the outermost resource goes on, where `deallocate` can run.
+    _finish_dropped(source)
+    yield True
+    gc.collect()
+    _finish_dropped(source)
+    yield True
+    if could_fit():
+        _trim(source)
+        yield True
+        if not device._backend.is_host:
+            neighbours.empty_caches(device)
+            yield True
+
+
+def _finish_dropped(source: Device | None) -> None:
+    """Wait for work on dropped memory, unless a latch or a peer could make that endless."""
+    releases.settle()
+    with _runtime.lock:
+        uses: list[tuple[Timeline, int]] = []
+        for heap in heaps():
+            if heap.source is source:
+                uses += [(block.lane, block.position) for block in heap.busy()]
+        for dropped in allocation.pending:
+            if source_of(dropped.device, dropped.kind) is source and not dropped.lent:
+                uses += dropped.last_uses().items()
+        if source is not None:  # Other libraries' arrays that only our queued work keeps alive.
+            for lane in (source._default_lane, *source._lanes.values()):
+                uses += [(lane, entry[0]) for entry in lane.kept.values()]
+        uses = [use for use in uses if _will_finish(*use)]
+    for timeline, position in uses:
+        timeline.wait(position, Deadline())
+    releases.settle()
+
+
+def _will_finish(timeline: Timeline, position: int) -> bool:
+    if not isinstance(timeline, Lane) or position <= timeline.done:
+        return False
+    if timeline.backend.failure is not None:
+        return False
+    return not (
+        _holds.is_held(timeline, position) or timeline.backend.is_capturing(timeline.handle)
+    )
+
+
+def _trim(source: Device | None) -> None:
+    with _runtime.lock:
+        for heap in heaps():
+            if heap.source is source:
+                heap.trim()
+
+
+def _reserved() -> int:
+    with _runtime.lock:
+        return sum(heap.reserved for heap in heaps())
+
+
+def working_gpus() -> list[Device]:
+    devices = list(opened.values())
+    return [gpu for gpu in devices if not gpu._backend.is_host and gpu._backend.failure is None]
+
+
+def reclaim(*, history: bool = False) -> int:
+    """Give back all the memory that can be, CuPy's and PyTorch's caches too; return the bytes.
+
+    It collects garbage and waits for work on dropped arrays, unless a latch or another process
+    holds that up. `history=True` first drops the last traceback and IPython's stored outputs.
+    """
+    _runtime.check_not_forked()
+    before = _reserved()
+    if history:
+        holders.forget_history()
+    gc.collect()
+    gpus = working_gpus()
+    for source in (*gpus, None):
+        _finish_dropped(source)
+        _trim(source)
+    _runtime.collect()
+    return max(0, before - _reserved()) + sum(map(neighbours.empty_caches, gpus))
+
+
+def free_memory(source: Device | None) -> int:
+    free = host_memory.free_memory() if source is None else source._backend.free_memory("device")
+    return max(0, free)
+
+
+def explain(reason: str, device: Device, kind: str) -> str:
+    """The text of an out-of-memory error: why, who holds what, and what to do."""
+    if releases.inside_resource.depth:
+        return reason
+    source = source_of(device, kind)
+    with _runtime.lock:
+        ours = sum(heap.reserved for heap in heaps() if heap.source is source)
+        rivals = [a for a in allocation.of_users() if source_of(a.device, a.kind) is source]
+    total, shares = capacity(source), [f"nkcore {format_bytes(ours)}"]
+    for library in [] if source is None else neighbours.usage(source):
+        shares.append(f"{library.name} {format_bytes(library.live + library.cached)}")
+    sentences = [
+        reason.rstrip("."),
+        f"{format_bytes(total - free_memory(source))} of {format_bytes(total)} is in use on "
+        f"{'the host' if source is None else source.name} ({', '.join(shares)})",
+    ]
+    if rivals:
+        largest = max(rivals, key=lambda rival: rival.nbytes)
+        made = "" if largest.site is None else f", made at {largest.site}"
+        names = holders.find([largest], in_libraries=False)[largest]
+        held = f", held by {' and '.join(names)}" if names else ""
+        sentences.append(f"The largest block is {format_bytes(largest.nbytes)}{made}{held}")
+    advice = ", or release the latch that holds dropped ones" if _holds.active() else ""
+    sentences.append(f"Drop or close arrays that you no longer need{advice}")
+    return ". ".join([*sentences, "See nk.memory_report()."])
