@@ -148,7 +148,7 @@ def test_a_thousand_handles_leave_nothing_behind(pool):
             for number in range(start, start + 500):
                 cycle(holder, number)
             assert in_use(pool)
-    eventually(lambda: not pool._live + pool._pending)  # Nothing here asks it to collect.
+    eventually(lambda: not pool._heap.live + pool._heap.pending)  # Nothing here asks it to collect.
     eventually(lambda: descriptors() <= before)
 
 

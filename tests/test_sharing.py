@@ -189,7 +189,7 @@ def test_closing_never_waits_for_a_holder_or_takes_its_memory(peer):
     nk.full(100, 2).synchronize()
     assert peer(there.kept_values) == [[1] * 100]
     peer(there.drop)
-    eventually(lambda: not pool._reserved)
+    eventually(lambda: not pool._heap.reserved)
 
 
 def test_an_argument_comes_back_from_a_child_that_never_opened_it(pool):

@@ -146,7 +146,7 @@ def _copy_on_host(out: HostArray, array: HostArray) -> None:
 
 def _trim_staging() -> None:
     for device in list(opened.values()):
-        if device._staging._reserved > _IDLE_STAGING and device._backend.failure is None:
+        if device._staging._heap.reserved > _IDLE_STAGING and device._backend.failure is None:
             device._staging.trim()
 
 

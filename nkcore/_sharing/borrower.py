@@ -10,8 +10,8 @@ from nkcore._backends import Slab
 from nkcore._device import Device
 from nkcore._errors import DeviceError, PeerError
 from nkcore._lane import Lane
-from nkcore._memory.allocation import Allocation, Anchor
-from nkcore._memory.pool import adopt_slab, release_slab
+from nkcore._memory.allocation import Allocation, Anchor, owned
+from nkcore._memory.heap import adopt_slab, release_slab
 from nkcore._sharing import loans, server, transport
 from nkcore._sharing.lender import MemoryId, known_memory
 from nkcore._sharing.loans import Place
@@ -28,12 +28,15 @@ class _Mapping:
 
 
 class Borrowed(Allocation):
+    is_borrowed = True
+
     def __init__(self, mapping: _Mapping, place: Place, lease: int | None) -> None:
         slab = mapping.slab
         super().__init__(mapping.device, slab.kind, slab.ptr + place.offset, place.nbytes)
         self.shared_as = mapping.origin.address, place.number
         self._mapping, self._lease = mapping, lease
         mapping.users += 1
+        owned[self] = None
         known_memory[self.shared_as] = self
 
     def free(self, lane: Lane | None, position: int) -> None:

@@ -45,8 +45,14 @@ class _Server:
             self.lender = Lender(str(self._path))
             undo.pop_all()
         self._selector.register(self._listener, selectors.EVENT_READ)
+        running.append(self)
         threading.Thread(target=self._serve, name="nkcore-sharing", daemon=True).start()
         _runtime.last_exit_steps.append(self._finish)
+
+    def descriptors(self) -> set[int | None]:
+        held = {self._selector.fileno(), self._listener.fileno()}
+        clients = (client.process.descriptors() for client in list(self._clients.values()))
+        return {None if self._spare.closed else self._spare.fileno()}.union(held, *clients)
 
     def _serve(self) -> None:
         checked = 0.0
@@ -186,6 +192,7 @@ class _Server:
             directory.tidy(self._path.parent)
 
 
+running: list[_Server] = []
 _exit_deadline: Deadline | None = None
 
 

@@ -96,6 +96,9 @@ class Process:
         with contextlib.suppress(OSError, AttributeError):  # Old kernels and sandboxes have none.
             self._pidfd = os.pidfd_open(self.pid)
 
+    def descriptors(self) -> set[int | None]:
+        return {self._connection.fileno(), self._pidfd}
+
     def has_exited(self) -> bool:
         if self._pidfd is not None:
             return bool(poll(self._pidfd, 0))
