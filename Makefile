@@ -15,8 +15,10 @@ DEV = .venv
 demo: $(DEMO)/.installed-$(CUDA)
 	$(DEMO)/bin/nkcore demo $(if $(FILE),"$(FILE)")
 
+# pytest's status 5 means that no test was selected, as with --nk-device cpu.
 test: $(DEV)/.installed-$(CUDA)
 	$(DEV)/bin/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(if $(CUDA),$(DEV)/bin/pytest $(ARGS) -m whole_gpu || test $$? = 5)
 
 bench: $(DEV)/.installed-$(CUDA)
 	$(DEV)/bin/python benchmarks/run.py

@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 import nkcore as nk
 
+pytest_plugins = ["pytest_nkcore"]  # For a checkout that is not installed.
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -20,31 +22,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--nk-device", help="the device to test on; by default, nk.device()")
-
-
 def pytest_configure(config):
     faulthandler.enable()
-    # Through the environment, so that child processes agree.
-    if chosen := config.getoption("--nk-device"):
-        os.environ["NKCORE_DEVICE"] = chosen
     os.environ.setdefault("NKCORE_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
-    try:
-        os.environ["NKCORE_DEVICE"] = nk.device().name
-    except (nk.DeviceError, ValueError) as error:
-        raise pytest.UsageError(str(error)) from None
 
 
-def pytest_report_header():
-    return f"device: {nk.device()!r}"
+def pytest_report_header(config):
+    return [] if config.getoption("--nk-device") else [f"nkcore: {nk.device()!r}"]
 
 
 def pytest_collection_modifyitems(config, items):
-    if nk.device().kind != "cuda":
-        left_out = [item for item in items if item.get_closest_marker("gpu")]
-        config.hook.pytest_deselected(items=left_out)
-        items[:] = [item for item in items if item not in left_out]
+    if hasattr(config, "workerinput"):  # They would starve the other workers.
+        items[:] = [item for item in items if not item.get_closest_marker("whole_gpu")]
 
 
 def pytest_collection_finish():
@@ -52,8 +41,8 @@ def pytest_collection_finish():
 
 
 @pytest.fixture
-def device():
-    return nk.device()
+def device(nk_device):
+    return nk_device
 
 
 @pytest.fixture

@@ -135,6 +135,7 @@ def test_a_wheel_without_cuda_runs_the_demo_outside_the_checkout(tmp_path):
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     files = [*source.glob("nkcore/**/*"), *source.glob("nkcore/kernels/*")]
     wanted = [path for path in files if path.suffix in (".py", ".ll", ".typed")]
+    wanted.append(source / "pytest_nkcore.py")
     assert packed == {str(path.relative_to(source)) for path in wanted}
 
     run(sys.executable, "-m", "venv", "--without-pip", "base")

@@ -391,7 +391,7 @@ def test_an_idle_set_is_not_read_in_a_spin(script, events):
 def test_a_dropped_set_is_freed_and_a_failure_to_free_warns(script):
     events = DeviceEvents()
     script._driver.sets[0].free = lambda: 1 / 0
-    with pytest.warns(nk.CleanupWarning, match="NVML event set"):  # noqa: PT031
+    with pytest.warns(nk.CleanupWarning, match="NVML event set"):
         del events
         eventually(lambda: not pollers())
 
