@@ -78,6 +78,9 @@ class Table:
     def time(self, name: str, ours: float, peer: str, theirs: float, goal: float | None) -> None:
         self._row(name, _duration(ours), peer, _duration(theirs), theirs / ours, goal)
 
+    def size(self, name: str, ours: int, peer: str, theirs: int, goal: float | None) -> None:
+        self._row(name, f"{ours >> 20:,} MiB", peer, f"{theirs >> 20:,} MiB", theirs / ours, goal)
+
     def _row(
         self, name: str, ours: str, peer: str, theirs: str, ratio: float, goal: float | None
     ) -> None:

@@ -3,6 +3,7 @@
 from importlib import metadata
 
 import handoff
+import memory
 import on_cpu
 import tracking
 import waiting
@@ -22,7 +23,7 @@ def main() -> int:
         missed += on_gpu.run(nk.device()) + launching.run(nk.device())
     else:
         print("No GPU is in use, so only the CPU device is measured.")
-    missed += handoff.run(nk.device()) + tracking.run(nk.device())
+    missed += handoff.run(nk.device()) + tracking.run(nk.device()) + memory.run(nk.device())
     return 1 if missed + on_cpu.run(nk.device("cpu")) else 0
 
 
