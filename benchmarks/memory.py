@@ -60,6 +60,7 @@ def our_peak(device: nk.Device, trace: Trace) -> int:
 def torch_peak(device: nk.Device, trace: Trace) -> int:
     import torch
 
+    torch.cuda.init()  # Its statistics cannot be reset before this.
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device.index)
     before = torch.cuda.memory_reserved(device.index)

@@ -97,4 +97,4 @@ def test_a_project_that_does_not_use_nkcore_never_imports_it(tmp_path):
 @pytest.mark.gpu
 def test_what_the_driver_opens_is_no_leak(tmp_path):
     printed = run_pytest(tmp_path, SUITE, "-k", "tidy or test_gpu").stdout
-    assert re.search(r"= 2 passed, \d deselected in", printed), printed
+    assert re.search(r"= 2 passed, \d deselected(, \d+ warnings?)? in", printed), printed
