@@ -19,6 +19,7 @@ from nkcore._stream import Stream, as_stream, same_device
 from nkcore._units import MiB, format_bytes
 
 _WORTH_A_SITE = 16 * MiB  # Finding the caller's line is cheap beside touching this much.
+_new = object.__new__
 
 
 @runtime_checkable
@@ -101,12 +102,15 @@ def allocate(memory: MemoryResource, nbytes: int, lane: Lane) -> Anchor:
         if type(memory) is Pool:
             memory._check()
         return Anchor(Allocation(lane.device, memory.kind, 0, 0))
+    allocation: Allocation
     if type(memory) is Pool:
-        anchor = Anchor(PoolAllocation(memory, memory._take(nbytes, lane), nbytes))
+        allocation = PoolAllocation(memory, memory._take(nbytes, lane), nbytes)
     else:
-        anchor = Anchor(ResourceAllocation(memory, _ask(memory, nbytes, lane), nbytes, lane))
+        allocation = ResourceAllocation(memory, _ask(memory, nbytes, lane), nbytes, lane)
+    anchor = _new(Anchor)  # Calling `__init__` would be a twentieth of the cost of `nk.empty`.
+    anchor.allocation = allocation
     if nbytes >= _WORTH_A_SITE or is_enabled(LEVEL):
-        announce(anchor.allocation)
+        announce(allocation)
     return anchor
 
 
