@@ -107,7 +107,7 @@ def allocate(memory: MemoryResource, nbytes: int, lane: Lane) -> Anchor:
         allocation = PoolAllocation(memory, memory._take(nbytes, lane), nbytes)
     else:
         allocation = ResourceAllocation(memory, _ask(memory, nbytes, lane), nbytes, lane)
-    anchor = _new(Anchor)  # Calling `__init__` would be a twentieth of the cost of `nk.empty`.
+    anchor = _new(Anchor)  # A call of `__init__` would show in the time of `nk.empty`.
     anchor.allocation = allocation
     if nbytes >= _WORTH_A_SITE or is_enabled(LEVEL):
         announce(allocation)
