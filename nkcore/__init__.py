@@ -1,6 +1,6 @@
 """Numba-CUDA kernels on stream-ordered, shareable memory, with or without a GPU."""
 
-from nkcore import memory, system, testing
+from nkcore import interop, memory, system, testing
 from nkcore._array import Array, Buffer
 from nkcore._creation import asarray, empty, empty_like, full, to_device, zeros, zeros_like
 from nkcore._device import Device, device, devices
@@ -69,6 +69,7 @@ __all__ = [
     "fill",
     "fill_pattern",
     "full",
+    "interop",
     "kernel",
     "memory",
     "memory_report",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator
 from typing import Any, Self
 
@@ -137,7 +138,8 @@ class Handle(View, Closing):
             copy_operands(duplicate, self, Target(None))
             return duplicate
 
-        return outbound.to_dlpack(self, stream, max_version, dl_device, copy, copy_to)
+        consumer = sys._getframe(1)
+        return outbound.to_dlpack(self, stream, max_version, dl_device, copy, copy_to, consumer)
 
     def _like_memory(self) -> MemoryResource:
         allocation = self._allocation()

@@ -49,6 +49,10 @@ class Timeline:
     def can_forget(self, position: int) -> bool:
         return position <= self.done
 
+    def can_wait(self, position: int) -> bool:
+        """Whether, for a timeline that is not a lane, a wait is sure to end by itself."""
+        return False
+
     def observe(self, position: int) -> None:
         """The program has been told that this position is done, which counts as order."""
 

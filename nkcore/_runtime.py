@@ -87,6 +87,10 @@ def finish_outside_lock() -> None:
         chore()
 
 
+def is_own_thread() -> bool:
+    return threading.current_thread().name.startswith("nkcore-")
+
+
 def check_not_forked() -> None:
     if forked:
         raise DeviceError(_FORKED)

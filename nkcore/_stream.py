@@ -236,6 +236,18 @@ class Stream(Closing):
         stream._nkcore_stream = Stream.borrow(self)
         return stream
 
+    def to_numba(self) -> Any:
+        """The same stream for a plain `@cuda.jit` launch, which takes only Numba's own."""
+        handle = self._gpu_handle("Numba")
+        from numba import cuda
+
+        with cuda.gpus[self._device.index]:
+            if handle <= LAST_DEFAULT_HANDLE:
+                return cuda.legacy_default_stream()
+            stream = cuda.external_stream(handle)
+        stream._nkcore_stream = Stream.borrow(self)
+        return stream
+
     def _gpu_handle(self, library: str) -> int:
         if self._device._backend.is_host:
             raise TypeError(f"{library} has no streams on {self._device.name}")

@@ -40,6 +40,17 @@ def test_only_the_declared_names_are_public():
     assert modules <= {"kernels", "py", "memory", "system", "interop", "testing"}
 
 
+def test_the_reference_has_every_public_name():
+    words = set(re.findall(r"\w+", (ROOT / "docs" / "reference.md").read_text()))
+    modules = nk, nk.interop, nk.memory, nk.system, nk.testing
+    names = {name for module in modules for name in module.__all__}
+    for kind in (nk.Array, nk.Buffer, nk.Channel, nk.Comparison, nk.Device, nk.Event, nk.Graph):
+        names.update(dir(kind))
+    for kind in (nk.Kernel, nk.Latch, nk.Pool, nk.Stream):
+        names.update(dir(kind))
+    assert {name for name in names if not name.startswith("_")} - words == set()
+
+
 def test_errors_survive_pickling():
     kinds = [
         kind for kind in vars(nk).values() if inspect.isclass(kind) and issubclass(kind, nk.Error)

@@ -59,6 +59,11 @@ class GpuTranslator(Translator):
         dispatcher.compile_device(signature.args, signature.return_type)
 
 
+def prepare() -> None:
+    """After this, plain `@cuda.jit` kernels compile on NumPy 2.5 too."""
+    _cuda()
+
+
 def new_translator(checked: bool) -> Translator:
     _cuda()
     return GpuTranslator(checked)

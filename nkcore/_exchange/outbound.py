@@ -1,13 +1,14 @@
 """Views handed to other libraries, in order and kept alive."""
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from nkcore import _modes, _order, _runtime
 from nkcore._device import Device
 from nkcore._device import device as find_device
 from nkcore._dtypes import HostArray
-from nkcore._exchange import dlpack, interface, libraries
+from nkcore._exchange import dlpack, interface, libraries, numba_launches
 from nkcore._lane import Lane
 from nkcore._layout import Layout
 from nkcore._order import Export
@@ -68,6 +69,7 @@ def to_dlpack(
     dl_device: tuple[int, int] | None,
     copy: bool | None,
     copy_of: Callable[[Device | None], View],
+    consumer: FrameType,
 ) -> Any:
     """`copy_of(device)` copies the view; `None` stands for its own device."""
     _runtime.collect()
@@ -94,6 +96,9 @@ def to_dlpack(
         wait_for_host(view)
     elif lane is not None:
         export.remember(view, lane)
+    if numba_launches.is_numbas(consumer):
+        numba_launches.prepare_compiler()
+        numba_launches.keep_until_launched(consumer, export)
     return dlpack.make_capsule(
         view._ptr,
         view._layout,

@@ -35,6 +35,7 @@ class Allocation:
     shared_place: tuple[int, int, int, int] | None = None
     access: dict[Device, tuple[int, bool]] | None = None  # `Buffer.allow_access` and its reverse
     site: Site | None = None
+    library: str | None = None  # that allocated it from us
     is_logged = False
     is_freed = False
     is_foreign = False

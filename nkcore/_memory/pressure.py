@@ -58,7 +58,7 @@ def _finish_dropped(source: Device | None) -> None:
 
 def _will_finish(timeline: Timeline, position: int) -> bool:
     if not isinstance(timeline, Lane) or position <= timeline.done:
-        return False
+        return position > timeline.done and timeline.can_wait(position)
     if timeline.backend.failure is not None:
         return False
     return not (

@@ -2,6 +2,7 @@
 
 import gc
 from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -50,10 +51,12 @@ class BlockUsage:
     received: bool  # from one
     holders: tuple[str, ...]
     made_at: str | None
+    library: str | None = None  # CuPy or Numba, after `nk.interop.use_pool`
 
     def __str__(self) -> str:
         where = self.device if self.kind == "device" else f"{self.device} ({self.kind})"
         made = "" if self.made_at is None else f", made at {self.made_at}"
+        made += "" if self.library is None else f", allocated by {self.library}"
         made += ", received from another process" * self.received
         held = " and ".join(self.holders) or "native code, or an object that has no name"
         return f"{format_bytes(self.nbytes)} {self.state} on {where}{made}, held by {held}"
@@ -73,6 +76,14 @@ class MemoryReport:
             f"{library.device}, {library.name}: {format_bytes(library.live)} live, "
             f"{format_bytes(library.cached)} cached"
             for library in self.libraries
+        ]
+        pooled: Counter[tuple[str, str]] = Counter()
+        for block in self.blocks:
+            if block.library is not None:
+                pooled[block.device, block.library] += block.nbytes
+        lines += [
+            f"{device}, {library} in nkcore's memory: {format_bytes(nbytes)}"
+            for (device, library), nbytes in sorted(pooled.items())
         ]
         lines += [f"  {block}" for block in self.blocks[:_BLOCKS_SHOWN]]
         if rest := self.blocks[_BLOCKS_SHOWN:]:
@@ -132,6 +143,7 @@ def describe(allocations: list[Allocation]) -> list[BlockUsage]:
             received=held.is_borrowed,
             holders=tuple(names),
             made_at=None if held.site is None else str(held.site),
+            library=held.library,
         )
         for held, names in holders.find(allocations, in_libraries=True).items()
     ]
