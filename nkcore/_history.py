@@ -23,6 +23,19 @@ _SMALL = 64
 _LONG = 4096  # Beyond this, inserting into the lists begins to show.
 
 
+class Kept:
+    """Another library's array, which a timeline keeps alive until `position` is done."""
+
+    __slots__ = ("array", "owner", "position", "weight")
+
+    def __init__(self, position: int, owner: object, weight: int) -> None:
+        self.position, self.owner, self.weight = position, owner, weight
+        self.array: object = None  # While this is set, raising `position` keeps it longer.
+
+
+_NOTHING_KEPT = Kept(0, None, 0)
+
+
 class Use:
     """One timeline's latest read and write of one segment.
 
@@ -30,12 +43,13 @@ class Use:
     segment needs no wait, and is recorded just by storing its position here.
     """
 
-    __slots__ = ("may_read", "may_write", "read", "wrote")
+    __slots__ = ("kept", "may_read", "may_write", "read", "wrote")
 
     def __init__(self, read: int = 0, wrote: int = 0) -> None:
         self.read, self.wrote = read, wrote
         self.may_read: object = None
         self.may_write: object = None
+        self.kept = _NOTHING_KEPT
 
 
 NO_USE = Use()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from nkcore import _faults, _native, _runtime
 from nkcore._causality import Track
 from nkcore._deadline import Deadline
-from nkcore._history import Stamp, Use
+from nkcore._history import Kept, Stamp, Use
 from nkcore._units import MiB
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Lane(Timeline):
         self.track = Track()
         self.gate = 0  # The latest latch or wait came after this position.
         self.clock: Clock = {}  # Replaced and never changed, so that marks can share it.
-        self.kept: dict[object, list[Any]] = {}  # key -> [position, object, weight]
+        self.kept: dict[object, Kept] = {}
         self.foreign_uses: dict[tuple[int, int, int], Use] = {}  # by pointer, low and high
         self.crowded = False
         self.scratch: Any = None  # A comparison's running totals.
@@ -214,23 +214,25 @@ class Lane(Timeline):
             return
         self.done = position
         del self._marks[: bisect_left(self._marks, position + 1, key=_position)]
-        for key in [key for key, entry in self.kept.items() if entry[0] <= position]:
-            _, owner, weight = self.kept.pop(key)
-            self._kept_weight -= weight
-            _runtime.discarded.append(owner)
+        for key in [key for key, entry in self.kept.items() if entry.position <= position]:
+            entry = self.kept.pop(key)
+            self._kept_weight -= entry.weight
+            _runtime.discarded.append(entry.owner)
+            entry.owner = entry.array = None
 
-    def keep(self, owner: object, nbytes: int, key: object = None) -> None:
+    def keep(self, owner: object, nbytes: int, key: object = None, array: object = None) -> Kept:
         """Keep another library's array alive until the current position is done."""
         key = key or id(owner)
-        if entry := self.kept.get(key):
-            entry[0] = self.position
-            return
-        weight = nbytes + _KEEP_WEIGHT
-        self.kept[key] = [self.position, owner, weight]
-        self._kept_weight += weight
-        self._weight_since_relief += weight
-        self.crowded = self._weight_since_relief > _RELIEVE_EVERY
-        _keeping.add(self)
+        if (entry := self.kept.get(key)) is None:
+            entry = self.kept[key] = Kept(self.position, owner, nbytes + _KEEP_WEIGHT)
+            self._kept_weight += entry.weight
+            self._weight_since_relief += entry.weight
+            self.crowded = self._weight_since_relief > _RELIEVE_EVERY
+            _keeping.add(self)
+        entry.position = self.position
+        if array is not None:
+            entry.array = array
+        return entry
 
     def relieve(self, may_wait: bool) -> None:
         """Let finished arrays go. The caller does not hold the lock.

@@ -25,18 +25,18 @@ _LAYOUTS_KEPT = 1024
 _foreign_layouts: dict[tuple[Any, ...], Packed] = {}
 
 
-def _tensor_layout(tensor: Any, key: tuple[Any, ...]) -> Packed:
-    return _remember(key, libraries.tensor_layout(tensor))
+def _tensor_layout(tensor: Any, key: object, known: dict[Any, Packed]) -> Packed:
+    return _remember(key, libraries.tensor_layout(tensor), known)
 
 
 def _cupy_layout(array: Any, key: tuple[Any, ...]) -> Packed:
-    return _remember(key, Layout(*key))
+    return _remember(key, Layout(*key), _foreign_layouts)
 
 
-def _remember(key: tuple[Any, ...], layout: Layout) -> Packed:
-    if len(_foreign_layouts) >= _LAYOUTS_KEPT:
-        _foreign_layouts.clear()
-    found = _foreign_layouts[key] = packed(layout)
+def _remember(key: object, layout: Layout, known: dict[Any, Packed]) -> Packed:
+    if len(known) >= _LAYOUTS_KEPT:
+        known.clear()
+    found = known[key] = packed(layout)
     return found
 
 
@@ -93,8 +93,8 @@ class _Source:
             self.checks += (
                 f"if a{i}.get_device() != {index} or {lazy}: return True",
                 f"if a{i}.requires_grad and grad_enabled(): return True",
-                f"key = a{i}.dtype, a{i}.shape, a{i}.stride(); d{i} = a{i}.data_ptr()",
-                f"p{i} = layouts.get(key) or tensor_layout(a{i}, key)",
+                f"d{i} = a{i}.data_ptr()",
+                *self._tensor_layout(i, sample),
             )
             self.library_lanes[
                 f"device._lane_for(s) if (s := torch_stream({index})) else default_lane"
@@ -120,6 +120,20 @@ class _Source:
         )
         self.values.append(f"p{i}[1], d{i}, p{i}[2]")
         return True
+
+    def _tensor_layout(self, i: int, sample: Any) -> list[str]:
+        """Each tuple that a tensor has to make costs as much as three of its other answers."""
+        if not sample.is_contiguous():
+            key = f"key = a{i}.dtype, a{i}.shape, a{i}.stride()"
+            return [key, f"p{i} = layouts.get(key) or tensor_layout(a{i}, key, layouts)"]
+        self.names |= {f"D{i}": sample.dtype, f"L{i}": {}}
+        is_vector = sample.ndim == 1
+        return [
+            f"if a{i}.dtype is not D{i} or not a{i}.is_contiguous(): return True",
+            *([f"if a{i}.ndim != 1: return True"] if is_vector else []),
+            f"key = a{i}.{'numel()' if is_vector else 'shape'}",
+            f"p{i} = L{i}.get(key) or tensor_layout(a{i}, key, L{i})",
+        ]
 
     @property
     def arrays(self) -> list[tuple[int, bool]]:
@@ -182,13 +196,13 @@ class _Source:
         return [
             *(f"    if {o} is not lane: lane.follow({o}, {o}.advance())" for o in others),
             *self._record("    "),
-            "    kept = lane.kept",
             *(
                 line
                 for i, _, owner in self.foreign
                 for line in (
-                    f"    if entry := kept.get(key := (id(a{i}), d{i})): entry[0] = position",
-                    f"    else: lane.keep({owner}, p{i}[3], key)",
+                    f"    kept = u{i}.kept",
+                    f"    if kept.array is a{i}: kept.position = position",
+                    f"    else: u{i}.kept = lane.keep({owner}, p{i}[3], (id(a{i}), d{i}), a{i})",
                 )
             ),
             "    if status := submit(command): backend.launch_failed(status)",
@@ -196,6 +210,13 @@ class _Source:
             *([f"  bump(({', '.join(self.bumped)},))"] if self.bumped else []),
             "  if lane.crowded: lane.relieve(not holds)",
         ]
+
+
+def kinds_of(samples: Sequence[Any]) -> tuple[object, ...]:
+    """Arguments that agree in this, and in their signature, have one shortcut."""
+    return tuple(
+        (type(sample), libraries.is_tensor(sample) and sample.is_contiguous()) for sample in samples
+    )
 
 
 def generate(variant: Variant, samples: Sequence[Any]) -> Shortcut | None:

@@ -49,7 +49,7 @@ def _finish_dropped(source: Device | None) -> None:
                 uses += dropped.last_uses().items()
         if source is not None:  # Other libraries' arrays that only our queued work keeps alive.
             for lane in (source._default_lane, *source._lanes.values()):
-                uses += [(lane, entry[0]) for entry in lane.kept.values()]
+                uses += [(lane, entry.position) for entry in lane.kept.values()]
         uses = [use for use in uses if _will_finish(*use)]
     for timeline, position in uses:
         timeline.wait(position, Deadline())
