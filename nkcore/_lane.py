@@ -195,6 +195,11 @@ class Lane(Timeline):
             with _runtime.lock:
                 self._finish(mark.position, mark.clock)
 
+    def note_reached(self, position: int) -> None:
+        """For work that tells the host itself that it has finished."""
+        if position > self.done:
+            self._finish(position, self.clock_at(position))
+
     def _poll(self) -> None:
         reached = None
         for mark in self._marks:
