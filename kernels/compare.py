@@ -1,35 +1,16 @@
-"""The kernels that compare two operands in one pass, and report the outcome to the host."""
+"""The kernel that compares two operands in one pass, and reports the outcome to the host."""
 
 import math
-from typing import Any
 
-from numpy import float32, int64, uint64
+from numba import cuda
+from numpy import float32, float64, uint64
 
 from nkcore.kernels import primitives as op
 from nkcore.kernels.closeness import judge
-from nkcore.kernels.params import (
-    ACTUAL,
-    COUNT,
-    EXPECTED,
-    FLOAT,
-    NOT_FIRST,
-    VECTOR,
-    Bits,
-    Rule,
-    Screen,
-    Walk,
-)
-from nkcore.kernels.pattern import pattern_byte
-from nkcore.kernels.tally import EMPTY, Tally, note, publish
-from nkcore.kernels.walk import (
-    ZERO,
-    device_function,
-    load,
-    locate,
-    loose_index,
-    share,
-    vector_offset,
-)
+from nkcore.kernels.elements import gather, load
+from nkcore.kernels.params import ACTUAL, EXPECTED, FLOAT, Bits, Line, Report, Rule, Screen, Walk
+from nkcore.kernels.tally import EMPTY, Tally, end_pass, first_mismatch, note, publish
+from nkcore.kernels.walk import device_function, locate_row, runs, tile
 
 _INFINITY = float32(math.inf)
 
@@ -54,101 +35,87 @@ def _distant(screen: Screen, a: uint64, b: uint64) -> uint64:
 
 
 @device_function
-def _float_close(a: uint64, b: uint64, rtol: float32, atol: float32) -> Any:
+def _check_float(tally: Tally, rule: Rule, index: int, a: uint64, b: uint64) -> Tally:
+    """`judge` for two float32, short enough to keep up with the memory when all of them differ."""
     x, y = op.as_float(a), op.as_float(b)
-    return (abs(x - y) <= atol + op.float_product(rtol, abs(y))) & (abs(y) < _INFINITY)
+    tolerance = float32(rule.atol) + op.float_product(float32(rule.rtol), abs(y))
+    if (abs(x - y) <= tolerance) & (abs(y) < _INFINITY):
+        return tally
+    if (x == y) | ((rule.equal_nan != 0) & (x != x) & (y != y)):
+        return tally
+    return note(tally, index, abs(float64(x) - float64(y)), abs(float64(y)))
 
 
 @device_function
-def _surely_close(
-    rule: Rule, screen: Screen, a: tuple[uint64, uint64], b: tuple[uint64, uint64]
-) -> Any:
-    if not _differing(screen, a[0], b[0]) | _differing(screen, a[1], b[1]):
-        return True
-    if rule.a_kind == FLOAT:
-        rtol, atol = float32(rule.rtol), float32(rule.atol)
-        return (
-            _float_close(a[0], b[0], rtol, atol)
-            & _float_close(a[0] >> 32, b[0] >> 32, rtol, atol)
-            & _float_close(a[1], b[1], rtol, atol)
-            & _float_close(a[1] >> 32, b[1] >> 32, rtol, atol)
-        )
-    if screen.slack:
-        return not _distant(screen, a[0], b[0]) | _distant(screen, a[1], b[1])
-    return False
-
-
-@device_function
-def _next_doubtful(
-    walk: Walk, rule: Rule, screen: Screen, repeated: Bits, offset: int, end: int, step: int
-) -> int:
-    """The hot loop, apart from the rest so that it has the registers to itself."""
-    while offset < end:
-        a = op.load_vector(walk.a + offset)
-        b = op.load_vector(walk.b + offset) if walk.b else (repeated.low, repeated.high)
-        if not _surely_close(rule, screen, a, b):
-            break
-        offset += step
-    return offset
-
-
-@device_function
-def _check(
-    tally: Tally, walk: Walk, rule: Rule, scalar: Bits, index: int, a_at: int, b_at: int
-) -> Tally:
-    b = load(b_at, walk.b_size) if walk.b else (scalar.low, scalar.high)
-    close, error, scale = judge(rule, walk.a_size, load(a_at, walk.a_size), walk.b_size, b)
-    return tally if close else note(tally, walk.origin + index, error, scale)
+def _check_vectors(
+    tally: Tally,
+    line: Line,
+    rule: Rule,
+    screen: Screen,
+    repeated: Bits,
+    row: tuple[int, int, int],
+    at: int,
+    last: int,
+    step: int,
+) -> tuple[Tally, int]:
+    """The hot loop. It stops after `last`, or at a vector that needs `judge`."""
+    a, b, index = row
+    while at <= last:
+        x = op.load_vector(a + at * line.a_stride)
+        y = repeated.low, repeated.high
+        if b:
+            y = gather(b + at * line.b_stride, line.b_stride, line.b_size)
+        if _differing(screen, x[0], y[0]) | _differing(screen, x[1], y[1]):
+            if rule.a_kind == FLOAT:
+                stride = line.index_stride
+                first = index + at * stride
+                tally = _check_float(tally, rule, first, x[0], y[0])
+                tally = _check_float(tally, rule, first + stride, x[0] >> 32, y[0] >> 32)
+                tally = _check_float(tally, rule, first + 2 * stride, x[1], y[1])
+                tally = _check_float(tally, rule, first + 3 * stride, x[1] >> 32, y[1] >> 32)
+            elif not screen.slack or _distant(screen, x[0], y[0]) | _distant(screen, x[1], y[1]):
+                break
+        at += step
+    return tally, at
 
 
 def compare(
-    walk: Walk, rule: Rule, screen: Screen, scalar: Bits, repeated: Bits, totals: int
+    walk: Walk, rule: Rule, screen: Screen, scalar: Bits, repeated: Bits, report: Report
 ) -> None:
     """Compare `a` with `b` or, where `walk.b` is null, with `scalar`.
 
     There are vectors only if the dtypes are the same. `repeated` is then a vector of the scalar.
     """
-    tally = EMPTY
-    vector, stop, step = share(walk, walk.vectors)
-    offset, end = vector_offset(walk, vector), vector_offset(walk, stop)
-    while True:
-        offset = _next_doubtful(walk, rule, screen, repeated, offset, end, step * VECTOR)
-        if offset >= end:
-            break
-        index = walk.head + ((offset - vector_offset(walk, 0)) >> 4) * walk.per_vector
-        at = offset
-        while at < offset + VECTOR:
-            tally = _check(tally, walk, rule, scalar, index, walk.a + at, walk.b + at)
-            at += walk.a_size
-            index += 1
-        offset += step * VECTOR
-    number, stop, step = share(walk, walk.loose)
-    while number < stop:
-        index = loose_index(walk, number)
-        a_at, b_at = locate(walk, index)
-        tally = _check(tally, walk, rule, scalar, index, a_at, b_at)
-        number += step
-    publish(tally, totals)
-
-
-def report(walk: Walk, pattern: int, key: uint64, last: int, totals: int, outcome: int) -> None:
-    """One thread, after each pass: note the first mismatch's values while they are still there.
-
-    After the last pass it moves the totals to the host and zeroes them for the next comparison.
-    `pattern` is negative unless the pass verified one.
-    """
-    index: Any = int64(~op.load_64(totals + 8 * NOT_FIRST)) - walk.origin
-    if op.load_64(totals + 8 * COUNT) and index >= 0:
-        a_at, b_at = locate(walk, index)
-        low, high = load(a_at, walk.a_size)
-        op.store_vector(outcome + 8 * ACTUAL, low, high)
-        if pattern >= 0:
-            op.store_64(outcome + 8 * EXPECTED, pattern_byte(pattern, key, walk.origin + index))
-        elif walk.b:
-            low, high = load(b_at, walk.b_size)
-            op.store_vector(outcome + 8 * EXPECTED, low, high)
-    if last:
-        for offset in range(0, 8 * ACTUAL, 16):
-            low, high = op.load_vector(totals + offset)
-            op.store_vector(outcome + offset, low, high)
-            op.store_vector(totals + offset, ZERO, ZERO)
+    tally, line = EMPTY, walk.line
+    row, rows_end, start, end = tile(walk.tiling, line)
+    while row < rows_end:
+        a, b, index = locate_row(walk.axes, row, walk.a, walk.b)
+        index += walk.origin
+        at, stop, step = runs(line, a, start, end)
+        while at < stop:
+            if at >= 0:
+                last = min(stop - 1, line.last_whole)
+                tally, at = _check_vectors(
+                    tally, line, rule, screen, repeated, (a, b, index), at, last, step
+                )
+            position = max(at, 0)
+            while position < min(at + line.per_run, stop):
+                x, y = load(a + position * line.a_stride, line.a_size), (scalar.low, scalar.high)
+                if b:
+                    y = load(b + position * line.b_stride, line.b_size)
+                close, error, scale = judge(rule, line.a_size, x, line.b_size, y)
+                if not close:
+                    tally = note(tally, index + position * line.index_stride, error, scale)
+                position += 1
+            at += step
+        row += cuda.blockDim.y
+    if publish(tally, report.totals):
+        # The values are noted now, because later work may overwrite them.
+        index, a, b = first_mismatch(walk.axes, walk.origin, report.totals)
+        if index >= 0:
+            x = load(walk.a + a, line.a_size)
+            op.store_vector(report.outcome + 8 * ACTUAL, x[0], x[1])
+            if walk.b:
+                y = load(walk.b + b, line.b_size)
+                op.store_vector(report.outcome + 8 * EXPECTED, y[0], y[1])
+        end_pass(report, walk.is_last)

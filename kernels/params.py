@@ -1,6 +1,6 @@
 """The parameters of the built-in kernels, shared with the host. This module needs no Numba.
 
-Kernels take addresses and scalars, and treat the element type as a run-time switch, so that seven
+Kernels take addresses and scalars, and treat the element type as a run-time switch, so that six
 of them serve every dtype and layout and can all be loaded before the first latch.
 """
 
@@ -11,7 +11,7 @@ from numpy import uint64
 VECTOR = 16
 MAX_AXES = 6
 
-Axes = tuple[int, int, int, int, int, int]
+PerAxis = tuple[int, int, int, int, int, int]
 
 # Kinds of element. The last three are also precisions.
 BOOL, SIGNED, UNSIGNED, BFLOAT, COMPLEX, COMPLEX_DOUBLE, HALF, FLOAT, DOUBLE = range(9)
@@ -22,31 +22,63 @@ HASH, RAMP = range(2)
 # A latch's cell, in 64-bit words.
 RELEASED, TIMED_OUT = range(2)
 
-# A comparison's words. The first four accumulate, so each of them starts from zero.
-COUNT, NOT_FIRST, MAX_ABS, MAX_REL, ACTUAL, EXPECTED, REPORT_WORDS = 0, 1, 2, 3, 4, 6, 8
+# A comparison's running totals, in 64-bit words. Each starts from zero.
+COUNT, NOT_FIRST, MAX_ABS, MAX_REL, BLOCKS_DONE, TOTALS_WORDS = range(6)
+# Its outcome has the first four, then two elements. `COUNT` is one more, and is stored last.
+ACTUAL, EXPECTED, OUTCOME_WORDS = 4, 6, 8
+
+
+class Line(NamedTuple):
+    """The innermost axis, which is cut into runs of `per_run` elements."""
+
+    extent: int
+    a_size: int
+    b_size: int
+    a_stride: int
+    b_stride: int
+    index_stride: int
+    per_run: int
+    last_whole: int  # Runs that start from 0 to here are aligned vectors of `a`; -1 if none are.
+    alignment_mask: int
+    a_size_log2: int
+
+
+class Tiling(NamedTuple):
+    """Each block takes `height` rows of `width` positions, and `across` blocks span a row."""
+
+    across: int
+    width: int
+    height: int
+    rows: int
+
+
+class Axes(NamedTuple):
+    """The axes that number the rows, outermost first; padding; and last, the line's."""
+
+    last_row_axis: int
+    shape: PerAxis
+    a_strides: PerAxis
+    b_strides: PerAxis
+    index_strides: PerAxis  # An element's index counts in C order, whatever the walk's order.
 
 
 class Walk(NamedTuple):
-    """A pass over the elements of one or two operands, `a` and `b`, in step.
-
-    Where they are contiguous, `vectors` aligned 16-byte vectors follow the first `head` elements.
-    The `loose` elements outside those are found through the axes, which are innermost first.
-    """
+    """A pass over the elements of one or two operands, `a` and `b`, in step."""
 
     a: int
     b: int
-    a_size: int
-    b_size: int
-    chunk: int  # vectors, and loose elements, for each block
-    head: int
-    vectors: int
-    per_vector: int
-    loose: int
-    origin: int  # this pass's first element, counted through the whole array
-    ndim: int
-    shape: Axes
-    a_strides: Axes
-    b_strides: Axes
+    origin: int  # the index of this pass's first element in the whole array
+    is_last: int
+    line: Line
+    tiling: Tiling
+    axes: Axes
+
+
+class Report(NamedTuple):
+    """The addresses of a comparison's words: on the device, and in pinned memory."""
+
+    totals: int
+    outcome: int
 
 
 class Bits(NamedTuple):

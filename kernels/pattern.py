@@ -1,11 +1,12 @@
 """The kernels that write a pattern of bytes and check it."""
 
+from numba import cuda
 from numpy import float64, uint64
 
 from nkcore.kernels import primitives as op
-from nkcore.kernels.params import RAMP, VECTOR, Walk
-from nkcore.kernels.tally import EMPTY, Tally, note, publish
-from nkcore.kernels.walk import BYTE, device_function, locate, loose_index, share, vector_offset
+from nkcore.kernels.params import ACTUAL, EXPECTED, RAMP, Report, Walk
+from nkcore.kernels.tally import EMPTY, end_pass, first_mismatch, note, publish
+from nkcore.kernels.walk import BYTE, device_function, locate_row, runs, tile
 
 _EACH_BYTE = uint64(0x0101010101010101)
 _STEPS = uint64(0x0706050403020100)
@@ -26,7 +27,7 @@ def _word(kind: int, key: uint64, number: int) -> uint64:
 
 
 @device_function
-def pattern_byte(kind: int, key: uint64, index: int) -> uint64:
+def _byte(kind: int, key: uint64, index: int) -> uint64:
     return _word(kind, key, index >> 3) >> 8 * (index & 7) & BYTE
 
 
@@ -36,51 +37,69 @@ def _vector(kind: int, key: uint64, index: int) -> tuple[uint64, uint64]:
     low, high = _word(kind, key, number), _word(kind, key, number + 1)
     if shift:
         beyond = _word(kind, key, number + 2)
-        return low >> shift | high << 64 - shift, high >> shift | beyond << 64 - shift
+        return op.shifted_in(low, high, shift), op.shifted_in(high, beyond, shift)
     return low, high
 
 
 def fill_pattern(walk: Walk, kind: int, key: uint64) -> None:
-    vector, stop, step = share(walk, walk.vectors)
-    while vector < stop:
-        offset = vector_offset(walk, vector)
-        low, high = _vector(kind, key, offset)
-        op.store_vector(walk.a + offset, low, high)
-        vector += step
-    number, stop, step = share(walk, walk.loose)
-    while number < stop:
-        index = loose_index(walk, number)
-        op.store_8(locate(walk, index)[0], pattern_byte(kind, key, walk.origin + index))
-        number += step
+    line = walk.line
+    row, rows_end, start, end = tile(walk.tiling, line)
+    while row < rows_end:
+        a, _, index = locate_row(walk.axes, row, walk.a, walk.b)
+        index += walk.origin
+        at, stop, step = runs(line, a, start, end)
+        while at < stop:
+            if 0 <= at <= line.last_whole:
+                low, high = _vector(kind, key, index + at)
+                op.store_vector(a + at, low, high)
+            else:
+                position = max(at, 0)
+                while position < min(at + line.per_run, line.extent):
+                    op.store_8(a + position * line.a_stride, _byte(kind, key, index + position))
+                    position += 1
+            at += step
+        row += cuda.blockDim.y
 
 
 @device_function
-def _check_byte(tally: Tally, index: int, actual: uint64, expected: uint64) -> Tally:
-    if actual == expected:
-        return tally
-    return note(tally, index, abs(float64(actual) - float64(expected)), float64(expected))
+def _next_doubtful(
+    kind: int, key: uint64, a: int, index: int, at: int, last: int, step: int
+) -> int:
+    """The hot loop. One load for each thread would not keep the memory busy, so it makes two."""
+    while at <= last:
+        other = at + step if at + step <= last else at
+        first, second = op.load_vector(a + at), op.load_vector(a + other)
+        low, high = _vector(kind, key, index + at)
+        differing = (first[0] ^ low) | (first[1] ^ high)
+        low, high = _vector(kind, key, index + other)
+        if differing | (second[0] ^ low) | (second[1] ^ high):
+            return at if differing else other
+        at = other + step
+    return at
 
 
-def verify_pattern(walk: Walk, kind: int, key: uint64, totals: int) -> None:
-    tally = EMPTY
-    vector, stop, step = share(walk, walk.vectors)
-    while vector < stop:
-        offset = vector_offset(walk, vector)
-        low, high = op.load_vector(walk.a + offset)
-        wanted_low, wanted_high = _vector(kind, key, offset)
-        if (low ^ wanted_low) | (high ^ wanted_high):
-            end = offset + VECTOR
-            while offset < end:
-                tally = _check_byte(tally, offset, low & BYTE, wanted_low & BYTE)
-                low, high = low >> 8 | high << 56, high >> 8
-                wanted_low, wanted_high = wanted_low >> 8 | wanted_high << 56, wanted_high >> 8
-                offset += 1
-        vector += step
-    number, stop, step = share(walk, walk.loose)
-    while number < stop:
-        index = loose_index(walk, number)
-        actual = op.load_8(locate(walk, index)[0])
+def verify_pattern(walk: Walk, kind: int, key: uint64, report: Report) -> None:
+    tally, line = EMPTY, walk.line
+    row, rows_end, start, end = tile(walk.tiling, line)
+    while row < rows_end:
+        a, _, index = locate_row(walk.axes, row, walk.a, walk.b)
         index += walk.origin
-        tally = _check_byte(tally, index, actual, pattern_byte(kind, key, index))
-        number += step
-    publish(tally, totals)
+        at, stop, step = runs(line, a, start, end)
+        while at < stop:
+            if at >= 0:
+                at = _next_doubtful(kind, key, a, index, at, min(stop - 1, line.last_whole), step)
+            position = max(at, 0)
+            while position < min(at + line.per_run, stop):
+                actual = float64(op.load_8(a + position * line.a_stride))
+                wanted = float64(_byte(kind, key, index + position))
+                if actual != wanted:
+                    tally = note(tally, index + position, abs(actual - wanted), wanted)
+                position += 1
+            at += step
+        row += cuda.blockDim.y
+    if publish(tally, report.totals):
+        index, a, _ = first_mismatch(walk.axes, walk.origin, report.totals)
+        if index >= 0:
+            op.store_64(report.outcome + 8 * ACTUAL, op.load_8(walk.a + a))
+            op.store_64(report.outcome + 8 * EXPECTED, _byte(kind, key, walk.origin + index))
+        end_pass(report, walk.is_last)

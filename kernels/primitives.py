@@ -85,6 +85,36 @@ load_32, store_32 = _accessors(32)
 load_64, store_64 = _accessors(64)
 
 
+def _gatherer(bits: int) -> Any:
+    """Loads a vector's elements with no branch between them, so that all are in flight at once."""
+
+    def gather(builder: Any, address: Any, stride: Any) -> Any:
+        words = [_i64(0), _i64(0)]
+        for bit in range(0, 128, bits):
+            element = builder.zext(builder.load(_pointer(builder, address, ir.IntType(bits))), _i64)
+            words[bit // 64] = builder.or_(words[bit // 64], builder.shl(element, _i64(bit % 64)))
+            address = builder.add(address, stride)
+        return cgutils.pack_array(builder, words)
+
+    return _primitive(types.UniTuple(_word, 2)(_address, types.int64))(gather)
+
+
+gather_8, gather_16, gather_32, gather_64 = map(_gatherer, (8, 16, 32, 64))
+
+
+@_primitive(types.int64(types.int64, types.int64))
+def quotient(builder: Any, dividend: Any, divisor: Any) -> Any:
+    """For numbers that are not negative, without the fix-ups of Python's `//`."""
+    return builder.udiv(dividend, divisor)
+
+
+@_primitive(_word(_word, _word, types.int64))
+def shifted_in(builder: Any, low: Any, high: Any, shift: Any) -> Any:
+    """The 64 bits from bit `shift`, which is below 64, of a pair of words."""
+    upper = builder.shl(builder.shl(high, _i64(1)), builder.sub(_i64(63), shift))
+    return builder.or_(builder.lshr(low, shift), upper)
+
+
 @_primitive(_word(_address))
 def load_acquire(builder: Any, address: Any) -> Any:
     """A load that sees the host's stores, and is never hoisted out of a loop."""
@@ -110,6 +140,43 @@ def atomic_add(builder: Any, address: Any, word: Any) -> None:
 @_primitive(types.none(_address, _word))
 def atomic_max(builder: Any, address: Any, word: Any) -> None:
     builder.atomic_rmw("umax", _pointer(builder, address, _i64), word, "monotonic")
+
+
+@_primitive(types.int64(_address))
+def take_ticket(builder: Any, address: Any) -> Any:
+    """Count up and give the old value. A taker sees what earlier ones wrote before theirs."""
+    if _on_gpu(builder):
+        return _ptx(
+            builder, _i64, "atom.acq_rel.gpu.add.u64 $0, [$1], 1;", "=l,l,~{memory}", address
+        )
+    return builder.atomic_rmw("add", _pointer(builder, address, _i64), _i64(1), "acq_rel")
+
+
+# On the CPU device a block of a built-in kernel is one thread, which is also all of its warp.
+
+
+@_primitive(types.none())
+def wait_for_block(builder: Any) -> None:
+    if _on_gpu(builder):
+        _ptx(builder, ir.VoidType(), "barrier.sync 0;", "~{memory}")
+
+
+@_primitive(types.uint32(types.boolean))
+def any_in_warp(builder: Any, condition: Any) -> Any:
+    flag = builder.zext(condition, _i32)
+    if not _on_gpu(builder):
+        return flag
+    text = "{ .reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }"
+    return _ptx(builder, _i32, text, "=r,r", flag)
+
+
+@_primitive(_word(_word, types.int32))
+def from_lane_above(builder: Any, word: Any, distance: Any) -> Any:
+    if not _on_gpu(builder):
+        return _i64(0)
+    halves = "".join(f"shfl.sync.down.b32 {half}, {half}, $2, 31, -1; " for half in ("lo", "hi"))
+    text = f"{{ .reg .b32 lo, hi; mov.b64 {{lo, hi}}, $1; {halves}mov.b64 $0, {{lo, hi}}; }}"
+    return _ptx(builder, _i64, text, "=l,l,r", word, distance)
 
 
 @_primitive(types.int64())

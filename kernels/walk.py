@@ -1,13 +1,23 @@
-"""Device functions that share out a `Walk` and move elements of any size and alignment."""
+"""Device functions that share out a `Walk`. Every built-in kernel has the same two loops:
+
+row, rows_end, start, end = tile(walk.tiling, walk.line)
+while row < rows_end:
+    a, b, index = locate_row(walk.axes, row, walk.a, walk.b)
+    at, stop, step = runs(walk.line, a, start, end)
+    while at < stop:
+        ...  # one vector if `0 <= at <= walk.line.last_whole`, else element by element
+        at += step
+    row += cuda.blockDim.y
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from numba import cuda
-from numpy import int64, uint64
+from numpy import uint64
 
 from nkcore.kernels import primitives as op
-from nkcore.kernels.params import MAX_AXES, VECTOR, Walk
+from nkcore.kernels.params import Axes, Line, Tiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,74 +31,40 @@ def device_function(function: F) -> F:
 
 
 @device_function
-def share(walk: Walk, count: int) -> tuple[int, int, int]:
-    """This thread's `(start, stop, step)`: coalesced on a GPU, and one run on the CPU device."""
-    begin = cuda.blockIdx.x * walk.chunk
-    return begin + cuda.threadIdx.x, min(begin + walk.chunk, count), cuda.blockDim.x
+def tile(tiling: Tiling, line: Line) -> tuple[int, int, int, int]:
+    """This thread's first row and the end of its rows, then the same for positions in a row."""
+    band = op.quotient(cuda.blockIdx.x, tiling.across)
+    top, left = band * tiling.height, (cuda.blockIdx.x - band * tiling.across) * tiling.width
+    rows_end = min(top + tiling.height, tiling.rows)
+    return (
+        top + cuda.threadIdx.y,
+        rows_end,
+        left + cuda.threadIdx.x * line.per_run,
+        left + tiling.width,
+    )
 
 
 @device_function
-def vector_offset(walk: Walk, vector: int) -> int:
-    return walk.head * walk.a_size + vector * VECTOR
+def locate_row(axes: Axes, row: int, a: int, b: int) -> tuple[int, int, int]:
+    """The addresses of a row's first element in `a` and in `b`, and its index in the pass."""
+    index, axis = 0, axes.last_row_axis
+    while axis:
+        outer = op.quotient(row, axes.shape[axis])
+        position = row - outer * axes.shape[axis]
+        a += position * axes.a_strides[axis]
+        b += position * axes.b_strides[axis]
+        index += position * axes.index_strides[axis]
+        row = outer
+        axis -= 1
+    return (
+        a + row * axes.a_strides[0],
+        b + row * axes.b_strides[0],
+        index + row * axes.index_strides[0],
+    )
 
 
 @device_function
-def loose_index(walk: Walk, number: int) -> int:
-    return number if number < walk.head else number + walk.vectors * walk.per_vector
-
-
-@device_function
-def locate(walk: Walk, index: int) -> tuple[int, int]:
-    """The addresses of an element in `a` and in `b`."""
-    a, b = walk.a, walk.b
-    for axis in range(MAX_AXES):
-        if axis == walk.ndim - 1:
-            return a + index * walk.a_strides[axis], b + index * walk.b_strides[axis]
-        outer: Any = int64(uint64(index) // uint64(walk.shape[axis]))
-        position = index - outer * walk.shape[axis]
-        a += position * walk.a_strides[axis]
-        b += position * walk.b_strides[axis]
-        index = outer
-    return a, b
-
-
-@device_function
-def load(address: int, size: int) -> tuple[uint64, uint64]:
-    if address & (size - 1):
-        low = high = ZERO
-        while size:
-            size -= 1
-            high = high << 8 | low >> 56
-            low = low << 8 | op.load_8(address + size)
-        return low, high
-    if size == 4:
-        return op.load_32(address), ZERO
-    if size == 1:
-        return op.load_8(address), ZERO
-    if size == 8:
-        return op.load_64(address), ZERO
-    if size == 2:
-        return op.load_16(address), ZERO
-    low, high = op.load_vector(address)
-    return low, high
-
-
-@device_function
-def store(address: int, size: int, low: uint64, high: uint64) -> None:
-    if address & (size - 1):
-        end = address + size
-        while address < end:
-            op.store_8(address, low)
-            low = low >> 8 | high << 56
-            high >>= 8
-            address += 1
-    elif size == 4:
-        op.store_32(address, low)
-    elif size == 1:
-        op.store_8(address, low)
-    elif size == 8:
-        op.store_64(address, low)
-    elif size == 2:
-        op.store_16(address, low)
-    else:
-        op.store_vector(address, low, high)
+def runs(line: Line, a: int, start: int, end: int) -> tuple[int, int, int]:
+    """`(start, stop, step)` for this thread's runs, moved back so that they are aligned in `a`."""
+    lead = (a & line.alignment_mask) >> line.a_size_log2
+    return start - lead, min(end - lead, line.extent), cuda.blockDim.x * line.per_run

@@ -60,8 +60,11 @@ class Tuning:
     """How the built-in kernels spread their work over this device."""
 
     threads: int  # in a block
-    chunk: int  # vectors or elements that one block writes
+    chunk: int  # runs, which are vectors or single elements, for one block
+    spread_blocks: int  # Small arrays get smaller chunks, to make this many blocks.
     reduce_blocks: int  # the most blocks in a comparison, each of which ends in atomics
+    cross_threads: int  # Where rows lie side by side in `b`, the threads along a row,
+    cross_runs: int  # and the runs of it in one block.
     latch_nap_ns: int
 
 

@@ -27,7 +27,6 @@ BUILTINS = {
     "fill_pattern": "pattern",
     "verify_pattern": "pattern",
     "compare": "compare",
-    "report": "compare",
 }
 _BUILTIN_OPTIONS = Options(launch_bounds=(256, 4))
 _PACKAGE = Path(__file__).parent.parent

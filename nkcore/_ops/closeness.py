@@ -1,6 +1,5 @@
 """Turns two dtypes and the tolerances into the compare kernel's `Rule` and `Screen`."""
 
-import functools
 import numbers
 import struct
 from typing import Any
@@ -62,7 +61,6 @@ def as_expected_scalar(value: Any, actual: DType) -> Any:
     return np.frombuffer(encode(value, dtype), dtype)[0]
 
 
-@functools.lru_cache(maxsize=256)
 def packed_rule(actual: DType, expected: DType, rtol: float, atol: float, equal_nan: bool) -> bytes:
     a_kind, b_kind = kind_of(actual), kind_of(expected)
     exact = not (is_inexact(actual) or is_inexact(expected) or rtol or atol)

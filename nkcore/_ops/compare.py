@@ -1,28 +1,27 @@
 """`nk.compare` and `nk.verify_pattern`."""
 
-import struct
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from nkcore import _builtins, _modes, _order
-from nkcore._dtypes import is_scalar
+from nkcore._device import Device
+from nkcore._dtypes import DType, is_scalar
 from nkcore._exchange.inbound import Operand, operand, operand_or_values
 from nkcore._lane import Lane
-from nkcore._layout import dense_layout
-from nkcore._ops import closeness, walks
+from nkcore._layout import Layout
+from nkcore._ops import closeness, reports, walks
 from nkcore._ops.comparison import Comparison, Subject
-from nkcore._ops.device_copy import temporary
-from nkcore._ops.fill import PATTERN, byte_axes, fill_view, pattern_of
-from nkcore._ops.operands import Staging, Target
+from nkcore._ops.fill import PATTERN, pattern_of, pattern_plan
+from nkcore._ops.operands import Staging, Target, usual_lane
+from nkcore._ops.walks import LINE, Ints
 from nkcore._view import View
-from nkcore.kernels.params import ACTUAL, REPORT_WORDS, VECTOR
+from nkcore.kernels.params import VECTOR
 
-_ADDRESS = struct.Struct("@q")
-_REPORT = struct.Struct("@qQqqq")  # pattern, key, last, totals, outcome
-_NO_PATTERN = (-1, 0)
 _BYTE = np.dtype(np.uint8)
+_PLAIN = (int, float)
+_NO_SCALAR = bytes(2 * VECTOR)
+
+_Side = tuple[Ints, DType, Ints, int]  # shape, dtype, strides, address modulo LINE
 
 
 def compare(
@@ -39,6 +38,9 @@ def compare(
     `expected` has the same shape or is a scalar; dtypes and layouts may differ. Integers are
     compared exactly at zero tolerance. This does not block, but reading the result does.
     """
+    lane = usual_lane(stream, actual, expected)
+    if lane is not None and actual._layout.size and type(rtol) in _PLAIN and type(atol) in _PLAIN:
+        return _queue(lane, actual, expected, None, rtol, atol, bool(equal_nan))
     target = Target(stream)
     operands = read_operands(actual, expected, target)
     return compare_operands(operands, expected, target, rtol, atol, equal_nan)
@@ -64,38 +66,59 @@ def compare_operands(
     closeness.kind_of(layout.dtype)
     if "expected" in operands:
         other = operands["expected"]._layout
-        if other.shape not in (layout.shape, ()):
-            raise ValueError(f"actual has shape {layout.shape} but expected has {other.shape}")
-        dtype = other.dtype
     else:
         scalar = closeness.as_expected_scalar(expected, layout.dtype)
-        dtype = scalar.dtype
-    rule = closeness.packed_rule(layout.dtype, dtype, rtol, atol, bool(equal_nan))
-    subject = Subject(layout.shape, layout.dtype, dtype, scalar, rtol, atol)
+        other = Layout(scalar.dtype, ())
+    subject = _subject(layout.shape, layout.dtype, other.shape, other.dtype, rtol, atol)
     lane = target.choose(operands)
     if not layout.size:
         return Comparison(subject, None)
-
     views = Staging(list(operands.values())).views(lane)
-    a, b = views[0], views[1] if scalar is None else None
-    element = b"\0" if scalar is None else scalar.tobytes()
-    passes = walks.plan(
-        lane.backend.tuning,
-        a._ptr,
-        layout.dtype.itemsize,
-        walks.in_c_order(
-            layout.shape,
-            a._layout.strides,
-            None if b is None else b._layout.broadcast(layout.shape).strides,
-        ),
-        0 if b is None else b._ptr,
-        dtype.itemsize,
-        has_b=b is not None,
-        vectorize=dtype == layout.dtype,
-        max_blocks=lane.backend.tuning.reduce_blocks,
-    )
+    b = views[1] if scalar is None else None
+    return _queue(lane, views[0], b, scalar, rtol, atol, bool(equal_nan))
+
+
+def _subject(
+    shape: Ints, dtype: DType, b_shape: Ints, b_dtype: DType, rtol: float, atol: float
+) -> Subject:
+    """Raises if the two cannot be compared."""
+    rtol, atol = closeness.as_tolerance(rtol, "rtol"), closeness.as_tolerance(atol, "atol")
+    closeness.kind_of(dtype)
+    if b_shape not in (shape, ()):
+        raise ValueError(f"actual has shape {shape} but expected has {b_shape}")
+    closeness.kind_of(b_dtype)
+    return Subject(shape, dtype, b_dtype, None, rtol, atol)
+
+
+def _queue(
+    lane: Lane, a: View, b: View | None, scalar: Any, rtol: float, atol: float, equal_nan: bool
+) -> Comparison:
+    layout = a._layout
+    actual = layout.shape, layout.dtype, layout.strides, a._ptr % LINE
+    if b is not None:
+        layout = b._layout
+        expected = layout.shape, layout.dtype, layout.strides, b._ptr % LINE
+        subject, plan, rule = _prepare(lane.device, actual, expected, rtol, atol, equal_nan)
+        return Comparison(subject, reports.queue(lane, plan, (a, b), b._ptr, rule + _NO_SCALAR))
+    expected, element = ((), scalar.dtype, (), 0), scalar.tobytes()
+    subject, plan, rule = _prepare(lane.device, actual, expected, rtol, atol, equal_nan)
     parameters = rule + element.ljust(VECTOR, b"\0") + element * (VECTOR // len(element))
-    return Comparison(subject, _tally("compare", lane, views, passes, parameters, _NO_PATTERN))
+    return Comparison(
+        subject._replace(scalar=scalar), reports.queue(lane, plan, (a,), 0, parameters)
+    )
+
+
+@walks.remembered
+def _prepare(
+    device: Device, actual: _Side, expected: _Side, rtol: float, atol: float, equal_nan: bool
+) -> tuple[Subject, walks.Plan, bytes]:
+    (shape, dtype, strides, a), (b_shape, b_dtype, b_strides, b) = actual, expected
+    subject = _subject(shape, dtype, b_shape, b_dtype, rtol, atol)
+    rule = closeness.packed_rule(dtype, b_dtype, subject.rtol, subject.atol, equal_nan)
+    axes = walks.in_c_order(shape, strides, b_strides or None)
+    operands = walks.Operands(a, dtype.itemsize, b, b_dtype.itemsize)
+    plan = walks.plan(device, "compare", operands, axes, vectorize=dtype == b_dtype, reduces=True)
+    return subject, plan, rule
 
 
 def verify_pattern(a: Any, seed: int = 0, *, kind: str = "hash", stream: Any = None) -> Comparison:
@@ -108,40 +131,5 @@ def verify_pattern(a: Any, seed: int = 0, *, kind: str = "hash", stream: Any = N
     if not found._layout.size:
         return Comparison(subject, None)
     (view,) = Staging([found]).views(lane)
-    tuning = lane.backend.tuning
-    axes = byte_axes(view._layout)
-    passes = walks.plan(tuning, view._ptr, 1, axes, max_blocks=tuning.reduce_blocks)
-    report = _tally("verify_pattern", lane, [view], passes, PATTERN.pack(*pattern), pattern)
-    return Comparison(subject, report)
-
-
-def _tally(
-    kernel: str,
-    lane: Lane,
-    views: Sequence[View],
-    passes: list[walks.Pass],
-    parameters: bytes,
-    pattern: tuple[int, int],
-) -> View:
-    """Queue the passes, each followed by the report kernel; return where the report will be."""
-    _modes.refuse_in_capture("a comparison")
-    device = lane.device
-    count, report = _builtins.function(device, kernel), _builtins.function(device, "report")
-    outcome = temporary(lane, dense_layout(8 * REPORT_WORDS, _BYTE), device._staging)
-    totals = lane.scratch
-    if totals is None:
-        totals = temporary(lane, dense_layout(8 * ACTUAL, _BYTE), device._scratch)
-        fill_view(totals, b"\0", lane)
-
-    def issue() -> None:
-        lane.scratch = None  # Should this be interrupted, the totals are not zero.
-        totals._allocation().open_history().record(*totals._span(), lane, lane.position, True)
-        a, b = views[0]._ptr, views[1]._ptr if len(views) > 1 else 0
-        for number, one in enumerate(passes, 1):
-            walks.Plan(count, [one]).queue(lane, a, b, parameters + _ADDRESS.pack(totals._ptr))
-            rest = _REPORT.pack(*pattern, number == len(passes), totals._ptr, outcome._ptr)
-            walks.Plan(report, [one._replace(geometry=walks.ONE_THREAD)]).queue(lane, a, b, rest)
-        lane.scratch = totals
-
-    _order.enqueue(lane, views, [outcome], issue, 2 * len(passes))
-    return outcome
+    plan = pattern_plan("verify_pattern", view, lane)
+    return Comparison(subject, reports.queue(lane, plan, (view,), 0, PATTERN.pack(*pattern)))

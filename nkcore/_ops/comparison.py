@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Generator
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nkcore import _faults, _order, _runtime
+from nkcore import _runtime
 from nkcore._deadline import as_seconds
 from nkcore._dtypes import DType
-from nkcore._view import View
+from nkcore._ops.reports import Receipt
 from nkcore.kernels import params
 
 
-@dataclass(frozen=True)
-class Subject:
+class Subject(NamedTuple):
     """What was compared."""
 
     shape: tuple[int, ...]
@@ -27,8 +25,7 @@ class Subject:
     unit: str = "elements"
 
 
-@dataclass(frozen=True)
-class _Outcome:
+class _Outcome(NamedTuple):
     mismatches: int = 0
     first_index: tuple[int, ...] | None = None
     actual: Any = None
@@ -37,19 +34,22 @@ class _Outcome:
     max_rel_error: float = 0.0
 
 
+_EQUAL = _Outcome()
+
+
 class Comparison:
     """From `nk.compare` or `nk.verify_pattern`. Reading any result blocks until it is known."""
 
-    def __init__(self, subject: Subject, report: View | None) -> None:
+    def __init__(self, subject: Subject, receipt: Receipt | None) -> None:
         self._subject = subject
-        self._state: View | _Outcome = _Outcome() if report is None else report
-        self._ahead = _faults.Ahead({}) if report is None else _order.launches_ahead(report, False)
+        self._state: Receipt | _Outcome = _EQUAL if receipt is None else receipt
+        self._ahead = None if receipt is None else receipt.launches_ahead()
 
     @property
     def is_done(self) -> bool:
         state = self._state
         with _runtime.lock:
-            return isinstance(state, _Outcome) or _order.pending(state, write=False).poll()
+            return isinstance(state, _Outcome) or state.pending().poll()
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the result is known. A timeout or Ctrl-C abandons only the wait."""
@@ -57,19 +57,21 @@ class Comparison:
 
     def __await__(self) -> Generator[Any, None, Self]:
         """Like `synchronize`, but suspends the task. Gives the comparison, ready to be read."""
-        if isinstance(state := self._state, View):
-            yield from _order.pending(state, write=False).suspend(None)
-        self._ahead.check(again=True)
+        if isinstance(state := self._state, Receipt):
+            yield from state.pending().suspend(None)
+        if self._ahead is not None:
+            self._ahead.check(again=True)
         return self
 
     def _outcome(self, timeout: float | None = None) -> _Outcome:
         state = self._state
-        if isinstance(state, View):
-            _order.wait(state, write=False, timeout=timeout)
-            state = self._state = _decode(state._host_array().tobytes(), self._subject)
+        if isinstance(state, Receipt):
+            report = state.read(timeout)
+            state = self._state = _decode(report, self._subject) if report else _EQUAL
         elif timeout is not None:
             as_seconds(timeout)
-        self._ahead.check(again=True)
+        if self._ahead is not None:
+            self._ahead.check(again=True)
         return state
 
     @property
@@ -129,8 +131,10 @@ class Comparison:
         """Unlike `str`, this never waits."""
         if not self.is_done:
             summary = "pending"
+        elif self._ahead is not None and self._ahead.has_failed:
+            summary = "a kernel failed"
         else:
-            summary = "a kernel failed" if self._ahead.has_failed else str(self).partition("\n")[0]
+            summary = str(self).partition("\n")[0]
         return f"<nkcore.Comparison: {summary}>"
 
 
@@ -138,13 +142,10 @@ def _decode(report: bytes, subject: Subject) -> _Outcome:
     def read(word: int, dtype: Any) -> Any:
         return np.frombuffer(report, dtype, 1, 8 * word).item()
 
-    mismatches = read(params.COUNT, np.int64)
-    if not mismatches:
-        return _Outcome()
     index = np.unravel_index(~read(params.NOT_FIRST, np.int64), subject.shape)
     scalar = subject.scalar
     return _Outcome(
-        mismatches,
+        read(params.COUNT, np.int64) - 1,
         tuple(map(int, index)),
         read(params.ACTUAL, subject.actual),
         read(params.EXPECTED, subject.expected) if scalar is None else scalar.item(),

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from nkcore import _builtins, _order
+from nkcore import _order
 from nkcore._device import Device
 from nkcore._lane import Lane
 from nkcore._layout import Layout, dense_layout
@@ -75,7 +75,5 @@ def _plan(
         bits |= a_stride | b_stride
     unit = bits & -bits
     axes = walks.merged([*axes, (run // unit, unit, unit)])
-    passes = walks.plan(
-        device._backend.tuning, a, unit, axes, b, unit, start=(a_start, b_start), vectorize=False
-    )
-    return walks.Plan(_builtins.function(device, "strided_copy"), passes)
+    operands = walks.Operands(a, unit, b, unit)
+    return walks.plan(device, "strided_copy", operands, axes, start=(a_start, b_start))

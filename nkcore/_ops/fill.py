@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nkcore import _builtins, _modes, _order
+from nkcore import _modes, _order
 from nkcore._device import Device
 from nkcore._dtypes import encode
 from nkcore._exchange.inbound import operand
@@ -60,8 +60,9 @@ def fill_view(view: View, element: bytes, lane: Lane) -> None:
 @walks.remembered
 def _fill_plan(device: Device, shape: Ints, itemsize: int, a: int, strides: Ints) -> walks.Plan:
     start, _, axes = walks.in_memory_order(walks.in_c_order(shape, strides))
-    passes = walks.plan(device._backend.tuning, a, itemsize, axes, start=(start, 0))
-    return walks.Plan(_builtins.function(device, "fill"), passes)
+    if (a + start) % itemsize and axes and axes[-1][1] == itemsize:  # As bytes, it has vectors.
+        itemsize, axes = 1, [*axes[:-1], (axes[-1][0] * itemsize, 1, 0)]
+    return walks.plan(device, "fill", walks.Operands(a, itemsize), axes, start=(start, 0))
 
 
 def fill_pattern(a: Any, seed: int = 0, *, kind: str = "hash", stream: Any = None) -> None:
@@ -78,10 +79,9 @@ def fill_pattern(a: Any, seed: int = 0, *, kind: str = "hash", stream: Any = Non
     staging = Staging([found])
     (view,) = staging.views(lane, [0])
     if view._layout.size:
-        passes = walks.plan(lane.backend.tuning, view._ptr, 1, byte_axes(view._layout))
-        plan = walks.Plan(_builtins.function(lane.device, "fill_pattern"), passes)
+        plan = pattern_plan("fill_pattern", view, lane)
         issue = partial(plan.queue, lane, view._ptr, 0, pattern)
-        _order.enqueue(lane, (), (view,), issue, len(passes))
+        _order.enqueue(lane, (), (view,), issue, len(plan.passes))
     staging.copy_back()
 
 
@@ -94,6 +94,16 @@ def pattern_of(seed: int, kind: str) -> tuple[int, int]:
     raise ValueError(f"kind must be 'hash' or 'ramp', not {kind!r}")
 
 
-def byte_axes(layout: Layout) -> list[walks.Axis]:
-    axes = walks.in_c_order(layout.shape, layout.strides)
-    return walks.merged([*axes, (layout.dtype.itemsize, 1, 0)])
+def pattern_plan(kernel: str, view: View, lane: Lane) -> walks.Plan:
+    layout = view._layout
+    itemsize, a = layout.dtype.itemsize, view._ptr % LINE
+    return _pattern_plan(lane.device, kernel, layout.shape, itemsize, a, layout.strides)
+
+
+@walks.remembered
+def _pattern_plan(
+    device: Device, kernel: str, shape: Ints, itemsize: int, a: int, strides: Ints
+) -> walks.Plan:
+    axes = walks.merged([*walks.in_c_order(shape, strides), (itemsize, 1, 0)])
+    reduces = kernel == "verify_pattern"
+    return walks.plan(device, kernel, walks.Operands(a, 1), axes, keep_order=True, reduces=reduces)

@@ -3,17 +3,20 @@
 import functools
 import itertools
 import math
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
+from nkcore import _builtins
 from nkcore._backends import COMMAND_HEAD, GEOMETRY, Function, Tuning
+from nkcore._device import Device
 from nkcore._lane import Lane
 from nkcore._layout import merge_axes
 from nkcore._units import round_up
-from nkcore.kernels.params import MAX_AXES, VECTOR
+from nkcore.kernels.params import MAX_AXES, VECTOR, Line, Tiling
 
-Axis = tuple[int, ...]  # extent, stride in a, stride in b
+Axis = tuple[int, ...]  # extent, stride in a, stride in b; while planning, also in the index
 
 Ints = tuple[int, ...]
 F = TypeVar("F", bound=Callable[..., object])
@@ -23,7 +26,7 @@ LINE = 128  # A plan holds for all addresses that are equal modulo this.
 
 _HEAD = struct.Struct(COMMAND_HEAD)
 _HEAD_AND_OPERANDS = struct.Struct(COMMAND_HEAD + "2q")
-_WALK = struct.Struct(f"@{9 + 3 * MAX_AXES}q")  # kernels.params.Walk, after the two addresses
+_WALK = struct.Struct(f"@{17 + 4 * MAX_AXES}q")  # kernels.params.Walk, after the two addresses
 _MAX_BLOCKS = (1 << 31) - 1
 
 
@@ -83,46 +86,102 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
     return merge_axes(*zip(*axes, strict=True)) if axes else []
 
 
+class Operands(NamedTuple):
+    """Addresses modulo `LINE`, and item sizes. Without a `b`, its strides are zero."""
+
+    a: int
+    a_size: int
+    b: int = 0
+    b_size: int = 1
+
+
 def plan(
-    tuning: Tuning,
-    a: int,
-    a_size: int,
+    device: Device,
+    kernel: str,
+    operands: Operands,
     axes: Sequence[Axis],
-    b: int = 0,
-    b_size: int = 0,
     *,
     start: tuple[int, int] = (0, 0),
-    has_b: bool = True,
+    keep_order: bool = False,
     vectorize: bool = True,
-    max_blocks: int = _MAX_BLOCKS,
-) -> list[Pass]:
+    reduces: bool = False,
+) -> Plan:
     """One pass, unless there are more axes than a kernel takes.
 
-    `a` and `b` are addresses modulo `LINE`, and the walk begins `start` bytes from them.
+    Elements are indexed in the order of `axes`. The first lies `start` bytes from the addresses.
     """
-    a, b = a + start[0], b + start[1]
-    outer, inner = axes[:-MAX_AXES], axes[-MAX_AXES:] or [(1, a_size, b_size)]
-    count = math.prod(axis[0] for axis in inner)
-    head = vectors = 0
-    per_vector = VECTOR // a_size
-    is_dense = len(inner) == 1 and inner[0][1] == a_size and a % a_size == 0
-    if (
-        vectorize
-        and is_dense
-        and (not (b_size and has_b) or (inner[0][2] == a_size and (a - b) % VECTOR == 0))
-    ):
-        head = min(count, -a % VECTOR // a_size)
-        vectors = (count - head) // per_vector
-    loose = count - vectors * per_vector
-    work = max(vectors, loose)
-    chunk = max(tuning.chunk, round_up(-(-work // max_blocks), tuning.threads))
-    geometry = GEOMETRY.pack(-(-work // chunk), 1, 1, tuning.threads, 1, 1, 0)
-    padded = [*reversed(inner), *[(1, 0, 0)] * (MAX_AXES - len(inner))]
-    columns = [value for column in zip(*padded, strict=True) for value in column]
+    outer, inner = axes[:-MAX_AXES], axes[-MAX_AXES:] or [(1, operands.a_size, 0)]
+    extents = [axis[0] for axis in inner]
+    inner = [(*axis, math.prod(extents[n + 1 :])) for n, axis in enumerate(inner)]
+    is_crosswise = not keep_order and _sort_for_memory(inner)
+    *row_axes, line_axis = inner
+    operands = operands._replace(a=operands.a + start[0], b=operands.b + start[1])
+    line, lead = _cut_line(operands, line_axis, [*outer, *row_axes], vectorize)
+    rows = math.prod(axis[0] for axis in row_axes)
+    geometry, tiling = _tile(device._backend.tuning, line, lead, rows, is_crosswise, reduces)
+    padded = [*row_axes, *[(1, 0, 0, 1)] * (MAX_AXES - len(inner)), line_axis]
+    columns = itertools.chain(*zip(*padded, strict=True))
+    shared = *line, *tiling, max(0, len(row_axes) - 1), *columns
+    corners = list(itertools.product(*(range(axis[0]) for axis in outer)))
     passes = []
-    for number, index in enumerate(itertools.product(*(range(axis[0]) for axis in outer))):
-        a_at = start[0] + sum(i * axis[1] for i, axis in zip(index, outer, strict=True))
-        b_at = start[1] + sum(i * axis[2] for i, axis in zip(index, outer, strict=True))
-        counts = chunk, head, vectors, per_vector, loose, number * count, len(inner)
-        passes.append(Pass(geometry, a_at, b_at, _WALK.pack(a_size, b_size, *counts, *columns)))
-    return passes
+    for number, corner in enumerate(corners):
+        a = start[0] + sum(i * axis[1] for i, axis in zip(corner, outer, strict=True))
+        b = start[1] + sum(i * axis[2] for i, axis in zip(corner, outer, strict=True))
+        walk = _WALK.pack(number * rows * line.extent, number == len(corners) - 1, *shared)
+        passes.append(Pass(geometry, a, b, walk))
+    return Plan(_builtins.function(device, kernel), passes)
+
+
+def _sort_for_memory(axes: list[Axis]) -> bool:
+    """Put the axis that is closest in `a` last. If another is closest in `b`, it comes next."""
+    axes.sort(key=lambda axis: -abs(axis[1] or math.inf))
+    closest = min(reversed(axes), key=lambda axis: abs(axis[2] or math.inf))
+    if closest is axes[-1] or not axes[-1][2]:
+        return False
+    axes.remove(closest)
+    axes.insert(-1, closest)
+    return True
+
+
+def _cut_line(
+    operands: Operands, axis: Axis, others: Sequence[Axis], vectorize: bool
+) -> tuple[Line, int]:
+    """The runs of a row, and the most positions by which they may start before it."""
+    (a, a_size, b, b_size), (extent, a_stride, b_stride, _) = operands, axis
+    a_steps = functools.reduce(operator.or_, (other[1] for other in others), 0)
+    b_steps = functools.reduce(operator.or_, (other[2] for other in others), b_stride)
+    is_aligned = not ((a | a_steps) % a_size or (b | b_steps) % b_size)
+    per_run, last_whole, mask = 1, -1, 0
+    if vectorize and is_aligned and a_stride == a_size and extent * a_size >= VECTOR:
+        per_run = VECTOR // a_size
+        # A warp that straddles cache lines moves more sectors than it uses.
+        last_whole, mask = extent - per_run, (VECTOR if others else LINE) - 1
+    lead = (mask if a_steps & mask else a & mask) // a_size
+    log2 = a_size.bit_length() - 1
+    return Line(extent, a_size, b_size, *axis[1:], per_run, last_whole, mask, log2), lead
+
+
+def _tile(
+    tuning: Tuning, line: Line, lead: int, rows: int, is_crosswise: bool, reduces: bool
+) -> tuple[bytes, Tiling]:
+    runs = _parts(lead + line.extent, line.per_run)
+    along = min(_power_of_two(runs), tuning.cross_threads if is_crosswise else tuning.threads)
+    along = max(along, tuning.threads // _power_of_two(rows))
+    down = tuning.threads // along
+    chunk = min(tuning.chunk, _parts(runs * rows, tuning.spread_blocks))
+    width = round_up(min(runs, chunk, tuning.cross_runs if is_crosswise else chunk), along)
+    height = round_up(max(1, chunk // width), down)
+    most = tuning.reduce_blocks if reduces else _MAX_BLOCKS
+    width = max(width, round_up(_parts(runs, max(1, most // _parts(rows, height))), along))
+    across = _parts(runs, width)
+    height = max(height, round_up(_parts(rows, max(1, most // across)), down))
+    geometry = GEOMETRY.pack(across * _parts(rows, height), 1, 1, along, down, 1, 0)
+    return geometry, Tiling(across, width * line.per_run, height, rows)
+
+
+def _parts(whole: int, part: int) -> int:
+    return -(-whole // part)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

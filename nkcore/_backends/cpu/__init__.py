@@ -46,7 +46,15 @@ class CpuBackend:
         self.uuid = f"CPU-{index}"
         self.sm_count = core_count()
         self.total_memory = host_memory.total_memory()
-        self.tuning = Tuning(threads=1, chunk=16384, reduce_blocks=4096, latch_nap_ns=500_000)
+        self.tuning = Tuning(
+            threads=1,
+            chunk=16384,
+            spread_blocks=1,
+            reduce_blocks=4096,
+            cross_threads=1,
+            cross_runs=16,
+            latch_nap_ns=500_000,
+        )
         self.kernel_names: dict[int, str] = {}
         self.failure: str | None = None
         self.submit = self._engine.submit

@@ -46,7 +46,13 @@ class CudaBackend(SlabContext):
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.arch = f"sm_{major}{minor}"
         self.tuning = Tuning(
-            threads=256, chunk=1024, reduce_blocks=self.sm_count * 64, latch_nap_ns=256
+            threads=256,
+            chunk=1024,
+            spread_blocks=self.sm_count * 4,
+            reduce_blocks=self.sm_count * 64,
+            cross_threads=4,
+            cross_runs=16,
+            latch_nap_ns=256,
         )
         names = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
         calls = (ctypes.cast(getattr(driver.library(), name), ctypes.c_void_p) for name in names)
