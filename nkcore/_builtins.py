@@ -1,15 +1,15 @@
 """Loads the kernels in `nkcore.kernels`."""
 
-import functools
-
 from nkcore import _compiler, _holds
-from nkcore._backends import Function
+from nkcore._backends import Binary, Function
 from nkcore._device import Device
 
 
-def function(device: Device, name: str) -> Function:
+def function(device: Device, name: str, binary: Binary | None = None) -> Function:
+    def compile_it() -> Binary:
+        return binary or _compiler.compile_builtin(name, device._backend.arch)
+
     if name not in device._builtins:
-        compile_it = functools.partial(_compiler.compile_builtin, name, device._backend.arch)
         device._builtins[name] = _holds.load(device, name, compile_it)[1]
     return device._builtins[name]
 
@@ -18,5 +18,7 @@ def load_all(device: Device) -> None:
     """Call before holding a stream: nothing can be loaded until it is free again."""
     if len(device._builtins) < len(_compiler.BUILTINS):
         device._check()
-        for name in _compiler.BUILTINS:
-            function(device, name)
+        names = [name for name in _compiler.BUILTINS if name not in device._builtins]
+        compiled = _compiler.compile_builtins_at_once(names, device._backend.arch)
+        for name in names:
+            function(device, name, compiled.get(name))

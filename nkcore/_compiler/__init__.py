@@ -7,7 +7,7 @@ import hashlib
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -29,6 +29,7 @@ BUILTINS = {
     "compare": "compare",
 }
 _BUILTIN_OPTIONS = Options(launch_bounds=(256, 4))
+_CORES_WORTH_FORKING = 4
 _PACKAGE = Path(__file__).parent.parent
 _TOOLS = ("numba", "numba-cuda", "llvmlite", "numpy", "cuda-bindings", "nvidia-nvvm")
 
@@ -86,6 +87,18 @@ def compile_builtin(name: str, arch: str) -> Binary:
         return binary
 
     return _cached(build, arch, name, _source_digest("kernels"))
+
+
+def compile_builtins_at_once(names: Iterable[str], arch: str) -> dict[str, Binary]:
+    """Some of those that the cache lacks, if there are the cores to compile them side by side."""
+    keys = {name: _key(arch, name, _source_digest("kernels")) for name in names}
+    missing = [name for name, key in keys.items() if cache.read(key) is None]
+    if len(missing) < 2 or len(os.sched_getaffinity(0)) < _CORES_WORTH_FORKING:
+        return {}
+    from nkcore._compiler import forked
+
+    _builtin_translator(arch)  # Loads the compiler once for all the children.
+    return forked.compile_all({n: functools.partial(compile_builtin, n, arch) for n in missing})
 
 
 def _target(arch: str) -> Any:
