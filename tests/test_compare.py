@@ -1,3 +1,6 @@
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -84,6 +87,42 @@ def test_compare_agrees_with_numpy_isclose(data, shape, tolerance, equal_nan, se
             equal_nan=equal_nan,
         )
         check_against_numpy(found, actual, expected, *tolerance, equal_nan)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "i8", "c16"])
+@pytest.mark.parametrize("shape", [(256, 512), (301, 1027), (3, 70, 130)])
+@pytest.mark.parametrize("share", [0.0001, 1])
+def test_transposed_operands_of_many_tiles(dtype, shape, share):
+    rng, dtype = np.random.default_rng(7), np.dtype(dtype)
+    with np.errstate(all="ignore"):
+        actual = numbers(dtype, np.prod(shape), rng)
+        actual, expected = actual.reshape(shape), near(actual, dtype, share, rng).reshape(shape)
+        upright = nk.to_device(actual), nk.to_device(expected)
+        turned = nk.to_device(actual.T).T, nk.to_device(expected.T).T
+        for a, b in ((upright[0], turned[1]), (turned[0], upright[1]), turned):
+            found = nk.compare(a, b, rtol=1e-3, equal_nan=True)
+            check_against_numpy(found, actual, expected, 1e-3, 0, True)
+
+
+@pytest.mark.parametrize("equal_nan", [False, True])
+@pytest.mark.parametrize("tolerance", [(0, 0), (0.5, 0), (0, 2), (3, 1e38)])
+def test_every_pair_of_special_float32_is_judged_rightly(tolerance, equal_nan):
+    with np.errstate(all="ignore"):
+        for pair in itertools.product([*SPECIALS, 3e38, -3e38], repeat=2):
+            actual, expected = (np.float32([5, 5, value, 5]) for value in pair)
+            options = dict(zip(("rtol", "atol"), tolerance, strict=True), equal_nan=equal_nan)
+            check_against_numpy(
+                nk.compare(actual, expected, **options), actual, expected, **options
+            )
+
+
+def test_each_comparison_keeps_its_own_result_whenever_it_is_read():
+    ones = nk.full(64, 1, "i4")
+    for _ in range(3):  # Later rounds use the memory that earlier reports landed in.
+        found = [nk.compare(ones[:count], 0 if count % 2 else 1) for count in range(1, 30)]
+        with ThreadPoolExecutor(3) as threads:
+            counts = list(threads.map(lambda one: one.mismatches, found[::-1] * 2))
+        assert counts == [count * (count % 2) for count in range(29, 0, -1)] * 2
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1"])

@@ -1,12 +1,22 @@
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DTYPES, assert_same_bytes, assert_waiting, placements, random_bytes, shapes
+from support import (
+    DTYPES,
+    assert_same_bytes,
+    assert_waiting,
+    placements,
+    random_bytes,
+    run_script,
+    shapes,
+)
 
 import nkcore as nk
+from nkcore._ops import chunks, small_read
 
 
 @st.composite
@@ -57,7 +67,46 @@ def test_a_transfer_of_many_chunks_uses_bounded_staging(device):
     device._staging.reset_peak()
     before = device._staging.stats().reserved
     assert_same_bytes(nk.to_device(values), values)
-    assert device._staging.stats().peak - before <= 48 << 20
+    assert device._staging.stats().peak - before <= 80 << 20
+
+
+@pytest.mark.parametrize("nbytes", [1, 600_001, (3 << 20) + 1, (100 << 20) + 5])
+def test_chunks_carry_every_byte_through_a_bounded_ring(device, first, nbytes):
+    # Called directly, because the CPU device's memory seldom needs them.
+    values, back, a = random_bytes(nbytes, 5), np.zeros(nbytes, "u1"), nk.zeros(nbytes + 2, "u1")
+    device._staging.trim()
+    device._staging.reset_peak()
+    before = device._staging.stats().reserved
+    chunks.send(a[1:-1], values, first._open_lane())
+    assert_same_bytes(a, np.pad(values, 1))
+    chunks.fetch(a[1:-1], back, first._open_lane())
+    assert np.array_equal(back, values)
+    assert device._staging.stats().peak - before <= 80 << 20
+
+
+def test_a_large_transfer_works_while_the_interpreter_exits():
+    script = """
+        import atexit, numpy as np, nkcore as nk
+        from nkcore._ops import chunks
+        a, out = nk.full(8 << 20, 7, "u1"), np.zeros(8 << 20, "u1")
+        a.to_numpy()
+        atexit.register(lambda: print(chunks.fetch(a, out, a.device._default_lane) or out.min()))
+    """
+    assert run_script(script) == "7\n"
+
+
+def test_the_small_reader_fetches_the_bytes_of_a_view(device):
+    a = nk.to_device(np.arange(50, dtype="u1"))
+    a.synchronize()
+    reader = small_read._Reader(device)
+    assert ctypes.string_at(reader.copy(a[3:8]), 5) == bytes(range(3, 8))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8", "c16"])
+@pytest.mark.parametrize("shape", [(256, 512), (301, 1027), (3, 70, 130), (20_000, 5)])
+def test_a_transposed_copy_of_many_tiles(dtype, shape):
+    values = random_bytes(np.prod(shape) * np.dtype(dtype).itemsize, 6).view(dtype).reshape(shape)
+    assert nk.to_device(values).T.copy().to_numpy().tobytes() == values.T.tobytes()
 
 
 def test_a_host_source_is_read_before_the_call_returns(first):

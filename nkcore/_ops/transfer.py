@@ -4,34 +4,19 @@ They go through pinned chunks. The driver would accept the ordinary memory, but 
 the stream gets there, where Ctrl-C cannot reach.
 """
 
-from collections import deque
-
 import numpy as np
 
-from nkcore import _holds, _modes, _order, _runtime
-from nkcore._deadline import Deadline
-from nkcore._device import opened
+from nkcore import _modes, _order, _runtime
 from nkcore._dtypes import HostArray
 from nkcore._lane import Lane
-from nkcore._layout import Layout, dense_layout
-from nkcore._ops import small_read
-from nkcore._ops.device_copy import copy_views, dense, pinned_bytes, temporary
-from nkcore._units import MiB
+from nkcore._layout import Layout
+from nkcore._ops import chunks, small_read
+from nkcore._ops.device_copy import copy_views, dense, temporary
 from nkcore._view import View
-
-CHUNK = 4 * MiB
-_IN_FLIGHT = 8 * CHUNK
-_IDLE_STAGING = 4 * _IN_FLIGHT
-
-_uploads: deque[tuple[Lane, int, int]] = deque()  # lane, position, running total of bytes
 
 
 def _as_bytes(array: HostArray) -> HostArray:
     return array.reshape(-1).view(np.uint8)
-
-
-def _bytes_of(view: View, start: int, count: int) -> View:
-    return view._part(start, dense_layout(count, np.uint8))
 
 
 def _transposed(view: View) -> View:
@@ -62,34 +47,7 @@ def upload(dst: View, array: HostArray, lane: Lane) -> None:
         copy_views(dst, between, lane)
         return
     data = _as_bytes(np.ascontiguousarray(array))
-    # Behind a held stream no chunk would come back to be used again.
-    is_held = bool(_holds.holds and _holds.active())
-    step = data.size if is_held or dst._allocation().is_on_host else CHUNK
-    for start in range(0, data.size, step):
-        piece = data[start : start + step]
-        if not is_held:
-            _limit_uploads()
-        staged = pinned_bytes(lane.device, piece.size)
-        staged._host_array()[...] = piece
-        position = copy_views(_bytes_of(dst, start, piece.size), staged, lane)
-        if not is_held:
-            with _runtime.lock:
-                lane.seal()
-                _uploads.append((lane, position, piece.size + (_uploads[-1][2] if _uploads else 0)))
-
-
-def _limit_uploads() -> None:
-    while True:
-        with _runtime.lock:
-            if not _uploads:
-                return
-            lane, position, total = _uploads[0]
-            if position > lane.done and _uploads[-1][2] - total < _IN_FLIGHT:
-                return
-            _uploads.popleft()
-            if _holds.is_held(lane, position):
-                continue
-        lane.wait(position, Deadline())
+    chunks.send(dst, data, lane)
 
 
 def download(src: View, out: HostArray) -> None:
@@ -112,29 +70,10 @@ def download(src: View, out: HostArray) -> None:
             between = temporary(lane, dense(src))
             copy_views(between, src, lane)
             src = between
-        _download_dense(src, _as_bytes(target), lane)
+        chunks.fetch(src, _as_bytes(target), lane)
         stream.synchronize()  # So that strict ordering knows these reads to be over.
     if target is not out:
         _copy_on_host(out, target)
-
-
-def _download_dense(src: View, data: HostArray, lane: Lane) -> None:
-    """The device fills one chunk while the host empties the one before."""
-    previous = None
-    for start in (*range(0, data.size, CHUNK), None):
-        current = None
-        if start is not None:
-            piece = data[start : start + CHUNK]
-            staged = pinned_bytes(lane.device, piece.size)
-            position = copy_views(staged, _bytes_of(src, start, piece.size), lane)
-            current = piece, staged, position
-        if previous is not None:
-            piece, staged, position = previous
-            lane.wait(position, Deadline())
-            piece[...] = staged._host_array()
-        with _runtime.lock:
-            lane.seal()
-        previous = current
 
 
 def _copy_on_host(out: HostArray, array: HostArray) -> None:
@@ -142,12 +81,3 @@ def _copy_on_host(out: HostArray, array: HostArray) -> None:
         raw = np.dtype((np.void, out.dtype.itemsize))
         out, array = out.view(raw), array.view(raw)
     np.copyto(out, array)
-
-
-def _trim_staging() -> None:
-    for device in list(opened.values()):
-        if device._staging._heap.reserved > _IDLE_STAGING and device._backend.failure is None:
-            device._staging.trim()
-
-
-_runtime.tickers.append(_trim_staging)

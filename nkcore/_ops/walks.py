@@ -147,7 +147,7 @@ def _cut_line(
     operands: Operands, axis: Axis, others: Sequence[Axis], vectorize: bool
 ) -> tuple[Line, int]:
     """The runs of a row, and the most positions by which they may start before it."""
-    (a, a_size, b, b_size), (extent, a_stride, b_stride, _) = operands, axis
+    (a, a_size, b, b_size), (extent, a_stride, b_stride, index_stride) = operands, axis
     a_steps = functools.reduce(operator.or_, (other[1] for other in others), 0)
     b_steps = functools.reduce(operator.or_, (other[2] for other in others), b_stride)
     is_aligned = not ((a | a_steps) % a_size or (b | b_steps) % b_size)
@@ -158,7 +158,8 @@ def _cut_line(
         last_whole, mask = extent - per_run, (VECTOR if others else LINE) - 1
     lead = (mask if a_steps & mask else a & mask) // a_size
     log2 = a_size.bit_length() - 1
-    return Line(extent, a_size, b_size, *axis[1:], per_run, last_whole, mask, log2), lead
+    strides = a_stride, b_stride, index_stride
+    return Line(extent, a_size, b_size, *strides, per_run, last_whole, mask, log2), lead
 
 
 def _tile(
