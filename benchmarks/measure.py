@@ -24,10 +24,10 @@ def device_seconds(device: nk.Device, work: Work, calls: int = 10) -> float:
     return statistics.median(samples[1:])
 
 
-def host_seconds(device: nk.Device, work: Work, calls: int = 500) -> float:
+def host_seconds(device: nk.Device, work: Work, calls: int = 500, rounds: int = ROUNDS) -> float:
     """The median host time of one call. The device is drained between rounds, off the clock."""
     samples = []
-    for _ in range(ROUNDS + 1):
+    for _ in range(rounds + 1):
         device.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
@@ -49,9 +49,9 @@ def side_by_side(device: nk.Device, *works: Work, calls: int = 300) -> list[floa
     return [statistics.median(found[1:]) for found in samples]
 
 
-def wall_seconds(device: nk.Device, work: Work) -> float:
+def wall_seconds(device: nk.Device, work: Work, rounds: int = ROUNDS) -> float:
     """The median time from a call to the end of its work."""
-    return host_seconds(device, lambda: (work(), device.synchronize()), calls=1)
+    return host_seconds(device, lambda: (work(), device.synchronize()), 1, rounds)
 
 
 def require(condition: object, what: str) -> None:

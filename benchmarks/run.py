@@ -19,8 +19,11 @@ def main() -> int:
     if nk.device().kind == "cuda":
         import launching
         import on_gpu
+        import sweep
 
         missed += on_gpu.run(nk.device()) + launching.run(nk.device())
+        missed += on_gpu.run(nk.device())
+        sweep.run(nk.device())
     else:
         print("No GPU is in use, so only the CPU device is measured.")
     missed += handoff.run(nk.device()) + tracking.run(nk.device()) + memory.run(nk.device())
