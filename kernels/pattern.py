@@ -32,12 +32,12 @@ def _byte(kind: int, key: uint64, index: int) -> uint64:
 
 
 @device_function
-def _vector(kind: int, key: uint64, index: int) -> tuple[uint64, uint64]:
-    number, shift = index >> 3, 8 * (index & 7)
+def _vector(kind: int, key: uint64, number: int, shift: int) -> tuple[uint64, uint64]:
+    """From bit `shift` of a word. The shift is the same along a row, so callers work it out once."""
     low, high = _word(kind, key, number), _word(kind, key, number + 1)
     if shift:
         beyond = _word(kind, key, number + 2)
-        return op.shifted_in(low, high, shift), op.shifted_in(high, beyond, shift)
+        return low >> shift | high << 64 - shift, high >> shift | beyond << 64 - shift
     return low, high
 
 
@@ -48,15 +48,16 @@ def fill_pattern(walk: Walk, kind: int, key: uint64) -> None:
         a, _, index = locate_row(walk.axes, row, walk.a, walk.b)
         index += walk.origin
         at, stop, step = runs(line, a, start, end)
+        last, shift = min(stop - 1, line.last_whole), 8 * ((index + at) & 7)
         while at < stop:
-            if 0 <= at <= line.last_whole:
-                low, high = _vector(kind, key, index + at)
+            while 0 <= at <= last:
+                low, high = _vector(kind, key, (index + at) >> 3, shift)
                 op.store_vector(a + at, low, high)
-            else:
-                position = max(at, 0)
-                while position < min(at + line.per_run, line.extent):
-                    op.store_8(a + position * line.a_stride, _byte(kind, key, index + position))
-                    position += 1
+                at += step
+            position = max(at, 0)
+            while position < min(at + line.per_run, stop):
+                op.store_8(a + position * line.a_stride, _byte(kind, key, index + position))
+                position += 1
             at += step
         row += cuda.blockDim.y
 
@@ -66,12 +67,13 @@ def _next_doubtful(
     kind: int, key: uint64, a: int, index: int, at: int, last: int, step: int
 ) -> int:
     """The hot loop. One load for each thread would not keep the memory busy, so it makes two."""
+    shift = 8 * ((index + at) & 7)
     while at <= last:
         other = at + step if at + step <= last else at
         first, second = op.load_vector(a + at), op.load_vector(a + other)
-        low, high = _vector(kind, key, index + at)
+        low, high = _vector(kind, key, (index + at) >> 3, shift)
         differing = (first[0] ^ low) | (first[1] ^ high)
-        low, high = _vector(kind, key, index + other)
+        low, high = _vector(kind, key, (index + other) >> 3, shift)
         if differing | (second[0] ^ low) | (second[1] ^ high):
             return at if differing else other
         at = other + step

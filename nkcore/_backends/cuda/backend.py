@@ -49,7 +49,7 @@ class CudaBackend(SlabContext):
             threads=256,
             chunk=1024,
             spread_blocks=self.sm_count * 4,
-            reduce_blocks=self.sm_count * 64,
+            reduce_blocks=self.sm_count * 8,
             cross_threads=4,
             cross_runs=16,
             latch_nap_ns=256,
