@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,7 @@ class Host:
     array: HostArray
     source: Source
 
-    @property
+    @functools.cached_property
     def _layout(self) -> Layout:
         return Layout(self.array.dtype, self.array.shape, self.array.strides)
 

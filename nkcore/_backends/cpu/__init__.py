@@ -9,7 +9,7 @@ import platform
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from nkcore import _native
 from nkcore._backends import Binary, Function, Slab, Tuning, host_memory
@@ -75,6 +75,9 @@ class CpuBackend:
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         self._queue("nk_copy", stream, dst, src, nbytes, blocks=-(-nbytes // COPY_BLOCK))
+
+    def read(self, stream: int, out: Any, src: int, nbytes: int) -> None:
+        host_memory.read(out, src, nbytes)
 
     def create_graph(self, queue: Callable[[int], None]) -> None:
         return None

@@ -32,6 +32,11 @@ def _submit_address() -> int:
     return _native.load_source(Path(__file__).with_name("launch.ll"))["nk_submit"]
 
 
+def _read_and_wait(out: Any, src: int, nbytes: int, stream: int) -> Any:
+    answer = cu.cuMemcpyDtoHAsync(out, src, nbytes, stream)
+    return answer if answer[0] else cu.cuStreamSynchronize(stream)
+
+
 class CudaBackend(SlabContext):
     kind = "cuda"
     is_host = False
@@ -93,6 +98,9 @@ class CudaBackend(SlabContext):
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         self.call(cu.cuMemcpyAsync, dst, src, nbytes, stream)
+
+    def read(self, stream: int, out: Any, src: int, nbytes: int) -> None:
+        self.call(_read_and_wait, out, src, nbytes, stream)
 
     def create_graph(self, queue: Callable[[int], None]) -> Any:
         stream = self._capturing_stream
