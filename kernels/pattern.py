@@ -33,7 +33,7 @@ def _byte(kind: int, key: uint64, index: int) -> uint64:
 
 @device_function
 def _vector(kind: int, key: uint64, number: int, shift: int) -> tuple[uint64, uint64]:
-    """From bit `shift` of a word. The shift is the same along a row, so callers work it out once."""
+    """From bit `shift` of a word. The shift is the same along a row, so callers find it once."""
     low, high = _word(kind, key, number), _word(kind, key, number + 1)
     if shift:
         beyond = _word(kind, key, number + 2)

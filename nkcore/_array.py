@@ -158,9 +158,10 @@ class Array(Handle):
                 f"only an array of one element has a value, and this has shape {self.shape}; "
                 "use nk.compare or .to_numpy()"
             )
-        if self._layout.nbytes > small_read.LIMIT:
-            return self.to_numpy().item()
-        return np.frombuffer(small_read.read(self), self._layout.dtype).item()
+        element = bytearray(self._layout.nbytes)
+        if len(element) <= small_read.LIMIT and small_read.read(self, element):
+            return np.frombuffer(element, self._layout.dtype).item()
+        return self.to_numpy().item()
 
     def __bool__(self) -> bool:
         return bool(self.item())

@@ -1,4 +1,3 @@
-import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,7 +15,7 @@ from support import (
 )
 
 import nkcore as nk
-from nkcore._ops import chunks, small_read
+from nkcore._ops import chunks
 
 
 @st.composite
@@ -95,11 +94,21 @@ def test_a_large_transfer_works_while_the_interpreter_exits():
     assert run_script(script) == "7\n"
 
 
-def test_the_small_reader_fetches_the_bytes_of_a_view(device):
-    a = nk.to_device(np.arange(50, dtype="u1"))
+def test_the_back_end_reads_bytes_into_a_buffer(device, first):
+    a, out = nk.to_device(np.arange(50, dtype="u1")), bytearray(6)
     a.synchronize()
-    reader = small_read._Reader(device)
-    assert ctypes.string_at(reader.copy(a[3:8]), 5) == bytes(range(3, 8))
+    device._backend.read(first.handle, out, a.ptr + 3, 5)
+    assert list(out) == [3, 4, 5, 6, 7, 0]
+
+
+@pytest.mark.parametrize("size", [10, 300_000])
+def test_no_chunk_is_used_again_before_the_device_has_read_it(first, size):
+    rows, busy = nk.empty((200, size), "u1"), nk.empty(1 << 27, "u1")
+    for _ in range(5):
+        nk.fill_pattern(busy, stream=first)
+    for number, row in enumerate(rows):
+        chunks.send(row, np.full(size, number, "u1"), first._open_lane())
+    assert (rows.to_numpy() == np.arange(200)[:, None]).all()
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8", "c16"])

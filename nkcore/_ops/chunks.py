@@ -1,4 +1,4 @@
-"""Moves bytes between ordinary memory and a device through a ring of pinned chunks.
+"""Moves bytes between ordinary memory and a device through a bounded number of pinned chunks.
 
 One core copies at a fraction of the bus's rate, so several fill or empty the chunks. The caller's
 thread queues all the work, because other libraries' current streams belong to it.
@@ -6,13 +6,13 @@ thread queues all the work, because other libraries' current streams belong to i
 
 import functools
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent import futures
 
 import numpy as np
 
-from nkcore import _holds, _runtime
+from nkcore import _holds, _order, _runtime
 from nkcore._deadline import Deadline
 from nkcore._device import opened
 from nkcore._dtypes import HostArray
@@ -22,58 +22,30 @@ from nkcore._ops.device_copy import copy_views, pinned_bytes
 from nkcore._units import KiB, MiB
 from nkcore._view import View
 
-CHUNK = 4 * MiB
+CHUNK = 4 * MiB  # Queuing a smaller one takes longer than the bus needs for it.
 THREADS = 8
 ON_HOST = 12  # chunks that the threads are copying, or are about to
-ON_BUS = 3
-_SMALLEST_CHUNK = 512 * KiB
-_ONE_THREAD_UP_TO = 2 * MiB
-_BACKLOG = 32 * MiB  # What finished calls may leave queued before the next one waits.
+ON_BUS = 4
+_SMALLEST = 4 * KiB
+_ASK_AFTER = 16  # Small chunks pile up to this many before the driver is asked about them.
 _IDLE_STAGING = 128 * MiB
 
-_backlog: deque[tuple[Lane, int, int]] = deque()  # lane, position, running total of bytes
+Copying = futures.Future[None] | None
 
 
 class _Chunk:
     """Pinned memory, and the last position at which the device uses it."""
 
+    __slots__ = ("bytes", "position", "view")
+
     def __init__(self, lane: Lane, nbytes: int) -> None:
-        self._lane = lane
-        self._view = pinned_bytes(lane.device, nbytes)
-        self.bytes = self._view._host_array()
+        self.view = pinned_bytes(lane.device, nbytes)
+        self.bytes = self.view._host_array()
         self.position = 0
 
-    def send(self, dst: View) -> None:
-        self._note(copy_views(dst, self._like(dst), self._lane))
 
-    def fetch(self, src: View) -> None:
-        self._note(copy_views(self._like(src), src, self._lane))
-
-    def _like(self, other: View) -> View:
-        return (
-            self._view
-            if other._layout is self._view._layout
-            else self._view._part(0, other._layout)
-        )
-
-    def _note(self, position: int) -> None:
-        self.position = position
-        with _runtime.lock:
-            self._lane.seal()
-
-
-def _step(nbytes: int) -> int:
-    """Smaller chunks for a smaller array, so that the threads and the bus still work at once."""
-    step = CHUNK
-    while step > _SMALLEST_CHUNK and step * THREADS > nbytes:
-        step //= 2
-    return step
-
-
-def _pieces(data: HostArray, view: View, step: int) -> Iterator[tuple[HostArray, View]]:
-    for start in range(0, data.size, step):
-        part = data[start : start + step]
-        yield part, view._part(start, dense_layout(part.size, np.uint8))
+# By lane and size, oldest first. Ordering does not track these: each stays here until it is done.
+_sent: defaultdict[tuple[Lane, int], deque[_Chunk]] = defaultdict(deque)
 
 
 @functools.cache
@@ -81,79 +53,83 @@ def _threads() -> futures.Executor:
     return futures.ThreadPoolExecutor(min(THREADS, len(os.sched_getaffinity(0))), "nkcore-copy")
 
 
-def _begin_copy(dst: HostArray, src: HostArray, total: int) -> futures.Future[None] | None:
-    if total > _ONE_THREAD_UP_TO:
-        try:
-            return _threads().submit(np.copyto, dst, src)
-        except RuntimeError:  # The interpreter is exiting, or the system has no more threads.
-            pass
-    np.copyto(dst, src)
-    return None
+def _begin_copy(dst: HostArray, src: HostArray) -> Copying:
+    try:
+        return _threads().submit(np.copyto, dst, src)
+    except RuntimeError:  # The interpreter is exiting, or the system has no more threads.
+        np.copyto(dst, src)
+        return None
+
+
+def _pieces(data: HostArray, view: View) -> Iterator[tuple[HostArray, View]]:
+    for start in range(0, data.size, CHUNK):
+        part = data[start : start + CHUNK]
+        yield part, view._part(start, dense_layout(part.size, np.uint8))
 
 
 def send(dst: View, data: HostArray, lane: Lane) -> None:
     """Queue copying a vector of bytes to a contiguous view. `data` is read before this returns."""
-    filling: deque[tuple[futures.Future[None] | None, _Chunk, View]] = deque()
-    sent: deque[_Chunk] = deque()
-
-    def send_oldest() -> None:
-        copying, chunk, to = filling.popleft()
-        if copying is not None:
-            copying.result()
-        chunk.send(to)
-        sent.append(chunk)
-
-    _limit_backlog()
-    # Behind a hold no chunk would come back, and each would count against the driver's queue.
-    is_held = bool(_holds.holds and _holds.active())
-    for part, to in _pieces(data, dst, data.size if is_held else _step(data.size)):
-        if len(filling) == ON_HOST:
-            send_oldest()
-        if len(sent) >= ON_BUS and _wait_unless_held(lane, sent[0].position):
-            chunk = sent.popleft()
-        else:
-            chunk = _Chunk(lane, part.size)
-        filling.append((_begin_copy(chunk.bytes[: part.size], part, data.size), chunk, to))
-        if filling[0][0] is None or filling[0][0].done():
-            send_oldest()
-    while filling:
-        send_oldest()
-    with _runtime.lock:
-        for chunk in () if is_held else sent:
-            total = chunk.bytes.size + (_backlog[-1][2] if _backlog else 0)
-            _backlog.append((lane, chunk.position, total))
+    # Behind a hold no chunk would come back, and between host memories the driver would block.
+    if (_holds.holds and _holds.active()) or dst._allocation().kind != "device":
+        whole = _Chunk(lane, data.size)
+        whole.bytes[...] = data
+        copy_views(dst._part(0, whole.view._layout), whole.view, lane)
+    elif data.size <= CHUNK:
+        chunk = _idle_chunk(lane, max(_SMALLEST, 1 << (data.size - 1).bit_length()))
+        chunk.bytes[: data.size] = data
+        _queue(None, chunk, dst, lane)
+    else:
+        filling: deque[tuple[Copying, _Chunk, View]] = deque()
+        for part, to in _pieces(data, dst):
+            if len(filling) == ON_HOST:
+                _queue(*filling.popleft(), lane)
+            chunk = _idle_chunk(lane, CHUNK)
+            filling.append((_begin_copy(chunk.bytes[: part.size], part), chunk, to))
+        while filling:
+            _queue(*filling.popleft(), lane)
 
 
-def _wait_unless_held(lane: Lane, position: int) -> bool:
-    if _holds.holds:
+def _queue(filling: Copying, chunk: _Chunk, dst: View, lane: Lane) -> None:
+    def issue() -> None:
+        chunk.position = lane.position
+        _sent[lane, chunk.bytes.size].append(chunk)
+        lane.backend.copy(lane.handle, dst._ptr, chunk.view._ptr, dst._layout.nbytes)
+
+    if filling is not None:
+        filling.result()
+    _order.enqueue(lane, (), (dst,), issue)
+    if chunk.bytes.size * _ASK_AFTER > CHUNK:  # Waiting for it must not mean draining the lane.
         with _runtime.lock:
-            if _holds.is_held(lane, position):
-                return False
-    lane.wait(position, Deadline())
-    return True
+            lane.seal()
 
 
-def _limit_backlog() -> None:
+def _idle_chunk(lane: Lane, nbytes: int) -> _Chunk:
+    """It waits rather than have more than `ON_BUS` full chunks' worth of one size queued."""
     while True:
         with _runtime.lock:
-            if not _backlog:
-                return
-            lane, position, total = _backlog[0]
-            if position > lane.done and _backlog[-1][2] - total < _BACKLOG:
-                return
-            _backlog.popleft()
-        _wait_unless_held(lane, position)
+            if not (sent := _sent.get((lane, nbytes))):
+                break
+            position = sent[0].position
+            if position <= lane.done or (len(sent) >= _ASK_AFTER and lane.is_done(position)):
+                return sent.popleft()
+            if len(sent) * nbytes < ON_BUS * CHUNK or _holds.is_held(lane, position):
+                break
+        lane.wait(position, Deadline())
+    return _Chunk(lane, nbytes)
 
 
 def fetch(src: View, data: HostArray, lane: Lane) -> None:
     """Copy a contiguous view into a vector of bytes, and wait for that."""
     arriving: deque[tuple[_Chunk, HostArray]] = deque()
-    emptying: deque[tuple[futures.Future[None] | None, _Chunk]] = deque()
+    emptying: deque[tuple[Copying, _Chunk]] = deque()
 
     def empty_oldest() -> None:
         chunk, part = arriving.popleft()
         lane.wait(chunk.position, Deadline())
-        emptying.append((_begin_copy(part, chunk.bytes[: part.size], data.size), chunk))
+        if data.size <= CHUNK:
+            part[...] = chunk.bytes
+        else:
+            emptying.append((_begin_copy(part, chunk.bytes[: part.size]), chunk))
 
     def emptied() -> _Chunk:
         if (copying := emptying[0][0]) is not None:
@@ -161,11 +137,14 @@ def fetch(src: View, data: HostArray, lane: Lane) -> None:
         return emptying.popleft()[1]
 
     try:
-        for part, source in _pieces(data, src, _step(data.size)):
+        for part, source in _pieces(data, src):
             if len(arriving) == ON_BUS:
                 empty_oldest()
             chunk = emptied() if len(emptying) >= ON_HOST else _Chunk(lane, part.size)
-            chunk.fetch(source)
+            to = chunk.view if part.size == CHUNK else chunk.view._part(0, source._layout)
+            chunk.position = copy_views(to, source, lane)
+            with _runtime.lock:
+                lane.seal()
             arriving.append((chunk, part))
         while arriving:
             empty_oldest()
@@ -175,6 +154,12 @@ def fetch(src: View, data: HostArray, lane: Lane) -> None:
 
 
 def _trim() -> None:
+    with _runtime.lock:
+        for (lane, nbytes), sent in list(_sent.items()):
+            while sent and lane.backend.failure is None and lane.is_done(sent[0].position):
+                sent.popleft()
+            if not sent:
+                del _sent[lane, nbytes]
     for device in list(opened.values()):
         if device._staging._reserved > _IDLE_STAGING and device._backend.failure is None:
             device._staging.trim()

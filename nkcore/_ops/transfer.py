@@ -1,6 +1,6 @@
 """Copies to and from ordinary host memory.
 
-They go through pinned chunks. The driver would accept the ordinary memory, but then blocks until
+Most go through pinned chunks. The driver would accept the ordinary memory, but then blocks until
 the stream gets there, where Ctrl-C cannot reach.
 """
 
@@ -53,8 +53,8 @@ def upload(dst: View, array: HostArray, lane: Lane) -> None:
 def download(src: View, out: HostArray) -> None:
     """Wait for the work that `src` needs, and for nothing else, then copy it into `out`."""
     layout = src._layout
-    if 0 < layout.nbytes <= small_read.LIMIT and layout.is_c_contiguous:
-        _copy_on_host(out, np.ndarray(layout.shape, layout.dtype, small_read.read(src)))
+    is_small = 0 < layout.nbytes <= small_read.LIMIT and layout.is_c_contiguous
+    if is_small and out.flags.c_contiguous and small_read.read(src, _as_bytes(out)):
         return
     _order.wait(src, write=False)
     allocation = src._allocation()
