@@ -22,7 +22,6 @@ def main() -> int:
         import sweep
 
         missed += on_gpu.run(nk.device()) + launching.run(nk.device())
-        missed += on_gpu.run(nk.device())
         sweep.run(nk.device())
     else:
         print("No GPU is in use, so only the CPU device is measured.")

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from nkcore import _builtins, _faults, _holds, _modes, _runtime, _strict
+from nkcore import _builtins, _holds, _modes, _runtime, _strict
 from nkcore._deadline import Deadline
 from nkcore._errors import LatchError
 from nkcore._history import NO_USE
@@ -48,12 +48,6 @@ def _conflicts(view: View, allocation: Allocation, write: bool) -> Clock:
     if allocation.history is None or not view._layout.size:
         return {}
     return allocation.history.conflicts(*view._span(), write, finished=True)
-
-
-def launches_ahead(view: View, write: bool) -> _faults.Ahead:
-    """The launches that may fail or print, among those that an access comes after."""
-    with _runtime.lock:
-        return _faults.Ahead(_conflicts(view, view._allocation(), write) if _faults.watched else {})
 
 
 def _prepare(lane: Lane, views: Iterable[View], operations: int) -> None:

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from support import (
 )
 
 import nkcore as nk
-from nkcore._ops import chunks
+from nkcore._ops import chunks, device_copy
 
 
 @st.composite
@@ -48,6 +49,26 @@ def test_copy_between_any_layouts_and_places(pair, to, source):
     nk.copy(dst.view(ours), src.view(put(values, source)))
     numpy_copy(dst.view(expected), src.view(values))
     assert_same_bytes(nk.asarray(ours), expected)
+
+
+@given(two_placements(), st.booleans())
+def test_a_gpus_tuning_copies_rightly_on_any_device(pair, overlapping):
+    """The CPU device's blocks of one thread would hide a slip in the tiling."""
+    (dst, src), backend = pair, nk.device()._backend
+    expected = random_bytes(max(dst.nbytes, src.nbytes), 1)
+    values = expected if overlapping else random_bytes(src.nbytes, 2)
+    ours, usual = nk.to_device(expected), backend.tuning
+    theirs = ours if overlapping else nk.to_device(values)
+    blocks = {"threads": 64, "chunk": 256, "spread_blocks": 8, "cross_threads": 4}
+    backend.tuning = replace(usual, **blocks, launched_copy_bytes=1 << 16)
+    device_copy._plan.cache_clear()
+    try:
+        nk.copy(dst.view(ours), src.view(theirs))
+    finally:
+        backend.tuning = usual
+        device_copy._plan.cache_clear()
+    numpy_copy(dst.view(expected), src.view(values))
+    assert_same_bytes(ours, expected)
 
 
 @given(two_placements())

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,7 +5,6 @@ from hypothesis import strategies as st
 from support import DTYPES, assert_same_bytes, placements, random_bytes, shapes
 
 import nkcore as nk
-from nkcore._ops import device_copy
 
 
 @st.composite
@@ -75,24 +72,6 @@ def test_a_long_fill_at_any_address_keeps_the_bytes_of_the_value_in_order(dtype,
     for raw in (expected, ours):
         raw[skew : skew + 160_000].view(dtype)[...] = value
         raw[200_000 + skew :][: 100 * 1603].reshape(100, 1603)[:, :1600].view(dtype)[...] = value
-    assert_same_bytes(ours, expected)
-
-
-@given(any_placement(), st.integers(0, 99))
-def test_blocks_of_many_threads_cover_a_view_on_any_device(place, seed):
-    """The CPU device runs blocks of one thread, which would hide a slip in a GPU's tiling."""
-    backend, expected = nk.device()._backend, random_bytes(place.nbytes, seed)
-    ours, usual = nk.to_device(expected), backend.tuning
-    source = random_bytes(place.used, seed + 1)[: place.view(expected).nbytes].view(place.dtype)
-    source = source.reshape(place.view(expected).shape[::-1])
-    backend.tuning = replace(usual, threads=64, chunk=256, spread_blocks=8, cross_threads=4)
-    device_copy._plan.cache_clear()
-    try:
-        nk.copy(place.view(ours), nk.to_device(source).T)
-    finally:
-        backend.tuning = usual
-        device_copy._plan.cache_clear()
-    raw_view(place.view(expected))[...] = raw_view(source.T)
     assert_same_bytes(ours, expected)
 
 

@@ -65,6 +65,7 @@ class Tuning:
     reduce_blocks: int  # the most blocks in a comparison, each of which ends in atomics
     cross_threads: int  # Where rows lie side by side in `b`, the threads along a row,
     cross_runs: int  # and the runs of it in one block.
+    launched_copy_bytes: int  # Up to here a kernel copies: it costs the host less than `copy`.
     latch_nap_ns: int
 
 

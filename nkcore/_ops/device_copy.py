@@ -36,9 +36,15 @@ def dense(view: View) -> Layout:
 def copy_views(dst: View, src: View, lane: Lane) -> int:
     """Equal shapes and item sizes, in any layouts. Returns the copy's position on the lane."""
     to, source, a, b = dst._layout, src._layout, dst._ptr, src._ptr
+    device = lane.device
+    if to.nbytes <= device._backend.tuning.launched_copy_bytes:
+        one, other = dst._anchor, src._anchor
+        is_inside = one and other and one.allocation.kind == other.allocation.kind == "device"
+        if is_inside and (command := _small_copy(device, lane.handle, a, to, b, source)):
+            return _order.enqueue(lane, (src,), (dst,), (command, device._backend.submit))
     if not to.size or (a == b and to.strides == source.strides):
         return _order.enqueue(lane, (src,), (dst,), lambda: None)
-    if a + to.low < b + source.high and b + source.low < a + to.high:
+    if _overlap(a, to, b, source):
         between = temporary(lane, dense(src))
         copy_views(between, src, lane)
         return copy_views(dst, between, lane)
@@ -52,9 +58,23 @@ def copy_views(dst: View, src: View, lane: Lane) -> int:
         run = a + to.low, b + to.low, to.nbytes
         # A capture replaces `lane.backend`, so it is looked up only when the copy is queued.
         return _order.enqueue(lane, (src,), (dst,), lambda: lane.backend.copy(lane.handle, *run))
-    plan = _plan(lane.device, to.shape, itemsize, a % LINE, to.strides, b % LINE, source.strides)
+    plan = _plan(device, to.shape, itemsize, a % LINE, to.strides, b % LINE, source.strides)
     issue = partial(plan.queue, lane, a, b, b"")
     return _order.enqueue(lane, (src,), (dst,), issue, len(plan.passes))
+
+
+def _overlap(a: int, to: Layout, b: int, source: Layout) -> bool:
+    return a + to.low < b + source.high and b + source.low < a + to.high
+
+
+@walks.remembered
+def _small_copy(device: Device, stream: int, a: int, to: Layout, b: int, source: Layout) -> bytes:
+    """The launch that makes the copy, if one will do."""
+    if not to.size or _overlap(a, to, b, source):
+        return b""
+    itemsize = to.dtype.itemsize
+    plan = _plan(device, to.shape, itemsize, a % LINE, to.strides, b % LINE, source.strides)
+    return plan.command(stream, a, b)
 
 
 @walks.remembered

@@ -52,9 +52,19 @@ def fill_view(view: View, element: bytes, lane: Lane) -> None:
             transfer.upload(one, np.frombuffer(element, layout.dtype).reshape(()), lane)
         copy_views(view, one._part(0, one._layout.broadcast(layout.shape)), lane)
         return
-    plan = _fill_plan(lane.device, layout.shape, len(element), view._ptr % LINE, layout.strides)
-    issue = partial(plan.queue, lane, view._ptr, 0, element * (VECTOR // len(element)))
-    _order.enqueue(lane, (), (view,), issue, len(plan.passes))
+    device, value = lane.device, element * (VECTOR // len(element))
+    plan, command = _fill_at(device, lane.handle, view._ptr, layout)
+    if command:
+        _order.enqueue(lane, (), (view,), (command + value, device._backend.submit))
+    else:
+        issue = partial(plan.queue, lane, view._ptr, 0, value)
+        _order.enqueue(lane, (), (view,), issue, len(plan.passes))
+
+
+@walks.remembered
+def _fill_at(device: Device, stream: int, ptr: int, layout: Layout) -> tuple[walks.Plan, bytes]:
+    plan = _fill_plan(device, layout.shape, layout.dtype.itemsize, ptr % LINE, layout.strides)
+    return plan, plan.command(stream, ptr, 0)
 
 
 @walks.remembered

@@ -52,6 +52,14 @@ class Plan(NamedTuple):
             if status := backend.submit(head + walk + parameters):
                 backend.launch_failed(status)
 
+    def command(self, stream: int, a: int, b: int) -> bytes:
+        """The only launch, without the values; empty if there are several."""
+        if len(self.passes) > 1:
+            return b""
+        geometry, a_offset, b_offset, walk = self.passes[0]
+        operands = a + a_offset, b + b_offset
+        return _HEAD_AND_OPERANDS.pack(self.function.handle, stream, geometry, *operands) + walk
+
 
 def remembered(planner: F) -> F:
     """Planning costs several times what a launch does."""

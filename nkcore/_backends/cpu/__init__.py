@@ -53,6 +53,7 @@ class CpuBackend:
             reduce_blocks=4096,
             cross_threads=1,
             cross_runs=16,
+            launched_copy_bytes=0,
             latch_nap_ns=500_000,
         )
         self.kernel_names: dict[int, str] = {}

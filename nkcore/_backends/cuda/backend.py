@@ -57,6 +57,7 @@ class CudaBackend(SlabContext):
             reduce_blocks=self.sm_count * 8,
             cross_threads=4,
             cross_runs=16,
+            launched_copy_bytes=16 << 20,
             latch_nap_ns=256,
         )
         names = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
