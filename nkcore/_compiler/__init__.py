@@ -98,7 +98,9 @@ def compile_builtins_at_once(names: Iterable[str], arch: str) -> dict[str, Binar
     from nkcore._compiler import forked
 
     _builtin_translator(arch)  # Loads the compiler once for all the children.
-    return forked.compile_all({n: functools.partial(compile_builtin, n, arch) for n in missing})
+    made = forked.compile_all({n: functools.partial(compile_builtin, n, arch) for n in missing})
+    # What cannot be cached holds addresses, which mean nothing outside the child.
+    return {name: binary for name, binary in made.items() if binary.cacheable}
 
 
 def _target(arch: str) -> Any:

@@ -169,14 +169,15 @@ def to_binary(
             site = sites.Site(sites.CHECK, code.co_filename, code.co_firstlineno, _NO_MEMORY)
             no_memory = translator.number(site)
         module = thread.over_grid(command_format(signature).size, bool(translator.sites), no_memory)
-    if compiled.library.has_dynamic_globals:
+    has_addresses = any(v.name.startswith(entry.ADDRESS) for v in module.global_variables)
+    if has_addresses:
         _native.leak(compiled)  # The code holds addresses of objects in this process.
     return Binary(
         _native.target_machine().emit_object(module),
         entry.ENTRY,
         written_arguments(compiled),
         _imports(module),
-        cacheable=not compiled.library.has_dynamic_globals,
+        cacheable=not has_addresses,
         sites=tuple(translator.sites),
         shared_bytes=thread.shared_bytes,
     )

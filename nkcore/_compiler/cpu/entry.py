@@ -22,6 +22,7 @@ from nkcore._compiler.cpu.memory import SHARED
 from nkcore._compiler.cpu.regions import Regions
 
 ENTRY = "nk_kernel"
+ADDRESS = "numba.dynamic.globals"  # Left unfolded, so that one which is really used can be seen.
 _THREAD = "nk_thread"
 _CALL = r"(?:tail )?call (i\d+) @(?:{})([\w.]+)\(\).*"
 _PLACEHOLDER_CALL = re.compile(_CALL.format(f"{PLACEHOLDER}|{OPTIONAL}"))
@@ -161,7 +162,7 @@ def _inline_into(root: str, module: Any, machine: Any) -> None:
             if not any(b"noinline" in attribute for attribute in function.attributes):
                 function.add_function_attribute("alwaysinline")
     for variable in module.global_variables:
-        if not variable.is_declaration:
+        if not variable.is_declaration and not variable.name.startswith(ADDRESS):
             variable.linkage = "internal"
     llvm = _native.llvm()
     manager = llvm.create_new_module_pass_manager()
