@@ -47,6 +47,19 @@ def main():
             nk.fill(y, 3)
             assert nk.compare(x, y, rtol=0.1).mismatches == nk.compare(x, 1).mismatches == x.size
             cases += 1
+    for dtype, rows, columns in itertools.product(("u1", "f2", "f4", "i8"), (33, 64), (70, 128)):
+        a, b = (
+            nk.empty(shape, dtype, memory=memory) for shape in ((rows, columns), (columns, rows))
+        )
+        nk.fill(a, 2)
+        nk.fill(a[:, 1:], 3)
+        nk.copy(b, a.T)  # in tiles, with rows that start anywhere
+        assert nk.compare(b, a.T)
+        assert nk.compare(a.T, b)
+        assert nk.compare(a.reshape(-1)[1:], b.reshape(-1)[:-1]).mismatches
+        nk.fill_pattern(a[:, 1:])
+        assert nk.verify_pattern(a[:, 1:])
+        cases += 1
     print(f"{cases} cases, with {sorted(device._builtins)}")
 
 
