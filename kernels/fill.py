@@ -5,8 +5,11 @@ from numpy import uint64
 
 from nkcore.kernels import primitives as op
 from nkcore.kernels.elements import store
+from nkcore.kernels.long_runs import fill_past_cache
 from nkcore.kernels.params import Bits, Walk
 from nkcore.kernels.walk import device_function, locate_row, runs, tile
+
+_BEYOND_CACHE = 32 << 20
 
 
 @device_function
@@ -24,6 +27,9 @@ def fill(walk: Walk, value: Bits) -> None:
         a = locate_row(walk.axes, row, walk.a, walk.b)[0]
         at, stop, step = runs(line, a, start, end)
         low, high = _from_byte(value, at * line.a_size)
+        if line.extent * line.a_size >= _BEYOND_CACHE and 0 <= at <= line.last_whole:
+            nbytes = (stop - at) * line.a_size
+            at += fill_past_cache(a + at * line.a_size, nbytes, low, high) >> line.a_size_log2
         while at < stop:
             if 0 <= at <= line.last_whole:
                 op.store_vector(a + at * line.a_stride, low, high)

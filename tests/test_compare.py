@@ -116,6 +116,17 @@ def test_every_pair_of_special_float32_is_judged_rightly(tolerance, equal_nan):
             )
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "c16"])
+@pytest.mark.parametrize("other", [2, np.nan])
+def test_one_mismatch_is_found_wherever_it_is_in_a_run(dtype, other):
+    a, b = nk.full(300, 1, dtype), nk.full(301, 1, dtype)[1:]
+    for index in range(300):
+        a[index], b[index] = other * 2, other  # Two NaNs have the same bits, and still differ.
+        found = nk.compare(a, b)
+        assert (found.mismatches, found.first_index) == (1, (index,))
+        a[index] = b[index] = 1
+
+
 def test_each_comparison_keeps_its_own_result_whenever_it_is_read():
     ones = nk.full(64, 1, "i4")
     for _ in range(3):  # Later rounds use the memory that earlier reports landed in.

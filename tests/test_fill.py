@@ -64,6 +64,15 @@ def test_python_numbers_round_as_in_numpy(dtype, value):
     assert nk.full(3, value, dtype).to_numpy().tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize(("dtype", "skew"), [("u1", 0), ("f4", 3), ("c16", 48)])
+def test_a_fill_larger_than_the_caches(dtype, skew):
+    expected = np.zeros((33 << 20) + 300, "u1")
+    ours, value = nk.to_device(expected), np.arange(1, 17, dtype="u1").view(dtype)[0]
+    for raw in (expected, ours):
+        raw[skew : skew + (33 << 20) + 80].view(dtype)[...] = value
+    assert np.array_equal(ours.to_numpy(), expected)
+
+
 @pytest.mark.parametrize("dtype", ["i2", "f4", "f8", "c16"])
 @pytest.mark.parametrize("skew", [1, 7, 9, 24, 127])
 def test_a_long_fill_at_any_address_keeps_the_bytes_of_the_value_in_order(dtype, skew):

@@ -161,7 +161,7 @@ def _trim() -> None:
             if not sent:
                 del _sent[lane, nbytes]
     for device in list(opened.values()):
-        if device._staging._reserved > _IDLE_STAGING and device._backend.failure is None:
+        if device._staging._heap.reserved > _IDLE_STAGING and device._backend.failure is None:
             device._staging.trim()
 
 
