@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from nkcore import _builtins, _holds, _modes, _runtime, _strict
+from nkcore import _builtins, _faults, _holds, _modes, _runtime, _strict
 from nkcore._deadline import Deadline
 from nkcore._errors import LatchError
 from nkcore._history import NO_USE
@@ -260,8 +260,27 @@ def pending(view: View, write: bool) -> Pending:
 
 def wait(view: View, write: bool, timeout: float | None = None) -> None:
     """Block until the host may read the view, or write it."""
-    deadline = Deadline(timeout)
-    pending(view, write).block(deadline)
+    if timeout is not None or not _is_known_done(view, write):
+        deadline = Deadline(timeout)
+        pending(view, write).block(deadline)
+
+
+def _is_known_done(view: View, write: bool) -> bool:
+    """Whether a wait would have nothing to ask, check or release. It is then noted as made."""
+    anchor = view._open_anchor()
+    allocation = anchor.allocation
+    with _runtime.lock:
+        if anchor.source is not None or allocation.exports or allocation.suspects or setting():
+            return False
+        if _faults.watched or _faults.output or _runtime.discarded or _runtime.deferred:
+            return False
+        if allocation.birth is not None and allocation.birth[1] > allocation.birth[0].done:
+            return False
+        for timeline, position in _conflicts(view, allocation, write).items():
+            if position > timeline.done:
+                return False
+            timeline.observe(position)
+    return True
 
 
 def refuse_behind_latch(lane: Lane, reads: Iterable[View], writes: Iterable[View]) -> None:
