@@ -63,8 +63,9 @@ class Tuning:
     chunk: int  # runs, which are vectors or single elements, for one block
     spread_blocks: int  # Small arrays get smaller chunks, to make this many blocks.
     reduce_blocks: int  # the most blocks in a comparison, each of which ends in atomics
-    cross_threads: int  # Where rows lie side by side in `b`, the threads along a row,
-    cross_runs: int  # and the runs of it in one block.
+    cross_runs: int  # Where rows lie side by side in `b`, the runs of a row in one block,
+    cross_threads: int  # the threads along it in a copy,
+    cross_reduce_threads: int  # and those in a comparison.
     launched_copy_bytes: int  # Up to here a kernel copies: it costs the host less than `copy`.
     latch_nap_ns: int
 

@@ -136,6 +136,8 @@ def fetch(src: View, data: HostArray, lane: Lane) -> None:
             copying.result()
         return emptying.popleft()[1]
 
+    if data.size > CHUNK:
+        _release_sent()  # Or a download straight after an upload would double the pinned memory.
     try:
         for part, source in _pieces(data, src):
             if len(arriving) == ON_BUS:
@@ -153,13 +155,17 @@ def fetch(src: View, data: HostArray, lane: Lane) -> None:
             emptied()
 
 
-def _trim() -> None:
+def _release_sent() -> None:
     with _runtime.lock:
         for (lane, nbytes), sent in list(_sent.items()):
             while sent and lane.backend.failure is None and lane.is_done(sent[0].position):
                 sent.popleft()
             if not sent:
                 del _sent[lane, nbytes]
+
+
+def _trim() -> None:
+    _release_sent()
     for device in list(opened.values()):
         if device._staging._heap.reserved > _IDLE_STAGING and device._backend.failure is None:
             device._staging.trim()

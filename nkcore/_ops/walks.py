@@ -174,7 +174,8 @@ def _tile(
     tuning: Tuning, line: Line, lead: int, rows: int, is_crosswise: bool, reduces: bool
 ) -> tuple[bytes, Tiling]:
     runs = _parts(lead + line.extent, line.per_run)
-    along = min(_power_of_two(runs), tuning.cross_threads if is_crosswise else tuning.threads)
+    cross_threads = tuning.cross_reduce_threads if reduces else tuning.cross_threads
+    along = min(_power_of_two(runs), cross_threads if is_crosswise else tuning.threads)
     along = max(along, tuning.threads // _power_of_two(rows))
     down = tuning.threads // along
     chunk = min(tuning.chunk, _parts(runs * rows, tuning.spread_blocks))

@@ -52,6 +52,7 @@ class CpuBackend:
             spread_blocks=1,
             reduce_blocks=4096,
             cross_threads=1,
+            cross_reduce_threads=1,
             cross_runs=16,
             launched_copy_bytes=0,
             latch_nap_ns=500_000,

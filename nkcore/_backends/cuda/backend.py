@@ -56,7 +56,8 @@ class CudaBackend(SlabContext):
             spread_blocks=self.sm_count * 4,
             reduce_blocks=self.sm_count * 8,
             cross_threads=4,
-            cross_runs=16,
+            cross_reduce_threads=8,
+            cross_runs=32,
             launched_copy_bytes=16 << 20,
             latch_nap_ns=256,
         )
