@@ -25,6 +25,24 @@ def test_the_first_latch_has_children_compile_the_builtins(tmp_path):
     assert len(list(tmp_path.iterdir())) == 6
 
 
+def test_a_builtin_that_another_thread_loads_before_its_latch_is_not_refused():
+    script = """
+        import nkcore as nk
+        from nkcore import _compiler
+
+        def overtaken(name, arch):
+            _compiler.compile_builtin = usual
+            latches.append(nk.Latch(nk.device().stream()))
+            return usual(name, arch)
+
+        latches, usual, _compiler.compile_builtin = [], _compiler.compile_builtin, overtaken
+        a = nk.full(9, 1)
+        latches[0].release()
+        print(a[8].item())
+    """
+    assert run_script(script) == "1\n"
+
+
 def test_children_that_fail_die_or_hang_are_left_out_and_reaped(monkeypatch):
     monkeypatch.setattr(forked, "PATIENCE_SECONDS", 5)
     results = forked.compile_all(
