@@ -27,7 +27,7 @@ THREADS = 8
 ON_HOST = 12  # chunks that the threads are copying, or are about to
 ON_BUS = 4
 _SMALLEST = 4 * KiB
-_ASK_AFTER = 16  # Small chunks pile up to this many before the driver is asked about them.
+_SMALL = 128 * KiB  # Chunks pile up to this many bytes before the driver is asked about them.
 _IDLE_STAGING = 128 * MiB
 
 Copying = futures.Future[None] | None
@@ -98,7 +98,7 @@ def _queue(filling: Copying, chunk: _Chunk, dst: View, lane: Lane) -> None:
     if filling is not None:
         filling.result()
     _order.enqueue(lane, (), (dst,), issue)
-    if chunk.bytes.size * _ASK_AFTER > CHUNK:  # Waiting for it must not mean draining the lane.
+    if chunk.bytes.size > _SMALL:  # Waiting for it must not mean draining the lane.
         with _runtime.lock:
             lane.seal()
 
@@ -110,7 +110,7 @@ def _idle_chunk(lane: Lane, nbytes: int) -> _Chunk:
             if not (sent := _sent.get((lane, nbytes))):
                 break
             position = sent[0].position
-            if position <= lane.done or (len(sent) >= _ASK_AFTER and lane.is_done(position)):
+            if position <= lane.done or (len(sent) * nbytes > _SMALL and lane.is_done(position)):
                 return sent.popleft()
             if len(sent) * nbytes < ON_BUS * CHUNK or _holds.is_held(lane, position):
                 break
