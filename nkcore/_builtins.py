@@ -7,7 +7,6 @@ from nkcore._backends import Binary, Function
 from nkcore._device import Device
 from nkcore._errors import LatchError
 
-
 _compiling = threading.Lock()  # A second thread then finds the first one's work in the cache.
 
 
