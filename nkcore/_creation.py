@@ -14,6 +14,7 @@ from nkcore._dtypes import encode, is_scalar
 from nkcore._exchange.inbound import Host, operand, operand_or_values
 from nkcore._layout import dense_layout
 from nkcore._memory.resource import MemoryResource, allocate, place
+from nkcore._ops import chunks, transfer
 from nkcore._ops.fill import fill_view
 from nkcore._ops.operands import Target
 
@@ -87,6 +88,15 @@ def to_device(
     obj: Any, *, device: DeviceLike = None, memory: MemoryResource | None = None, stream: Any = None
 ) -> Array:
     """A C-contiguous copy of any array or nested list. A host array may change afterwards."""
+    if type(obj) is np.ndarray and 0 < obj.nbytes <= chunks.CHUNK and obj.flags.c_contiguous:
+        layout = dense_layout(obj.shape, obj.dtype)
+        memory, lane = place(device, memory, stream)
+        anchor = allocate(memory, layout.nbytes, lane)
+        array = Array(anchor, anchor.allocation.ptr, layout)
+        is_plain = anchor.allocation.kind == "device" and obj.dtype.isbuiltin == 1
+        if not (is_plain and chunks.send_directly(array, obj, lane)):
+            transfer.upload(array, obj, lane)
+        return array
     return copy_of(operand_or_values(obj, Target(stream).lane), device, memory, stream)
 
 

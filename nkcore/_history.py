@@ -87,6 +87,12 @@ class History(Generic[T]):
                     needs[timeline] = position
         return needs
 
+    def begin(self, low: int, high: int, timeline: T) -> Use:
+        """For an empty history: the `Use` in which to store the first write of a range."""
+        use = Use()
+        self._starts, self._segments = [0, low, high], [{}, {timeline: use}, {}]
+        return use
+
     def uses(self, low: int, high: int, write: bool) -> Iterator[tuple[int, int, T, int, bool]]:
         """Each remembered conflict: its bytes, timeline and position, and whether it wrote."""
         first, end = bisect_right(self._starts, low) - 1, bisect_left(self._starts, high)

@@ -104,10 +104,32 @@ def _repeats(lane: Lane, reads: Sequence[View], writes: Sequence[View]) -> bool:
     for view in reads:
         if view._use.may_read is not lane:
             return False
-    for view in writes:  # noqa: SIM110 (a generator would cost more than the rest of the call)
-        if view._use.may_write is not lane:
+    for view in writes:
+        if view._use.may_write is not lane and not _take_fresh(lane, view):
             return False
     return True
+
+
+def _take_fresh(lane: Lane, view: View) -> bool:
+    """Give the lane memory that nothing has used yet, if its last tenant needs no wait there."""
+    anchor = view._anchor
+    if anchor is None or anchor.source is not None or not view._layout.size:
+        return False
+    allocation = anchor.allocation
+    if allocation.history is not None or allocation.device is not lane.device:
+        return False
+    if (birth := allocation.birth) is not None and birth[0] is not lane:
+        return False
+    if allocation.suspects or lane.backend.failure is not None:
+        return False
+    history = allocation.open_history()
+    view._use = use = history.begin(
+        view._ptr + view._layout.low, view._ptr + view._layout.high, lane
+    )
+    use.may_read = use.may_write = lane
+    if view._anchor is None:  # Another thread has just closed it.
+        view._use = NO_USE
+    return view._use is use
 
 
 def _enqueue_in_order(

@@ -186,3 +186,20 @@ def test_mismatches_are_refused():
         nk.copy(np.broadcast_to(np.float32(0), 4), a)
     with pytest.raises(TypeError, match="expected an array"):
         nk.copy([0] * 4, a)
+
+
+@pytest.mark.parametrize("nbytes", [16, 1 << 15, 1 << 20])
+@pytest.mark.parametrize("kind", ["ordinary", "pinned", "managed"])
+def test_the_source_of_an_upload_may_change_at_once(kind, nbytes):
+    busy = nk.empty(1 << 26, "u1")
+    if kind == "ordinary":
+        source = np.empty(nbytes, "u1")
+    else:
+        source = np.asarray(nk.empty(nbytes, "u1", memory=nk.Pool(kind=kind)))
+    for fills in (0, 20):
+        source[...] = 1
+        for _ in range(fills):
+            nk.fill(busy, 0)
+        uploaded = nk.to_device(source)
+        source[...] = 2
+        assert nk.compare(uploaded, 1)

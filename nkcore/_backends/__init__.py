@@ -68,6 +68,7 @@ class Tuning:
     cross_reduce_threads: int  # and those in a comparison.
     launched_copy_bytes: int  # Up to here a kernel copies: it costs the host less than `copy`.
     latch_nap_ns: int
+    inline_bytes: int = 0  # The driver queues a copy of this much ordinary memory without waiting.
 
 
 class Backend(Protocol):
@@ -92,6 +93,12 @@ class Backend(Protocol):
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None: ...
     def read(self, stream: int, out: Any, src: int, nbytes: int) -> None:
         """Copy to a writable buffer of bytes by way of an idle stream, and wait for that."""
+
+    def reads_at_once(self, data: Any) -> bool:
+        """Whether `write` would be done with this NumPy array when it returns."""
+
+    def write(self, stream: int, dst: int, data: Any, nbytes: int) -> None:
+        """Copy from a contiguous NumPy array. Beyond `inline_bytes`, the stream is idle."""
 
     def create_graph(self, queue: Callable[[int], None]) -> Any:
         """What `queue(stream)` queues, as one operation; `None` if that would be no quicker."""

@@ -12,7 +12,7 @@ from concurrent import futures
 
 import numpy as np
 
-from nkcore import _holds, _order, _runtime
+from nkcore import _holds, _modes, _order, _runtime
 from nkcore._deadline import Deadline
 from nkcore._device import opened
 from nkcore._dtypes import HostArray
@@ -75,6 +75,8 @@ def send(dst: View, data: HostArray, lane: Lane) -> None:
         whole.bytes[...] = data
         copy_views(dst._part(0, whole.view._layout), whole.view, lane)
     elif data.size <= CHUNK:
+        if send_directly(dst, data, lane):
+            return
         chunk = _idle_chunk(lane, max(_SMALLEST, 1 << (data.size - 1).bit_length()))
         chunk.bytes[: data.size] = data
         _queue(None, chunk, dst, lane)
@@ -87,6 +89,24 @@ def send(dst: View, data: HostArray, lane: Lane) -> None:
             filling.append((_begin_copy(chunk.bytes[: part.size], part), chunk, to))
         while filling:
             _queue(*filling.popleft(), lane)
+
+
+def send_directly(dst: View, data: HostArray, lane: Lane) -> bool:
+    """Let the driver stage at most a chunk of contiguous data, where that cannot make it wait."""
+    backend, nbytes, anchor = lane.backend, data.nbytes, dst._open_anchor()
+    if _holds.holds or _modes.detours or _modes.setting() or anchor.allocation.suspects:
+        return False
+    if lane is not lane.device._default_lane and backend.is_capturing(lane.handle):
+        return False
+    if nbytes > backend.tuning.inline_bytes:
+        with _runtime.lock:
+            is_untouched = anchor.allocation.history is None and anchor.source is None
+            if not (is_untouched and lane.is_idle() and _order.is_done(dst)):
+                return False
+    if not backend.reads_at_once(data):
+        return False
+    _order.enqueue(lane, (), (dst,), lambda: backend.write(lane.handle, dst._ptr, data, nbytes))
+    return True
 
 
 def _queue(filling: Copying, chunk: _Chunk, dst: View, lane: Lane) -> None:

@@ -22,6 +22,8 @@ _LEGACY_STREAM = 1
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _AT_LEAST = 0
+_INVALID_VALUE = 1
+_MEMORY_TYPE = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _LIMITS = ("NUM_REGS", "SHARED_SIZE_BYTES", "LOCAL_SIZE_BYTES", "MAX_THREADS_PER_BLOCK")
 _UNLOADABLE = (200, 209, 218, 222)  # The driver does not understand the image.
@@ -60,6 +62,7 @@ class CudaBackend(SlabContext):
             cross_runs=32,
             launched_copy_bytes=16 << 20,
             latch_nap_ns=256,
+            inline_bytes=1 << 15,
         )
         names = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
         calls = (ctypes.cast(getattr(driver.library(), name), ctypes.c_void_p) for name in names)
@@ -103,6 +106,13 @@ class CudaBackend(SlabContext):
 
     def read(self, stream: int, out: Any, src: int, nbytes: int) -> None:
         self.call(_read_and_wait, out, src, nbytes, stream)
+
+    def reads_at_once(self, data: Any) -> bool:
+        # From pinned or managed memory, which the driver knows, it would copy later.
+        return bool(cu.cuPointerGetAttribute(_MEMORY_TYPE, data.ctypes.data)[0] == _INVALID_VALUE)
+
+    def write(self, stream: int, dst: int, data: Any, nbytes: int) -> None:
+        self.call(cu.cuMemcpyHtoDAsync, dst, data, nbytes, stream)
 
     def create_graph(self, queue: Callable[[int], None]) -> Any:
         stream = self._capturing_stream
