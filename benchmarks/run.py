@@ -2,6 +2,7 @@
 
 from importlib import metadata
 
+import cpu_kernels
 import handoff
 import memory
 import on_cpu
@@ -23,10 +24,12 @@ def main() -> int:
 
         missed += on_gpu.run(nk.device()) + launching.run(nk.device())
         sweep.run(nk.device())
+        missed += cpu_kernels.on_gpu(nk.device())
     else:
         print("No GPU is in use, so only the CPU device is measured.")
     missed += handoff.run(nk.device()) + tracking.run(nk.device()) + memory.run(nk.device())
-    return 1 if missed + on_cpu.run(nk.device("cpu")) else 0
+    missed += on_cpu.run(nk.device("cpu")) + cpu_kernels.on_cpu(nk.device("cpu"))
+    return 1 if missed else 0
 
 
 if __name__ == "__main__":

@@ -186,11 +186,11 @@ def test_checks_and_prints_in_helpers_compile_to_a_cubin():
         @cuda.jit(device=True)
         def descend(x, i):
             print(i)
-            if i:
-                descend(x, i - 1)
-            x[i] = 1
+            if i == 0:
+                return 0
+            return x[i] + descend(x, i - 1)
         def function(x):
-            descend(x, 2)
+            x[0] = descend(x, 2)
         """
     )
     signature, options = (ArrayType(np.dtype("f4"), 1, "C"),), _compiler.Options(checked=True)

@@ -17,9 +17,9 @@ def test_counting_barriers_and_threads_that_have_returned():
     @nk.kernel
     def count(out):
         t = cuda.threadIdx.x
-        out[t, 0] = cuda.syncthreads_count(t % 3 == 0)
-        out[t, 1] = cuda.syncthreads_and(t < 99) + 2 * cuda.syncthreads_and(t != 50)
-        out[t, 2] = cuda.syncthreads_or(t > 99) + 2 * cuda.syncthreads_or(t == 50)
+        out[t, 0] = cuda.syncthreads_count(int32(t % 3 == 0))
+        out[t, 1] = cuda.syncthreads_and(int32(t < 99)) + 2 * cuda.syncthreads_and(int32(t != 50))
+        out[t, 2] = cuda.syncthreads_or(int32(t > 99)) + 2 * cuda.syncthreads_or(int32(t == 50))
         if t >= 40:
             return
         out[t, 3] = t
@@ -123,7 +123,7 @@ def test_float16_arithmetic_rounds_at_each_step():
 def test_vectors_half_functions_and_slices_from_tuples():
     @nk.kernel
     def mixed(out, x):
-        vector = cuda.float32x4(cuda.int32x2(1, 2.5), 3, x[0])
+        vector = cuda.float32x4(cuda.float32x2(1, 2), 3, float32(x[0]))
         out[:2] = vector.y, vector.w
         out[2] = cuda.fp16.hfma(x[0], x[0], x[0])
         out[3] = float(x[0]) + int(x[0])

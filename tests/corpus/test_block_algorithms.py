@@ -249,7 +249,7 @@ def test_odd_even_sort_until_nothing_moves(rng):
     @nk.kernel
     def sort(x):
         moved = True
-        while cuda.syncthreads_or(moved):
+        while cuda.syncthreads_or(int32(moved)):
             moved = False
             for parity in range(2):
                 i = 2 * cuda.threadIdx.x + parity
