@@ -190,7 +190,7 @@ def test_checks_and_prints_in_helpers_compile_to_a_cubin():
                 return 0
             return x[i] + descend(x, i - 1)
         def function(x):
-            x[0] = descend(x, 2)
+            x[0] = descend(x, x.size)
         """
     )
     signature, options = (ArrayType(np.dtype("f4"), 1, "C"),), _compiler.Options(checked=True)

@@ -23,9 +23,9 @@ def translator_of(function: FunctionType) -> "Translator | None":
 class _ModuleView(ModuleType):
     """A module whose attributes are translated as the compiler asks for them."""
 
-    def __init__(self, module: ModuleType, translate: Callable[[Any], Any]) -> None:
+    def __init__(self, module: ModuleType, find: Callable[[ModuleType, str], Any]) -> None:
         super().__init__(module.__name__)
-        self.__dict__["__getattr__"] = lambda name: translate(getattr(module, name))
+        self.__dict__["__getattr__"] = lambda name: find(module, name)
 
 
 class Translator:
@@ -51,6 +51,9 @@ class Translator:
     def looks_inside(self, module: ModuleType) -> bool:
         return not is_library(module.__name__)
 
+    def attribute(self, module: ModuleType, name: str) -> Any:
+        return self.value(getattr(module, name))
+
     def kernel(self, function: FunctionType) -> FunctionType:
         copy = self._blank_copy(function)
         self._bind(copy, function)
@@ -71,7 +74,7 @@ class Translator:
                 helper.disable_compile()
             return helper
         if isinstance(value, ModuleType) and self.looks_inside(value):
-            translated = _ModuleView(value, self.value)
+            translated = _ModuleView(value, self.attribute)
         else:
             translated = self.substitute(value)
         self._done[id(value)] = value, translated

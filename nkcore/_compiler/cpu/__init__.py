@@ -1,6 +1,7 @@
 """Numba-CUDA source to object code for the CPU device, with Numba's CPU target."""
 
 import enum
+import functools
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -66,6 +67,7 @@ class _Unavailable:
         raise TypingError(f"{self._name} is not available on the CPU device")
 
 
+@functools.cache
 def _half_functions() -> ModuleType:
     def find(name: str) -> Any:
         if name.startswith("_"):
@@ -84,7 +86,7 @@ class CpuTranslator(Translator):
         return jit(function, options.get("fastmath") or False)
 
     def declare(self, dispatcher: Any, signature: Any) -> None:
-        result, *arguments = map(self.substitute, (signature.return_type, *signature.args))
+        result, *arguments = map(self.value, (signature.return_type, *signature.args))
         dispatcher.compile(result(*arguments))
 
     def looks_inside(self, module: ModuleType) -> bool:
@@ -94,6 +96,15 @@ class CpuTranslator(Translator):
         is_ours = name in ("math", "numba", "numba.core.types", "numpy", "ml_dtypes")
         return is_ours or name.startswith("numba.cuda") or super().looks_inside(module)
 
+    def attribute(self, module: ModuleType, name: str) -> Any:
+        if module is cuda and name == "fp16":  # numba-cuda adds it only as its compiler loads.
+            return _half_functions()
+        return super().attribute(module, name)
+
+    def value(self, value: Any) -> Any:
+        # Without numba-cuda, the shuffles and votes would pass for the user's device functions.
+        return _REPLACEMENTS[id(value)] if id(value) in _REPLACEMENTS else super().value(value)
+
     def substitute(self, value: Any) -> Any:
         ours = self._counterpart(value)
         if ours is not value:
@@ -101,8 +112,6 @@ class CpuTranslator(Translator):
         return ours
 
     def _counterpart(self, value: Any) -> Any:
-        if id(value) in _REPLACEMENTS:
-            return _REPLACEMENTS[id(value)]
         if id(value) in _HINTED:
             return self.value(_HINTED[id(value)])
         module, name = str(getattr(value, "__module__", "")), str(getattr(value, "__name__", ""))
