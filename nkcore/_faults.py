@@ -73,7 +73,7 @@ class Ahead:
             self._launches = [launch for launch in _launches() if launch.precedes(points)]
 
     def check(self, again: bool = False) -> None:
-        """Call once the points are reached. With `again`, a failure that was raised still counts."""
+        """Call once the points are reached. With `again`, a raised failure still counts."""
         errors = self._take_errors(again) if self._launches else []
         _print_output()
         if errors:
@@ -85,7 +85,8 @@ class Ahead:
     def _take_errors(self, again: bool) -> list[KernelError]:
         with _runtime.lock:
             for lane, position in {one.lane: one.position for one in self._launches}.items():
-                _read_up_to(lane, position)
+                if lane in watched and lane.is_done(position):
+                    _read_done(lane)
             self._launches = [launch for launch in self._launches if launch.error]
             ours, new = set(self._launches), set[Watched]()
             for lane, (running, failed) in list(watched.items()):
@@ -99,7 +100,7 @@ class Ahead:
 
     @property
     def has_failed(self) -> bool:
-        """Call once the points are reached. This is a poll, so the failure is still to be raised."""
+        """Call once the points are reached. This is a poll, so it leaves the failure."""
         with _runtime.lock:
             read_finished()
         return any(launch.error for launch in self._launches)
@@ -110,11 +111,9 @@ def _others(errors: list[KernelError]) -> str:
     return f"{len(errors)} launches failed in all; the others in {', '.join(places)}"
 
 
-def _read_up_to(lane: Lane, position: int) -> None:
-    if lane not in watched:
-        return
+def _read_done(lane: Lane) -> None:
     running, failed = watched[lane]
-    while running and running[0].position <= position:
+    while running and running[0].position <= lane.done:
         launch = running.popleft()
         launch.read()
         if launch.error is not None:
@@ -127,7 +126,7 @@ def read_finished() -> None:
     for lane, (running, _) in list(watched.items()):
         if running and lane.backend.failure is None:
             lane.is_done(running[-1].position)
-            _read_up_to(lane, lane.done)
+            _read_done(lane)
 
 
 def _print_output() -> None:

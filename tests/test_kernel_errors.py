@@ -1,4 +1,4 @@
-"""Checked mode, `print` and compile errors. PYTEST_DONT_REWRITE, because kernels here assert."""
+"""Checked mode, `print` and compile errors."""
 
 import linecache
 import pickle
@@ -7,6 +7,7 @@ import traceback
 import numpy as np
 import pytest
 from numba import cuda
+from numba.cuda.random import xoroshiro128p_uniform_float32
 from support import eventually, increase, python, run_script
 
 import nkcore as nk
@@ -41,7 +42,7 @@ def test_an_index_out_of_range_stops_only_that_thread():
     assert (error.kernel, error.filename) == ("gather", __file__)
     assert (error.block, error.thread) == ((1, 0, 0), (1, 0, 0))
     assert source_of(error) == "out[i] = x[i + shift]"
-    assert "index 4 is out of range for x of shape (4,)" in str(error), error
+    assert "index 4 is out of range for x of shape (4,)" in str(error)
     assert out.to_numpy().tolist() == [1, 1, 1, 0]
     gather[1, 4](out, np.arange(4.0), -4)
     assert nk.compare(out, np.arange(4.0))
@@ -105,10 +106,22 @@ def test_each_kind_of_failure_names_its_line(fault, source, reason):
     faulty[(1, 2), 8](room[:2], counts, fault)
     error = failure_of(counts)
     assert (error.block, error.thread) == ((0, 1, 0), (3, 0, 0))
-    assert source_of(error).startswith(source), error
-    assert reason in str(error), error
+    assert source_of(error).startswith(source)
+    assert reason in str(error)
     assert counts.item() == 15 + (fault > 6)
     assert nk.compare(room[2], 0)
+
+
+def test_too_few_random_states_name_the_line_that_draws():
+    @nk.kernel(checked=True)
+    def draw(out, states):
+        out[0] = xoroshiro128p_uniform_float32(states, cuda.grid(1))
+
+    out = nk.zeros(1)
+    draw[1, 3](out, nk.random_states(2, 0))
+    error = failure_of(out)
+    assert source_of(error).startswith("out[0] =")
+    assert "index 2 is out of range for states of shape (2,)" in str(error)
 
 
 def test_a_checked_launch_does_not_wait(first):
@@ -175,7 +188,7 @@ def test_one_wait_raises_the_earliest_of_many_failures(first):
     for shift in range(1, 5):
         gather[1, 1, first](out, out, 3 + shift)
     error = failure_of(first)
-    assert "index 4 " in str(error), error
+    assert "index 4 " in str(error)
     assert "4 launches failed" in error.__notes__[0]
     first.synchronize()
 
@@ -218,7 +231,7 @@ def test_threads_at_different_barriers_are_an_error_on_the_cpu_device():
     split[1, 8](x, False)
     error = failure_of(x)
     assert source_of(error).endswith("the first")
-    assert f"thread (5, 0, 0), which waits at cuda.syncthreads() on {__file__}" in str(error), error
+    assert f"thread (5, 0, 0), which waits at cuda.syncthreads() on {__file__}" in str(error)
     split[1, 8](x, True)
     assert source_of(failure_of(x)) == "cuda.syncwarp()"
     assert x.item() == 0
@@ -285,8 +298,6 @@ def test_a_typing_error_starts_with_the_line_and_is_short(target):
     with pytest.raises(TypeError) as caught:
         (kernel.ptx if target == "ptx" else kernel[1, 1])(nk.zeros(1))
     lines = str(caught.value).splitlines()
-    assert lines[0] == f"{__file__}:{line}: cannot compile kernel calls_mistyped(float64[::1])", (
-        lines
-    )
-    assert (lines[1].strip(), lines[-1].strip()) == ("return x[0, 1]", "x[0] = mistyped(x)"), lines
+    assert lines[0] == f"{__file__}:{line}: cannot compile kernel calls_mistyped(float64[::1])"
+    assert (lines[1].strip(), lines[-1].strip()) == ("return x[0, 1]", "x[0] = mistyped(x)")
     assert len("".join(traceback.format_exception(caught.value)).splitlines()) < 30

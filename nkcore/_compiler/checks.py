@@ -1,4 +1,4 @@
-"""Checked mode and `print`, for both devices, as additions to Numba's lowering of each statement."""
+"""Checked mode and `print`, for both devices, added to Numba's lowering of each statement."""
 
 from typing import Any
 
@@ -14,6 +14,8 @@ _i64 = ir.IntType(64)
 _CLAIM = "nkcore_claim_report"
 _RAISES = ("StaticRaise", "DynamicRaise")
 _CACHE_HINTS = ("ldca", "ldcg", "ldcs", "ldlu", "ldcv", "stcg", "stcs", "stwb", "stwt")
+# Their helpers start with an array and an index. Checking at the call names the user's line.
+_INDEXING = ("numba.cuda.random", "nkcore._compiler.cpu.memory")
 _RAISED_INSIDE = "a call or an operation on this line raised an exception"
 
 # A format string, the `struct` codes of its values, and those values as 64-bit words.
@@ -99,12 +101,16 @@ class Checks:
             index = node.index_var if is_static else node.index
             constant = node.index
         elif operation == "call" and node.args:
-            callee = getattr(self._base.typeof(node.func.name), "typing_key", None)
-            name = str(getattr(callee, "__qualname__", ""))
-            if not (name.startswith("atomic.") or name in _CACHE_HINTS):
+            callee = self._base.typeof(node.func.name)
+            name = str(getattr(getattr(callee, "typing_key", None), "__qualname__", ""))
+            module = callee.dispatcher.py_func.__module__ if hasattr(callee, "dispatcher") else ""
+            if not (name.startswith("atomic.") or name in _CACHE_HINTS or module in _INDEXING):
                 return None
-            is_first = name == "atomic.compare_and_swap" or len(node.args) < 2
-            array, index, constant = node.args[0], None if is_first else node.args[1], 0
+            if name == "atomic.compare_and_swap":
+                array, index, constant = node.args[0], None, 0
+            else:
+                given = [*node.args, *(v for k, v in node.kws if k in ("idx", "index", "i")), None]
+                array, index, constant = given[0], given[1], None
         else:
             return None
         if not isinstance(self._base.typeof(array.name), (types.Array, types.NumpyFlatType)):

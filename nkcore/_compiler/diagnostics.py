@@ -22,10 +22,6 @@ _SOURCE_ERRORS = {
     *("NumbaError", "UnsupportedBytecodeError", "NotImplementedError"),
     *("NvvmError", "LinkerError", "nvJitLinkError"),
 }
-_REWRITTEN = (
-    "pytest has rewritten an `assert` in this kernel; put PYTEST_DONT_REWRITE in the module's "
-    "docstring, or move the kernel out of the test module"
-)
 
 
 def is_the_kernels_fault(error: Exception) -> bool:
@@ -37,9 +33,8 @@ def explain(error: Exception, function: FunctionType, signature: Signature) -> T
     text, code = _COLOUR.sub("", str(error)), function.__code__
     places = _places(error, text) or [(code.co_filename, code.co_firstlineno)]
     kernel = f"{function.__name__}({', '.join(map(str, signature))})"
-    reason = _REWRITTEN if "@pytest_ar" in code.co_names else _reason(text)
     lines = [f"{places[0][0]}:{places[0][1]}: cannot compile kernel {kernel}"]
-    lines += [*_quoted(*places[0]), reason]
+    lines += [*_quoted(*places[0]), _reason(text)]
     for filename, line in places[1:]:
         lines += [f"called from {filename}:{line}", *_quoted(filename, line)]
     result = TypeError("\n".join(lines))

@@ -10,6 +10,7 @@ import numpy as np
 
 from nkcore._compiler.references import (
     code_objects,
+    code_of,
     fixed_signatures,
     is_library,
     jitted_source,
@@ -49,7 +50,7 @@ class _Digest:
         if not self._is_new(function):
             return
         names = names_in(function)
-        self._add_value(function.__code__, names)
+        self._add_value(code_of(function), names)
         self._add_value(function.__defaults__, names)
         for cell in function.__closure__ or ():
             try:
@@ -57,7 +58,7 @@ class _Digest:
             except ValueError:
                 raise _Opaque from None
             self._add_value(contents, names)
-        for code in code_objects(function.__code__):
+        for code in code_objects(code_of(function)):
             for instruction in dis.get_instructions(code):
                 if (
                     instruction.opname == "LOAD_GLOBAL"

@@ -1,5 +1,6 @@
 """What a function refers to from outside its own body."""
 
+import linecache
 import os
 import sys
 from collections.abc import Iterator
@@ -25,9 +26,21 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
             yield from code_objects(constant)
 
 
+def code_of(function: FunctionType) -> CodeType:
+    """Its code as written. pytest rewrites `assert` into something that Numba cannot compile."""
+    code = function.__code__
+    if "@pytest_ar" not in code.co_names:
+        return code
+    module = compile("".join(linecache.getlines(code.co_filename)), code.co_filename, "exec")
+    for original in code_objects(module):
+        if (original.co_name, original.co_firstlineno) == (code.co_name, code.co_firstlineno):
+            return original
+    return code
+
+
 def names_in(function: FunctionType) -> list[str]:
     """Every global and attribute name in the function and in those nested in it."""
-    return sorted({name for code in code_objects(function.__code__) for name in code.co_names})
+    return sorted({name for code in code_objects(code_of(function)) for name in code.co_names})
 
 
 def jitted_source(value: Any) -> FunctionType | None:

@@ -6,7 +6,7 @@ gets a report in host memory, where threads leave a place's number and the value
 
 from typing import NamedTuple
 
-# A report, in 64-bit words. FAILED is zero, or one more than the number of the first failure's site.
+# A report, in 64-bit words. FAILED is zero, or the first failure's site number plus one.
 FAILED, BLOCK, THREAD, PRINTED, VALUES = 0, 1, 4, 7, 8
 OUTPUT = VALUES + 128  # An index and a shape, of 64 axes at most. Printed lines follow.
 OUTPUT_WORDS = 1 << 16

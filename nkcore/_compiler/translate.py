@@ -9,7 +9,13 @@ from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from nkcore._compiler.references import fixed_signatures, is_library, jitted_source, names_in
+from nkcore._compiler.references import (
+    code_of,
+    fixed_signatures,
+    is_library,
+    jitted_source,
+    names_in,
+)
 from nkcore._compiler.sites import Site
 
 _OWNER = "__nkcore_translator__"
@@ -83,11 +89,11 @@ class Translator:
     def _blank_copy(self, function: FunctionType) -> FunctionType:
         namespace = {
             "__name__": function.__module__,
-            "__builtins__": function.__builtins__,
+            "__builtins__": function.__builtins__,  # type: ignore[attr-defined]
             _OWNER: self,
         }
         cells = tuple(CellType() for _ in function.__closure__ or ())
-        return FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
+        return FunctionType(code_of(function), namespace, None, function.__defaults__, cells)
 
     def _bind(self, copy: FunctionType, function: FunctionType) -> None:
         for name in names_in(function):

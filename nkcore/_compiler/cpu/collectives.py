@@ -1,4 +1,4 @@
-"""Barriers and warp operations. Each is a call of a placeholder, where `regions` cuts the kernel."""
+"""Barriers and warp operations. Each calls a placeholder, where `regions` cuts the kernel."""
 
 from typing import Any
 

@@ -96,7 +96,7 @@ class Flow:
         seen, finished = {self.entry}, []
         path = [(self.entry, self.successors(self.entry))]
         while path:
-            block, remaining = path[-1]
+            remaining = path[-1][1]
             if not remaining:
                 finished.append(path.pop()[0])
             elif (successor := remaining.pop()) not in seen:

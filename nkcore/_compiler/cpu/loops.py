@@ -77,7 +77,7 @@ def _spans_grid(step: str, invariants: dict[str, str]) -> bool:
 
 
 def _run_in_step(flow: Flow, loop: Loop, counters: dict[str, tuple[str, str, str]]) -> None:
-    """One thread alone would stride through memory; a block, one iteration at a time, is contiguous.
+    """One thread alone would stride through memory; one iteration of a block is contiguous.
 
     The scheduler counts the iterations, so counters need no saving and LLVM can see that
     neighbouring threads use neighbouring elements.
@@ -95,6 +95,6 @@ def _run_in_step(flow: Flow, loop: Loop, counters: dict[str, tuple[str, str, str
             f"{name} = add {flags}{kind} {start}, {name}.moved",
         )
     flow.blocks[loop.header] = header
-    for block in {after for block in loop.body for after in flow.successors(block)} - loop.body:
+    for block in {after for inner in loop.body for after in flow.successors(inner)} - loop.body:
         if flow.blocks[block] != ["ret void"]:
             flow.blocks[block].insert(0, _stop(Stop.REJOIN))

@@ -18,6 +18,7 @@ _i16, _i32, _i64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _f32, _f64 = ir.FloatType(), ir.DoubleType()
 _EXACT = ("arcp",)  # A harmless flag: fastmath adds its own only to instructions that have none.
 _HALF_SCALE = 2.0**112  # between the exponent biases of float16 and float32
+_limits: Any = ml_dtypes.finfo
 _INFINITY, _HALF_INFINITY = 0x7F800000, 0x7C00
 
 
@@ -27,7 +28,7 @@ class Narrow(types.Float):  # type: ignore[misc]
         self.bitwidth = 32
 
     def cast_python_value(self, value: Any) -> float:
-        return float(ml_dtypes.finfo(self.name).dtype.type(value))
+        return float(_limits(self.name).dtype.type(value))
 
     def can_convert_to(self, context: Any, other: Any) -> Any:
         if isinstance(other, Narrow):
@@ -85,7 +86,7 @@ class _Model(models.PrimitiveModel):  # type: ignore[misc]
 
 def _round(context: Any, builder: Any, source: Any, target: Narrow, value: Any) -> Any:
     """Adding a large power of two pushes the surplus bits out, rounding to nearest even."""
-    limits = ml_dtypes.finfo(target.name)
+    limits = _limits(target.name)
     bits = builder.bitcast(context.cast(builder, value, source, types.float64), _i64)
     size = builder.and_(bits, _i64((1 << 63) - 1))
     exponent = builder.lshr(size, _i64(52))

@@ -82,7 +82,7 @@ def _grid_stride_iterators(function: Any, typemap: Any) -> set[str]:
     def source(name: str) -> Any:
         """The one expression that a variable holds, through any copies and unpacking."""
         for _ in definitions:
-            node = definitions[name][0] if len(definitions.get(name, ())) == 1 else None
+            node: Any = definitions[name][0] if len(definitions.get(name, ())) == 1 else None
             if type(node).__name__ == "Expr" and node.op in ("static_getitem", "exhaust_iter"):
                 node = node.value
             if type(node).__name__ != "Var":
@@ -114,7 +114,7 @@ def _grid_stride_iterators(function: Any, typemap: Any) -> set[str]:
 
 
 class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
-    """Is only linked: its placeholders could not run, and `entry` needs loops as they were written."""
+    """Is only linked: its placeholders could not run, and `entry` needs its loops as written."""
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
