@@ -181,22 +181,21 @@ def test_code_for_the_cpu_device_also_compiles_for_arm(monkeypatch):
 
 
 def test_checks_and_prints_in_helpers_compile_to_a_cubin():
-    function = make(
-        """
-        @cuda.jit(device=True)
-        def descend(x, i):
-            print(i)
-            if i == 0:
-                return 0
-            return x[i] + descend(x, i - 1)
-        def function(x):
-            x[0] = descend(x, x.size)
-        """
-    )
+    @cuda.jit(device=True)
+    def descend(x, i):
+        print(i)
+        if i == 0:
+            return 0
+        return x[i] + descend(x, i - 1)
+
+    def function(x):
+        x[0] = descend(x, x.size)
+
     signature, options = (ArrayType(np.dtype("f4"), 1, "C"),), _compiler.Options(checked=True)
     binary = _compiler.compile_kernel(function, signature, options, "sm_90", use_cache=False)
     assert binary.image[:4] == b"\x7fELF"
-    assert {(site.kind, site.line) for site in binary.sites} >= {("print", 4), ("check", 7)}
+    top = descend.py_func.__code__.co_firstlineno
+    assert {(site.kind, site.line - top) for site in binary.sites} >= {("print", 2), ("check", 5)}
 
 
 def test_ptx_needs_no_gpu_and_leaves_numpy_alone():
