@@ -1,6 +1,7 @@
 """What `numba.cuda` offers by name gives the same results on both devices."""
 
 import math
+import statistics
 
 import numpy as np
 import pytest
@@ -88,6 +89,20 @@ def test_libdevice_and_fma():
     functions[1, 1](out, 2.5)
     expected = [math.cbrt(2.5) + math.exp(2.5), math.sin(2.5), math.cos(2.5), 32, 0, -3, -1, 9]
     nk.testing.assert_close(out, expected, rtol=1e-5, atol=0)
+
+
+def test_inverse_error_functions():
+    @nk.kernel
+    def invert(out, p):
+        i = cuda.grid(1)
+        out[0, i] = libdevice.normcdfinv(p[i])
+        out[1, i] = math.erf(libdevice.erfinv(-p[i]))
+
+    p, out = [0, 1e-300, 1e-20, 1e-9, 0.2, 0.4, 0.7, 1 - 1e-12, 1, 1.5], nk.empty((2, 10))
+    invert[1, 10](out, np.array(p))
+    quantiles = [-math.inf, *map(statistics.NormalDist().inv_cdf, p[1:-2]), math.inf, math.nan]
+    expected = [quantiles, [*(-x for x in p[:-1]), math.nan]]
+    assert nk.compare(out, np.array(expected), rtol=1e-12, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [np.dtype("f2"), BFLOAT16], ids=str)

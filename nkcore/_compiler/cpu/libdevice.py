@@ -28,6 +28,26 @@ _ROUNDED = re.compile(r"[fd](add|sub|mul|div|rcp|sqrt)_rn")
 
 _popc, _clz, _brev, _ffs, _fma = (bits.NAMES[n] for n in ("popc", "clz", "brev", "ffs", "fma"))
 _modf, _cbrt = maths.REPLACEMENTS[math.modf], maths.cbrt
+_SLOPE = 2 / math.sqrt(math.pi)  # of erf, at zero
+
+
+@jit
+def _erfcinv(y: float) -> float:
+    """Newton's method on log(erfc), which is concave, from a start that is never too small."""
+    tail = min(y, 2 - y)
+    x = math.sqrt(-math.log(tail))
+    for _ in range(8 if tail > 0 else 0):
+        x += math.log(math.erfc(x) / tail) * math.erfc(x) / (_SLOPE * math.exp(-x * x))
+    return x if y <= 1 else -x
+
+
+@jit
+def _erfinv(y: float) -> float:
+    x = math.copysign(_erfcinv(1.0 - abs(y)), y)
+    if abs(y) < 0.5:  # The subtraction has lost digits, and one more step gets them back.
+        x -= (math.erf(x) - y) / (_SLOPE * math.exp(-x * x))
+    return x
+
 
 # Arguments and results are cast to libdevice's types. A trailing f, d or ll is left off.
 _FORMULAS: dict[str, Callable[..., Any]] = {
@@ -49,6 +69,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "sqrt": lambda x: math.sqrt(x),
     "umax": lambda x, y: max(np.uint32(x), np.uint32(y)),
     "umin": lambda x, y: min(np.uint32(x), np.uint32(y)),
+    "uint2float_rn": lambda x: np.uint32(x),
+    "uint2double_rn": lambda x: np.uint32(x),
     "popc": lambda x: _popc(x),
     "clz": lambda x: _clz(x),
     "brev": lambda x: _brev(x),
@@ -69,6 +91,9 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "sinpi": lambda x: math.sin(math.pi * np.fmod(x, 2.0)),
     "cospi": lambda x: math.cos(math.pi * np.fmod(x, 2.0)),
     "normcdf": lambda x: math.erfc(-x / math.sqrt(2.0)) / 2,
+    "erfinv": lambda x: _erfinv(np.float64(x)),
+    "erfcinv": lambda x: _erfcinv(np.float64(x)),
+    "normcdfinv": lambda x: -math.sqrt(2.0) * _erfcinv(2.0 * x),
     "sincos": lambda x: (math.sin(x), math.cos(x)),
     "frexp": lambda x: math.frexp(x),
     "modf": lambda x: _modf(x),

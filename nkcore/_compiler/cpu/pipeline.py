@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from types import FunctionType
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -154,7 +154,7 @@ class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
         return [pipeline]
 
 
-def jit(function: FunctionType | Any, fastmath: Any = False) -> Any:
+def jit(function: Callable[..., Any], fastmath: Any = False) -> Any:
     """A function that compiled code can call, and Python cannot."""
     return numba.njit(
         function,
