@@ -20,7 +20,7 @@ _CALLABLE = re.compile(
 _COMPILER_FOLDERS = {"numba", "numba_cuda", "_compiler"}
 _SOURCE_ERRORS = {
     *("NumbaError", "UnsupportedBytecodeError", "NotImplementedError"),
-    *("NvvmError", "LinkerError", "nvJitLinkError"),
+    *("NvvmError", "nvvmError", "LinkerError", "nvJitLinkError"),
 }
 
 
