@@ -133,7 +133,10 @@ def _print_output() -> None:
     # A wait must not return while the service thread is halfway through its kernel's lines.
     with _printing:
         while output:
-            output.popleft()()
+            try:
+                output[0]()
+            finally:  # Only now, so that an empty queue means that all is printed.
+                output.popleft()
 
 
 def _report_at_exit() -> None:

@@ -283,6 +283,24 @@ def test_prints_and_errors_in_a_notebook():
     ]
 
 
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (lambda x: x.size, "cannot return a value"),
+        (lambda x: np.zeros(3), "cannot allocate"),
+        (lambda x: source_of(x), "decorate that function"),
+    ],
+)
+def test_common_mistakes_come_with_advice(function, advice):
+    with pytest.raises(TypeError, match=advice):
+        nk.kernel(function)[1, 1](nk.zeros(1))
+
+
+def test_numbas_simulator_is_refused():
+    script = "import nkcore as nk; nk.kernel(lambda: None, cache=False)[1, 1]()"
+    assert "unset it" in python("-c", script, NUMBA_ENABLE_CUDASIM="1").stderr
+
+
 @cuda.jit(device=True)
 def mistyped(x):
     return x[0, 1]

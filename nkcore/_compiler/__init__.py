@@ -19,6 +19,7 @@ from nkcore._compiler import cache, diagnostics
 from nkcore._compiler.fingerprint import fingerprint
 from nkcore._compiler.options import Options
 from nkcore._compiler.signature import Signature, from_annotation
+from nkcore._errors import DeviceError
 
 BUILTINS = {
     "latch": "latch",
@@ -104,6 +105,12 @@ def compile_builtins_at_once(names: Iterable[str], arch: str) -> dict[str, Binar
 
 
 def _target(arch: str) -> Any:
+    for setting in ("ENABLE_CUDASIM", "DISABLE_JIT"):
+        if getattr(importlib.import_module("numba").config, setting):
+            raise DeviceError(
+                f"kernels cannot be compiled while NUMBA_{setting} is set; unset it, and choose "
+                "the CPU device with NKCORE_DEVICE=cpu if you want no GPU"
+            )
     return importlib.import_module(f"{__name__}.{'cpu' if arch == 'host' else 'gpu'}")
 
 

@@ -18,6 +18,14 @@ _CALLABLE = re.compile(
     r"Function\(<(?:built-in function|function|intrinsic|class) '?([\w.]+).*?>\)"
 )
 _COMPILER_FOLDERS = {"numba", "numba_cuda", "_compiler"}
+_ADVICE = {
+    r"NRT required|function (empty|zeros|ones|full)>": (
+        "a kernel cannot allocate arrays, lists or strings; use cuda.local.array, loops over "
+        "elements, and print(a, b)"
+    ),
+    r"Numba type of <class 'function'>": "decorate that function with @cuda.jit(device=True)",
+    r"to none for '\$\w*return_value": "a kernel cannot return a value; write it to an array",
+}
 _SOURCE_ERRORS = {
     *("NumbaError", "UnsupportedBytecodeError", "NotImplementedError"),
     *("NvvmError", "nvvmError", "LinkerError", "nvJitLinkError"),
@@ -74,6 +82,5 @@ def _reason(text: str) -> str:
     head = _NOISE.sub("", _END_OF_REASON.split(text)[0])
     lines = [line.strip().removeprefix(">>> ") for line in head.splitlines() if line.strip()]
     summary = _CALLABLE.sub(r"\1", " ".join(lines))
-    if "NRT required" in text:
-        return "this would allocate an array, which a kernel cannot do; write a loop over elements"
-    return "\n".join([summary, *_SPECIFIC.findall(text)[:1]])
+    advice = [words for symptom, words in _ADVICE.items() if re.search(symptom, text)]
+    return "\n".join([summary, *(advice or _SPECIFIC.findall(text))[:1]])

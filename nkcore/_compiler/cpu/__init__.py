@@ -83,7 +83,8 @@ def _half_functions() -> ModuleType:
 
 class CpuTranslator(Translator):
     def jit(self, function: FunctionType, options: dict[str, Any]) -> Any:
-        return jit(function, options.get("fastmath") or False)
+        # Inlining before types are known lets an argument be the shape of a shared array.
+        return jit(function, options.get("fastmath") or False, options.get("inline") == "always")
 
     def declare(self, dispatcher: Any, signature: Any) -> None:
         result, *arguments = map(self.value, (signature.return_type, *signature.args))

@@ -154,12 +154,13 @@ class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
         return [pipeline]
 
 
-def jit(function: Callable[..., Any], fastmath: Any = False) -> Any:
+def jit(function: Callable[..., Any], fastmath: Any = False, inline: bool = False) -> Any:
     """A function that compiled code can call, and Python cannot."""
     return numba.njit(
         function,
         pipeline_class=_Compiler,
         fastmath=fastmath,
+        inline="always" if inline else "never",
         error_model="numpy",
         boundscheck=False,
         _nrt=False,
