@@ -52,7 +52,9 @@ class _Reporter:
 
     def submit(self, command: bytes) -> int:
         """The caller holds the lock, and has advanced the lane to this launch's position."""
-        lane = self._device._lane_for(*_ADDRESS.unpack_from(command, _STREAM_AT))
+        (handle,), lane = _ADDRESS.unpack_from(command, _STREAM_AT), self._device._default_lane
+        if handle != lane.handle:
+            lane = self._device._lane_for(handle)
         if lane.backend.is_capturing(lane.handle):
             raise ValueError(
                 f"kernel {self._name} is checked or prints, and could not report from inside "

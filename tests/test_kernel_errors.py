@@ -1,5 +1,6 @@
 """Checked mode, `print` and compile errors."""
 
+import asyncio
 import linecache
 import pickle
 import traceback
@@ -134,7 +135,13 @@ def test_a_checked_launch_does_not_wait(first):
     assert failure_of(first).thread == (3, 0, 0)
 
 
+async def awaited(waitable):
+    await waitable
+
+
 WAITS = {
+    "await of the stream": lambda out, stream: asyncio.run(awaited(stream)),
+    "await of the array": lambda out, stream: asyncio.run(awaited(out)),
     "stream": lambda out, stream: stream.synchronize(),
     "event": lambda out, stream: stream.record().synchronize(),
     "device": lambda out, stream: stream.device.synchronize(),
@@ -160,7 +167,9 @@ def test_the_first_wait_after_a_failure_raises_it(wait, is_polled, first):
         later(out, first)
 
 
-def test_waits_that_are_not_after_a_failure_leave_it(first, second):
+@pytest.mark.parametrize("on_default_stream", [False, True])
+def test_waits_that_are_not_after_a_failure_leave_it(on_default_stream, device, first, second):
+    first = device.default_stream if on_default_stream else first
     earlier, event = nk.zeros(4, stream=first), first.record()
     out = fail(first)
     eventually(lambda: out.is_done)
@@ -177,7 +186,7 @@ def test_every_read_of_a_comparison_that_depends_on_a_failure_raises(first, seco
     eventually(lambda: comparison.is_done)
     assert "a kernel failed" in repr(comparison)
     failure_of(first)
-    for read in (bool, str, lambda c: c.mismatches, bool):
+    for read in (bool, str, lambda c: c.mismatches, lambda c: asyncio.run(awaited(c))):
         with pytest.raises(nk.KernelError):
             read(comparison)
     assert nk.compare(out[:3], 1)
@@ -191,6 +200,17 @@ def test_one_wait_raises_the_earliest_of_many_failures(first):
     assert "index 4 " in str(error)
     assert "4 launches failed" in error.__notes__[0]
     first.synchronize()
+
+
+def test_each_launch_of_a_graph_reports_for_itself(first):
+    out = nk.zeros(4)
+    gather.compile(out, out, 0)
+    with nk.capture(first) as graph:
+        for shift in (0, 1, 0):
+            gather[1, 4, first](out, out, shift)
+    for _ in range(2):
+        graph.launch()
+        assert failure_of(out).thread == (3, 0, 0)
 
 
 def test_the_environment_checks_all_kernels_and_exit_tells_what_no_wait_did():

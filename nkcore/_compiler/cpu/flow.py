@@ -63,9 +63,8 @@ class Flow:
                     self.types[f"%{instruction.name}"] = kind
         self.blocks: dict[str, list[str]] = {}
         body = str(function).partition("{\n")[2].rpartition("}")[0]
-        for line in re.sub(
-            r"\n    |\n  (?=\])", " ", body
-        ).splitlines():  # A switch has many lines.
+        body = re.sub(r"\n    |\n  (?=\])", " ", body)  # A switch has many lines.
+        for line in body.splitlines():
             if line.startswith(" "):
                 self.blocks[next(reversed(self.blocks))].append(line.strip())
             elif line:
