@@ -7,7 +7,7 @@ import numba
 import numpy as np
 import pytest
 from numba import cuda
-from numba.cuda import grid, threadIdx
+from numba.cuda import grid
 from support import assign, increase
 
 import nkcore as nk
@@ -18,7 +18,7 @@ Range = namedtuple("Range", "low high")
 
 @cuda.jit(device=True)
 def position():
-    return cuda.blockIdx.x * cuda.blockDim.x + threadIdx.x
+    return cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
 
 
 @numba.njit
