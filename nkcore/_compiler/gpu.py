@@ -15,6 +15,7 @@ from nkcore._backends.cuda.driver import install_command
 from nkcore._compiler import gpu_reports
 from nkcore._compiler.numba_types import to_numba
 from nkcore._compiler.options import Options
+from nkcore._compiler.references import is_builtin
 from nkcore._compiler.signature import Signature
 from nkcore._compiler.translate import Translator
 from nkcore._compiler.writes import written_arguments
@@ -116,6 +117,8 @@ def _lower(
         nvvm_options={"fastmath": options.fastmath, "opt": 3},
         cc=cc,
         max_registers=options.max_registers,
+        # numba-cuda's default, which can gain a fifth. The built-in kernels are tuned without it.
+        lto=not is_builtin(function) and cuda.cudadrv.driver._have_nvjitlink(),
     )
     entry = compiled.library.get_function(compiled.fndesc.llvm_func_name)
     if translator.sites:
@@ -148,7 +151,7 @@ def to_binary(
             raise TypeError(
                 f"kernel {function.__name__} needs a cooperative launch; nkcore has none"
             )
-        if "numba_attempt_nocopy_reshape" in library.get_asm_str(cc):
+        if "numba_attempt_nocopy_reshape" in library.get_llvm_str():
             library.add_linking_file(str(Path(_cuda().__file__).with_name("reshape_funcs.cu")))
         cubin = bytes(library.get_cubin(cc).code)
     name, written = compiled.fndesc.llvm_func_name, written_arguments(compiled)

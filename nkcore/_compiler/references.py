@@ -19,6 +19,10 @@ def is_library(module_name: str | None) -> bool:
     return name in _LIBRARIES
 
 
+def is_builtin(function: FunctionType) -> bool:
+    return str(function.__module__).startswith("nkcore.kernels.")
+
+
 def code_objects(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:

@@ -33,6 +33,7 @@ from nkcore._compiler.cpu.atomics import atomic
 from nkcore._compiler.cpu.pipeline import jit
 from nkcore._compiler.numba_types import to_numba
 from nkcore._compiler.options import Options
+from nkcore._compiler.references import is_builtin
 from nkcore._compiler.signature import Signature, command_format
 from nkcore._compiler.translate import Translator
 from nkcore._compiler.writes import written_arguments
@@ -173,7 +174,7 @@ def to_binary(
     arguments = tuple(to_numba(kind, _element_type) for kind in signature)
     with global_compiler_lock:
         compiled = _compile(jit(translator.kernel(function), options.fastmath), arguments)
-        thread = entry.Thread(compiled, str(function.__module__).startswith("nkcore.kernels."))
+        thread = entry.Thread(compiled, is_builtin(function))
         code, no_memory = function.__code__, 0
         if thread.needs_heap:
             site = sites.Site(sites.CHECK, code.co_filename, code.co_firstlineno, _NO_MEMORY)
