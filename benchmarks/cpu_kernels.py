@@ -15,7 +15,7 @@ from numba import cuda, float32
 import nkcore as nk
 
 TILE, BLOCK = 16, 256
-SIMULATED_SIDE, SIMULATED_SIZE = 64, 1 << 13
+SIMULATED_SIDE, SIMULATED_SIZE = 48, 1 << 12
 
 
 def tiled_matmul(c: Any, a: Any, b: Any) -> None:

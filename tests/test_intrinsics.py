@@ -91,6 +91,16 @@ def test_libdevice_and_fma():
     nk.testing.assert_close(out, expected, rtol=1e-5, atol=0)
 
 
+def test_min_and_max_pass_over_a_nan():
+    @nk.kernel
+    def extremes(x, y):
+        x[0], x[1], x[2] = max(x[0], y), min(y, x[1]), min(x[2], y)
+
+    x = np.float32([math.nan, math.nan, 1])
+    extremes[1, 1](x, 2.0)
+    assert x.tolist() == [2, 2, 1]
+
+
 def test_inverse_error_functions():
     @nk.kernel
     def invert(out, p):
@@ -141,11 +151,11 @@ def test_vectors_half_functions_and_slices_from_tuples():
         vector = cuda.float32x4(cuda.float32x2(1, 2), 3, float32(x[0]))
         out[:2] = vector.y, vector.w
         out[2] = cuda.fp16.hfma(x[0], x[0], x[0])
-        out[3] = float(x[0]) + int(x[0])
+        out[3] = float(x[0]) + int(x[0] + x[0])
 
     out = nk.empty(4, "f4")
     mixed[1, 1](out, np.float16([1.5]))
-    nk.testing.assert_equal(out, [2, 1.5, 3.75, 2.5])
+    nk.testing.assert_equal(out, [2, 1.5, 3.75, 4.5])
 
 
 def test_bfloat16_conversions():
@@ -155,8 +165,10 @@ def test_bfloat16_conversions():
         out[1] = bf16.bfloat16_as_uint16(bf16.bfloat16(1))
         out[2] = bf16.bfloat16_to_int32_ru(bf16.bfloat16(x))
 
-    bf16 = pytest.importorskip("numba.cuda.bf16", reason="only numba-cuda has these names")
     out = nk.empty(3, "f4")
+    assign.ptx(out, out)  # On NumPy 2.5, the import works only once nkcore has loaded numba-cuda.
+    from numba.cuda import bf16
+
     convert[1, 1](out, np.float32(math.pi))
     nk.testing.assert_equal(out, [3.140625, 0x3F80, 4])
 

@@ -28,7 +28,7 @@ def _first_set(builder: Any, value: Any) -> Any:
 
 
 def _unsigned(kind: Any) -> Any:
-    word = types.uint64 if kind.bitwidth > 32 else types.uint32
+    word = kind if kind == types.uint64 else types.uint32  # As on a GPU, even for int64.
     return word(word)
 
 

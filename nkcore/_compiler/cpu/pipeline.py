@@ -48,12 +48,27 @@ class _Lower(Checks, lowering.Lower):  # type: ignore[misc]
         operation = node.op if type(node).__name__ == "Expr" else type(node).__name__
         if operation == "iternext" and node.value.name in self._grid_strides:
             return self._next_stride(kind, node.value.name)
+        if operation == "call" and (extreme := self._float_extreme(node)) is not None:
+            return self.context.cast(self.builder, *extreme, kind)
         value = node.value if operation in ("Global", "FreeVar") else None
         if operation == "getattr" and isinstance(self.typeof(node.value.name), types.Module):
             value = getattr(self.typeof(node.value.name).pymod, node.attr, None)
         if value is indices.LANE_ID:
             return self.context.cast(self.builder, indices.lane(self.builder), types.int32, kind)
         return super().lower_assign(kind, inst)
+
+    def _float_extreme(self, call: Any) -> tuple[Any, Any] | None:
+        """On a GPU, `min` and `max` of two floats pass over a NaN."""
+        callee = getattr(self.typeof(call.func.name), "typing_key", None)
+        if (callee is not min and callee is not max) or len(call.args) != 2:
+            return None
+        kinds = [self.typeof(argument.name) for argument in call.args]
+        if not {types.float32, types.float64}.issuperset(kinds):
+            return None
+        values = [self._cast_var(argument, max(kinds)) for argument in call.args]
+        real, name = values[0].type, f"llvm.{callee.__name__}num"
+        function = self.module.declare_intrinsic(name, [real], ir.FunctionType(real, [real] * 2))
+        return self.builder.call(function, values), max(kinds)
 
     def _next_stride(self, pair: Any, name: str) -> Any:
         """Compare with the end. Numba's count of steps costs each thread a 64-bit division."""
