@@ -132,6 +132,25 @@ def test_a_helper_is_compiled_with_the_globals_of_the_moment():
         assert result_of(function) == number
 
 
+@pytest.mark.parametrize("barrier", ["", "cuda.syncthreads()"])
+@pytest.mark.parametrize(("size", "is_cached"), [(10, True), (200_000, False)])
+def test_only_code_that_points_into_this_process_stays_out_of_the_cache(size, is_cached, barrier):
+    source = f"""
+        @cuda.jit(device=True)
+        def helper(i):
+            {barrier}
+            return TABLE[i]
+        def function(x):
+            x[0] = helper(int(x[0]))
+    """
+    function, x = make(source, TABLE=np.arange(size) * 2.0), nk.full(1, size - 1.0, device="cpu")
+    nk.kernel(function)[1, 1](x)
+    assert x.item() == 2 * size - 2
+    signature = (ArrayType(x.dtype, 1, "C"),)
+    binary = _compiler.compile_kernel(function, signature, _compiler.Options(), "host", True)
+    assert binary.cacheable == is_cached
+
+
 def test_what_cannot_be_fingerprinted_is_not_cached():
     plain = make("def function(x): x[0] = helper()", helper=lambda: 1)
     assert fingerprint(plain, with_lines=False) is None
