@@ -37,17 +37,20 @@ class Thread:
     """The code for one thread, with its helpers inlined and its placeholders filled in."""
 
     def __init__(self, compiled: Any, is_tuned: bool) -> None:
-        """A tuned kernel was written with this device in mind, so its loops are left alone."""
+        """A tuned kernel has no barriers, and its loops suit this device as they are."""
         self._machine = _native.target_machine()
         module = _with_caller(compiled, _thread_source(compiled), _THREAD, self._machine)
         source = self._place_shared_arrays(str(module))
         self._module = _native.parse(_fill_placeholders(source), self._machine)
+        self._regions = None if is_tuned else self._cut(source)
+        self.needs_heap = self._regions is not None and not self._regions.stack_bytes
+
+    def _cut(self, source: str) -> Regions | None:
+        """`None` if each thread can run from start to end by itself."""
         _optimise(self._module, self._machine, is_final=False)
         flow = Flow(self._module.get_function(_THREAD))
-        takes_turns = not is_tuned and loops.add_stops(flow)
-        is_scheduled = takes_turns or f"@{STOP}(" in source or f"@{SHARED}(" in source
-        self._regions = Regions(flow) if is_scheduled else None
-        self.needs_heap = self._regions is not None and not self._regions.stack_bytes
+        is_scheduled = loops.add_stops(flow) or f"@{STOP}(" in source or f"@{SHARED}(" in source
+        return Regions(flow) if is_scheduled else None
 
     def _place_shared_arrays(self, source: str) -> str:
         """Static arrays lie one after another, and all dynamic ones start where those end."""

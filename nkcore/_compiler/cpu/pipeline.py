@@ -1,4 +1,4 @@
-"""Numba's CPU pipeline, stopped at unoptimised LLVM IR, with the CPU device's own lowering."""
+"""Numba's CPU pipeline, stopped at LLVM IR, with the CPU device's own lowering."""
 
 import operator
 from collections import defaultdict
@@ -14,6 +14,7 @@ from numba.core.errors import TypingError
 
 from nkcore._compiler.checks import Checks
 from nkcore._compiler.cpu import indices
+from nkcore._compiler.references import is_builtin
 
 
 class _Lower(Checks, lowering.Lower):  # type: ignore[misc]
@@ -129,17 +130,21 @@ def _grid_stride_iterators(function: Any, typemap: Any) -> set[str]:
 
 
 class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
-    """Is only linked: its placeholders could not run, and `entry` needs its loops as written."""
+    """Is only linked, because its placeholders could not run."""
+
+    def _finalize_final_module(self) -> None:
+        self._finalize_dynamic_globals()
+        self._finalized = True
+
+
+class _UnoptimisedLibrary(_Library):
+    """`entry` needs the loops of a user's kernel as they were written."""
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
         pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalize_dynamic_globals()
-        self._finalized = True
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
@@ -148,7 +153,8 @@ class _Lowering(typed_passes.NativeLowering):  # type: ignore[misc]
     lowering_class = _Lower
 
     def run_pass(self, state: Any) -> bool:
-        state.library = _Library(state.targetctx.codegen(), state.func_id.func_qualname)
+        library = _Library if is_builtin(state.func_id.func) else _UnoptimisedLibrary
+        state.library = library(state.targetctx.codegen(), state.func_id.func_qualname)
         state.flags.no_compile = True
         super().run_pass(state)
         # Callers find a function by its entry point, which must be a builtin and is never called.
