@@ -101,3 +101,10 @@ def send_with_no_descriptors(channel, notes):
 class Unloadable:
     def __reduce__(self):
         return divmod, (1, 0)
+
+
+def send_and_stop(channel):
+    channel.send(nk.full(3, 7))
+    channel.send("next")
+    os.kill(os.getpid(), signal.SIGSTOP)
+    channel.recv()

@@ -6,6 +6,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import nkcore as nk
+from nkcore._sharing import server
 
 PATIENCE = 60  # As in `support`, which imports Numba and would slow every child down.
 kept = {}
@@ -151,6 +152,19 @@ def attach_often(name, times):
 
 def share_sevens(name):
     nk.share(sevens(), name)
+
+
+def share_from_a_pool(name):
+    kept["pool"] = nk.Pool()
+    kept["share"] = nk.share(nk.zeros(4, memory=kept["pool"]), name)
+
+
+def unshare_once_asked():
+    """The bytes that are still in use."""
+    if any(client.holder for client in list(server.running[0]._clients.values())):
+        kept["share"].close()
+    stats = kept["pool"].stats()
+    return stats.live + stats.pending
 
 
 def listen(name):

@@ -2,7 +2,9 @@ import _thread
 import asyncio
 import contextlib
 import multiprocessing
+import os
 import secrets
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,7 +80,8 @@ def test_only_the_first_message_from_a_slab_asks_or_maps(pool):
         eventually(lambda: not in_use(pool))
 
 
-def test_a_ring_of_buffers_shows_no_torn_frame(first):
+@pytest.mark.parametrize("lend", [lambda a: a, nk.Array.as_readonly], ids=["as is", "read-only"])
+def test_a_ring_of_buffers_shows_no_torn_frame(first, lend):
     with (
         child(there.check_frames, True) as (slow, _),
         child(there.check_frames, False) as (fast, _),
@@ -92,7 +95,7 @@ def test_a_ring_of_buffers_shows_no_torn_frame(first):
                 assert_waiting(ring[0])
                 slow.send("release")
             for consumer in (slow, fast):
-                consumer.send((frame, ring[frame % 3]))
+                consumer.send((frame, lend(ring[frame % 3])))
         for consumer in (slow, fast):
             consumer.send("report")
             assert list(consumer)[-1] == [0] * 30
@@ -309,3 +312,75 @@ def test_a_sender_at_the_descriptor_limit_works_again_afterwards():
         notes.send("free them")
         assert notes.recv() == "freed"
         assert nk.compare(channel.recv(PATIENCE), 7)
+
+
+@contextlib.contextmanager
+def stopped_sender():
+    with child(there.send_and_stop) as (channel, process):
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+        yield channel, lambda: os.kill(process.pid, signal.SIGCONT)
+
+
+def test_a_stopped_sender_costs_a_timeout_and_no_message():
+    with stopped_sender() as (channel, resume):
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, _thread.interrupt_main).start()
+            channel.recv(PATIENCE)
+        for _ in range(3):
+            with pytest.raises(TimeoutError, match="is it stopped"):
+                channel.recv(0)
+        resume()
+        assert nk.compare(channel.recv(PATIENCE), 7)
+        assert channel.recv(0) == "next"
+
+
+def test_a_stopped_sender_does_not_hold_up_an_event_loop():
+    async def main(channel, resume):
+        waiting = asyncio.create_task(channel.recv_async())
+        await asyncio.sleep(0)
+        assert waiting.cancel()
+        resume()
+        return await channel.recv_async(), await channel.recv_async()
+
+    with stopped_sender() as (channel, resume):
+        array, following = asyncio.run(asyncio.wait_for(main(channel, resume), PATIENCE))
+        assert nk.compare(array, 7)
+        assert following == "next"
+
+
+def test_ctrl_c_in_a_blocked_send_keeps_nothing(pair, pool):
+    with pytest.raises(TimeoutError):
+        while True:
+            pair[0].send(1, timeout=0)
+    with nk.empty(1, memory=pool) as a:
+        pair[0]._endpoint.wire._poll = lambda *_: signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            pair[0].send(a)
+        del pair[0]._endpoint.wire._poll
+    eventually(lambda: not in_use(pool))
+
+
+def test_a_message_that_is_never_opened_does_not_block_later_ones(pair, device, monkeypatch):
+    arrays = [nk.empty(1024, "u1") for _ in range(8)]
+    monkeypatch.setattr(device._backend, "total_memory", 8 * 3000)
+    pair[0].send(arrays.pop())
+    pair[1]._endpoint.wire.try_receive()  # As when Ctrl-C comes just as it arrives.
+    for array in arrays:
+        pair[0].send(array, timeout=0)
+        assert pair[1].recv(0).ptr == array.ptr
+
+
+def test_what_an_end_sent_before_it_moved_still_arrives(pair, pool):
+    pair[0].send(nk.full(2, 9, memory=pool))
+    nk.spawn(lambda end: None, pair[0]).result(4 * PATIENCE)
+    pair[0]._endpoint.tend()
+    assert in_use(pool)
+    assert nk.compare(pair[1].recv(0), 9)
+
+
+def test_a_process_that_fails_to_start_keeps_nothing(pair, pool):
+    with pytest.raises(TypeError, match="pickle"):
+        SPAWN.Process(args=(pair[1], nk.zeros(9, memory=pool), threading.Lock())).start()
+    eventually(lambda: not in_use(pool))
+    assert not pair[1].closed
+    assert pair[1]._endpoint.moving_to is None

@@ -3,6 +3,7 @@
 import gc
 import os
 import secrets
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -154,16 +155,29 @@ def test_a_thousand_handles_leave_nothing_behind(pool):
 
 def test_stalled_and_babbling_clients_hold_nobody_up(peer):
     with nk.share(nk.full(1, 4)) as handle:
-        clients = [directory.connect(directory.locate(lender.current.address)) for _ in range(6)]
+        clients = [directory.connect(directory.locate(lender.current.address)) for _ in range(7)]
         for client, rubbish in zip(
             clients, (b"\xff\0", b"[]", b"{}", b'{"request": 1}'), strict=False
         ):
             client.send(rubbish)
+        transport.send(clients[5], {"request": 1, "name": "none"})
+        transport.send(clients[5], {"return": float("inf")})
         for number in range(100):  # This one asks and asks, and never reads.
             transport.send(clients[4], {"request": number, "name": "none"})
         assert peer(there.attach_often, handle.name, 1) == [[4]]
     for client in clients:
         client.close()
+
+
+def test_an_answer_that_comes_too_late_keeps_nothing(name):
+    with Peer() as owner:
+        owner(there.share_from_a_pool, name)
+        os.kill(owner.process.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, owner.process.pid, os.WSTOPPED)
+        with pytest.raises(nk.PeerError, match="is it stopped"):
+            nk.attach(name, timeout=0)
+        os.kill(owner.process.pid, signal.SIGCONT)
+        eventually(lambda: owner(there.unshare_once_asked) == 0)
 
 
 def test_a_directory_that_others_can_enter_is_refused(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from peer import Peer
 from support import PATIENCE, assert_waiting, eventually, in_use
 
 import nkcore as nk
+from nkcore import _runtime
 
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -227,6 +228,17 @@ def test_a_death_frees_the_streams_that_wait_for_it(first):
     assert nk.compare(nk.full(4, 1, stream=first), 1, stream=first)
 
 
+def test_a_death_frees_streams_while_a_call_that_waits_for_them_has_the_lock(first):
+    with Peer() as child:
+        a = child(there.sevens, True)
+        assert_waiting(a.copy(stream=first))
+        with _runtime.lock:
+            child.kill()
+            eventually(lambda: first.device._backend.is_idle(first.handle))
+    with pytest.raises(nk.PeerError, match="cannot be trusted"):
+        first.synchronize(PATIENCE)
+
+
 def test_a_lease_outlives_the_process_that_passed_it_on(peer, pool):
     a = nk.full(4, 1, memory=pool)
     with Peer() as middle:
@@ -294,6 +306,7 @@ def test_a_handle_opens_where_it_was_made_until_it_is_stale(pool):
         {"order": [("x", -1, 1)]},
         {"layout": ("f8",)},
         {"type": "stream"},
+        {"type": "buffer", "layout": ("u1", (1 << 30,), (0,))},
     ],
     ids=str,
 )

@@ -30,6 +30,32 @@ def test_the_order_of_work_on_the_arguments_comes_back(first):
     assert a[:3].to_numpy().tolist() == [1, 2, 2]
 
 
+def test_the_order_comes_back_for_an_argument_that_was_closed(first):
+    def fill_and_close(array, event):
+        with array:
+            there.fill_after(array, event, 2)
+
+    a = nk.zeros(100, "i4")
+    with nk.Latch(first, timeout=LONG):
+        nk.spawn(fill_and_close, a, first.record()).result(LONG)
+        assert_waiting(a)
+    assert nk.compare(a, 2)
+
+
+def test_a_crash_shows_though_a_forked_grandchild_lives(tmp_path):
+    def fork_and_crash():
+        if not (pid := os.fork()):
+            signal.pause()
+        (tmp_path / "pid").write_text(str(pid))
+        os._exit(9)
+
+    try:
+        with pytest.raises(nk.PeerError, match="status 9"):
+            nk.spawn(fork_and_crash).result(PATIENCE)
+    finally:
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+
+
 def test_an_exception_brings_its_traceback():
     def fail_over_there():
         raise KeyError("absent")

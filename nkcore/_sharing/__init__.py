@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from nkcore import _runtime
 from nkcore._array import Array, Buffer
 from nkcore._errors import Error
+from nkcore._sharing.starting import Starting
 from nkcore._stream import Event
 
 
@@ -78,23 +79,23 @@ def _send(obj: Array | Buffer | Event) -> tuple[Any, ...]:
             raise
         return _undelivered, (kind, error)
     if (popen := context.get_spawning_popen()) is not None:
-        _arguments.append((popen, handle))
+        _arguments.append((Starting(popen), handle))
     return _receive, (handle,)
 
 
-_arguments: list[tuple[Any, Any]] = []  # handles on their way to a starting process
+_arguments: list[tuple[Starting, Any]] = []  # handles on their way to a starting process
 
 
 def _withdraw_from_the_dead() -> None:
-    """A child may die before it has opened its arguments."""
+    """A child may fail to start, or die before it has opened its arguments."""
     if not _arguments:
         return
     from nkcore._sharing import handles, transport
 
     for entry in list(_arguments):
-        popen, handle = entry
+        child, handle = entry
         if handles.is_unopened(handle):
-            if (pid := getattr(popen, "pid", None)) is None or transport.is_running(pid):
+            if not child.has_failed and (child.pid is None or transport.is_running(child.pid)):
                 continue
             handles.withdraw(handle)
         _arguments.remove(entry)

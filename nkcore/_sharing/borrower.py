@@ -15,7 +15,7 @@ from nkcore._memory.heap import adopt_slab, release_slab
 from nkcore._sharing import loans, server, transport
 from nkcore._sharing.lender import MemoryId, known_memory
 from nkcore._sharing.loans import Place
-from nkcore._sharing.peers import Gone, Peer
+from nkcore._sharing.peers import Gone, Patience, Peer
 
 
 @dataclass(eq=False)
@@ -70,16 +70,18 @@ def claim(origin: Peer, ticket: int, identity: MemoryId, device: Device) -> Anch
     return Anchor(Borrowed(mapping, place, slot))
 
 
-def fetch(origin: Peer, sender: Peer | None, identity: MemoryId, device: Device) -> Anchor:
+def fetch(
+    origin: Peer, sender: Peer | None, identity: MemoryId, device: Device, patience: Patience | None
+) -> Anchor:
     """Ask the owner for a lease, so that it outlives any process that passed the handle on."""
     source = origin
     try:
-        reply, fds = origin.ask({"memory": identity})
+        reply, fds = origin.ask({"memory": identity}, patience)
     except Gone:  # Then nobody is left to reuse the memory, and a descriptor will do.
         if sender is None or sender is origin:
             raise
         source = sender
-        reply, fds = sender.ask({"memory": identity})
+        reply, fds = sender.ask({"memory": identity}, patience)
     with contextlib.ExitStack() as undo:
         undo.callback(transport.close_all, fds)
         lease = undo.enter_context(contextlib.ExitStack())

@@ -15,8 +15,13 @@ from nkcore._deadline import Deadline
 from nkcore._errors import PeerError, closed
 from nkcore._sharing import directory, messages, transport
 from nkcore._sharing.endpoint import Endpoint
+from nkcore._sharing.peers import Patience, Unanswered
 
 _T = TypeVar("_T")
+
+# The first array from a slab needs an answer from its sender. Even a poll waits this long for it,
+# and an event loop at first only briefly.
+_ANSWER_SECONDS, _BRIEF_ANSWER_SECONDS = 1.0, 0.02
 
 
 class _Awaitable(Closing):
@@ -152,13 +157,24 @@ class Channel(_Awaitable):
         except TimeoutError:
             raise TimeoutError(f"no message arrived within {timeout:g} s") from None
         assert arrival is not None
-        return endpoint.unpack(arrival)
+        try:
+            return endpoint.unpack(arrival, Patience(deadline, _ANSWER_SECONDS))
+        except Unanswered as error:
+            raise TimeoutError(f"{error} Its message is kept for the next receive.") from None
 
     async def recv_async(self) -> Any:
         """Like `recv`, but suspends the task. Cancelling loses no message."""
-        endpoint = self._claimed()
+        import asyncio
+
+        endpoint, seconds = self._claimed(), _BRIEF_ANSWER_SECONDS
         connection = endpoint.wire.connection
-        return endpoint.unpack(await self._when_ready(connection, lambda: endpoint.receive(None)))
+        while True:
+            arrival = await self._when_ready(connection, lambda: endpoint.receive(None))
+            with contextlib.suppress(Unanswered):
+                return endpoint.unpack(arrival, Patience(Deadline(0), seconds))
+            self._wake_tasks()  # Another can take the message, should this one be cancelled.
+            await asyncio.sleep(_BRIEF_ANSWER_SECONDS)
+            seconds = min(2 * seconds, _ANSWER_SECONDS)
 
     def __iter__(self) -> Self:
         return self

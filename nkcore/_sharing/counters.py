@@ -99,12 +99,15 @@ class Counter(Timeline):
     def fence(self, device: Device, position: int) -> Fence:
         return self._fences.setdefault((device, position), Fence(device, self, position))
 
+    def break_off(self) -> None:
+        """Its process has gone, so nothing else writes the counter. This needs no lock."""
+        if (page := self.page) is not None:
+            page.words[self.slot] |= BROKEN
+
     def abandon(self) -> None:
-        """Its process has gone, so nothing else writes the counter."""
-        if self.page is not None:
-            self.page.words[self.slot] |= BROKEN
-            self.is_done(BROKEN)
-            self.page = None
+        self.break_off()
+        self.is_done(BROKEN)
+        self.page = None
 
 
 class Fence(Hold):

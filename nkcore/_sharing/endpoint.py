@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import sys
@@ -12,13 +13,16 @@ from typing import Any
 from nkcore import _runtime
 from nkcore._deadline import Deadline
 from nkcore._errors import PeerError
-from nkcore._sharing import lender, loans, messages, transport
+from nkcore._sharing import handles, lender, loans, messages, transport
 from nkcore._sharing.handles import Fields
+from nkcore._sharing.peers import Patience
+from nkcore._sharing.starting import Starting
 from nkcore._sharing.wire import Wire
 from nkcore._units import MiB, format_bytes
 
 MAX_MESSAGE = 64 * MiB
 _UNOPENED_SHARE = 8  # Unopened messages may keep up to an eighth of a device's memory.
+_SIFT_EVERY = 1024
 
 _open: weakref.WeakSet[Endpoint] = weakref.WeakSet()
 _watched: set[Endpoint] = set()  # They have tickets out, are moving, or are yet to close.
@@ -28,11 +32,12 @@ class Endpoint:
     def __init__(self, connection: socket.socket, limit: int = MAX_MESSAGE) -> None:
         self.wire = Wire(connection, limit)
         self.is_claimed = False  # Until it is used, an end of a pair may be meant for a child.
-        self.moving_to: Any = None  # the `Popen` of the process that it is an argument of
+        self.moving_to: Starting | None = None  # the process that it is an argument of
         self._unopened: deque[tuple[int, object, int]] = deque()  # ticket, memory, bytes
         self._unopened_bytes = self._most_bytes = 0
+        self._sift_at = _SIFT_EVERY
         self._postponed: deque[messages.Arrival] = deque()
-        self._is_inherited = False
+        self._is_inherited = self._is_abandoned = False
         _open.add(self)
         _runtime.close_at_exit(self)
 
@@ -42,8 +47,8 @@ class Endpoint:
         _runtime.start_service()  # A forked child has none yet.
 
     def send(self, data: bytes, found: list[Fields], deadline: Deadline) -> None:
-        """If this raises, nothing was delivered and the handles are withdrawn."""
-        wire = self.wire
+        """If this raises, the handles are withdrawn, unless Ctrl-C came as the message left."""
+        wire, may_have_gone = self.wire, False
         try:
             if len(data) > wire.limit:
                 raise ValueError(
@@ -58,20 +63,22 @@ class Endpoint:
                 try:
                     wire.send(data, deadline)
                 finally:
-                    if found:  # Afterwards, so that the receiver is not kept waiting.
+                    may_have_gone = wire.may_have_sent
+                    if found and may_have_gone:  # Afterwards, not to keep the receiver waiting.
                         self._note_unopened(found)
             finally:
                 wire.sending.release()
-        except KeyboardInterrupt:  # It may have gone out, so its tickets last as the wire does.
-            raise
         except BaseException:
-            messages.withdraw(found)
+            if not may_have_gone:  # Otherwise its tickets last as long as the wire does.
+                messages.withdraw(found)
             raise
 
     def _note_unopened(self, found: list[Fields]) -> None:
         assert lender.current is not None
         with _runtime.lock:
             self._forget_opened(lender.current.table)
+            if len(self._unopened) > self._sift_at:
+                self._sift(lender.current.table)
             for handle in found:
                 if (ticket := handle["ticket"]) is not None:
                     allocation = lender.known_memory.get(handle.get("memory", ("", 0)))
@@ -90,7 +97,7 @@ class Endpoint:
             return False
         assert lender.current is not None
         with _runtime.lock:
-            self._forget_opened(lender.current.table)
+            self._sift(lender.current.table)
             distinct = {memory: nbytes for _, memory, nbytes in self._unopened}
         return sum(distinct.values()) > self._most_bytes
 
@@ -105,23 +112,31 @@ class Endpoint:
         while self._unopened and not table.is_unused(self._unopened[0][0]):
             self._unopened_bytes -= self._unopened.popleft()[2]
 
+    def _sift(self, table: loans.Table) -> None:
+        """Also forget what was opened after a message that never will be."""
+        self._unopened = deque(entry for entry in self._unopened if table.is_unused(entry[0]))
+        self._unopened_bytes = sum(nbytes for _, _, nbytes in self._unopened)
+        self._sift_at = 2 * len(self._unopened) + _SIFT_EVERY
+
     def receive(self, deadline: Deadline | None) -> messages.Arrival | None:
         """Without a deadline, only what is there already."""
         if _runtime.dropped:  # The last message's arrays, which their sender may be waiting for.
             _runtime.collect(wait=False)
         if self._postponed and not self.wire.is_shut:
-            with _runtime.lock:
-                if self._postponed:
-                    return self._postponed.popleft()
+            with contextlib.suppress(IndexError):  # Another thread was quicker.
+                return self._postponed.popleft()
         data = self.wire.try_receive() if deadline is None else self.wire.receive(deadline)
         return None if data is None else messages.Arrival(data)
 
-    def unpack(self, arrival: messages.Arrival) -> Any:
+    def unpack(self, arrival: messages.Arrival, patience: Patience | None = None) -> Any:
         try:
-            return arrival.unpack()
-        except transport.Shortage as error:
-            self._postponed.append(arrival)
-            raise PeerError(f"{error}. The message is kept for the next receive.") from None
+            arrival.open(patience)
+        except handles.PASSING as error:
+            self._postponed.appendleft(arrival)
+            if isinstance(error, transport.Shortage):
+                raise PeerError(f"{error}. The message is kept for the next receive.") from None
+            raise
+        return arrival.value()
 
     def close(self, is_clean: bool = True) -> None:
         """Safe inside a finalizer."""
@@ -132,28 +147,34 @@ class Endpoint:
             self.abandon()
             return
         self.wire.shut(is_clean)
+        self._postponed.clear()
         # Whether its messages will ever be opened shows only while the socket stays open.
         if self._unopened or not self.wire.try_close():
             _watched.add(self)
 
     def abandon(self) -> None:
         """Close this copy without a word: the end lives on in another process."""
-        self.wire.is_shut = True
+        self.wire.is_shut = self._is_abandoned = True
         self.wire.connection.close()
 
     def move_to(self, popen: Any) -> None:
-        self.moving_to = popen
+        self.moving_to = Starting(popen)
         _watched.add(self)
 
     def finish_moving(self) -> None:
         # While a copy stays open here, the other end cannot tell that the child has died.
-        if getattr(self.moving_to, "pid", None) is not None:
-            self.moving_to = None
+        if (child := self.moving_to) is None:
+            return
+        if child.pid is not None:
             self.abandon()
+            self.moving_to = None
+        elif child.has_failed:
+            self.moving_to = None
 
     def tend(self) -> None:
         self.finish_moving()
-        has_hung_up = self.wire.has_hung_up()
+        # What was sent before this end moved can still be received.
+        has_hung_up = self.wire.has_hung_up() and not self._is_abandoned
         with _runtime.lock:
             if self._unopened and lender.current is not None:
                 for ticket, _, _ in self._unopened if has_hung_up else ():

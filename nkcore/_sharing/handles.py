@@ -16,9 +16,11 @@ from nkcore._layout import Layout
 from nkcore._memory.allocation import Allocation, Anchor
 from nkcore._sharing import borrower, counters, lender, loans, peers, server, transport
 from nkcore._sharing.counters import Counter
+from nkcore._sharing.peers import Patience
 from nkcore._stream import Event
 
 VERSION = 1
+PASSING = transport.Shortage, peers.Unanswered, KeyboardInterrupt  # A later open may work.
 
 Fields = dict[str, Any]
 Point = tuple[Timeline, int]
@@ -68,7 +70,8 @@ def export(obj: Handle | Event) -> Fields:
 
 
 def _needs(view: Handle) -> dict[Timeline, int]:
-    return _order.unfinished(view, not view._readonly)
+    """Reads too, even of a read-only view: the receiver may be its owner, about to refill it."""
+    return _order.unfinished(view, write=True)
 
 
 def _describe(view: Handle) -> Fields:
@@ -84,13 +87,15 @@ def _describe(view: Handle) -> Fields:
     }
 
 
-def open_handle(handle: Any, *, may_retry: bool = False) -> Handle | Event:
-    """The ticket is used up even if this fails; with `may_retry`, not for want of descriptors."""
+def open_handle(
+    handle: Any, patience: Patience | None = None, may_retry: bool = False
+) -> Handle | Event:
+    """The ticket is used up even if this fails; with `may_retry`, not after a `PASSING` error."""
     _runtime.check_not_forked()
     try:
         with transport.explained("open shared memory"):
-            opened, is_claimed = _open(handle)
-    except transport.Shortage:
+            opened, is_claimed = _open(handle, patience)
+    except PASSING:
         if not may_retry:
             withdraw(handle)
         raise
@@ -128,7 +133,7 @@ def _lender_at(address: str) -> lender.Lender | None:
     return ours if ours is not None and address == ours.address else None
 
 
-def _open(handle: Fields) -> tuple[Handle | Event, bool]:
+def _open(handle: Fields, patience: Patience | None) -> tuple[Handle | Event, bool]:
     """Also gives whether the ticket became the lease."""
     if (version := handle["version"]) != VERSION:
         raise PeerError(
@@ -142,8 +147,8 @@ def _open(handle: Fields) -> tuple[Handle | Event, bool]:
     )
     if ticket is not None and not loans.is_ticket(ticket):
         raise ValueError(f"{ticket!r} is not a ticket")
-    sender = None if ticket is None else _peer(handle["sender"], None)
-    origins = {address: _peer(address, sender) for address, _, _ in handle["order"]}
+    sender = None if ticket is None else _peer(handle["sender"], None, patience)
+    origins = {address: _peer(address, sender, patience) for address, _, _ in handle["order"]}
     anchor, is_claimed = None, False
     if identity is not None:
         is_from_owner = identity[0] == handle["sender"]
@@ -153,9 +158,9 @@ def _open(handle: Fields) -> tuple[Handle | Event, bool]:
                 anchor = borrower.claim(sender, ticket, identity, device)
                 is_claimed = anchor is not None
         if anchor is None:
-            if (owner := _peer(identity[0], sender)) is None:
+            if (owner := _peer(identity[0], sender, patience)) is None:
                 raise PeerError(lender.STALE)
-            anchor = borrower.fetch(owner, sender, identity, device)
+            anchor = borrower.fetch(owner, sender, identity, device, patience)
 
     with _runtime.lock:
         points = [_point(origins[address], slot, value) for address, slot, value in handle["order"]]
@@ -172,13 +177,13 @@ def _open(handle: Fields) -> tuple[Handle | Event, bool]:
         return _as_view(handle, device, anchor, points, suspects), is_claimed
 
 
-def _peer(address: str, sender: peers.Peer | None) -> peers.Peer | None:
+def _peer(address: str, sender: peers.Peer | None, patience: Patience | None) -> peers.Peer | None:
     """The process at an address, with its page mapped if that can be had; `None` for this one."""
     if _lender_at(address) is not None:
         return None
     found = peers.peer(address)
     if found.page is None:
-        found.map_page(sender)
+        found.map_page(sender, patience)
     return found
 
 
@@ -202,6 +207,8 @@ def _as_view(
         raise TypeError(f"a {handle['type']!r} at offset {offset!r}")
     if layout.size and not -layout.low <= offset <= allocation.nbytes - layout.high:
         raise ValueError(f"its layout reaches outside its {allocation.nbytes} bytes")
+    if handle["type"] == "buffer" and (layout.low or layout.high != layout.nbytes):
+        raise ValueError("a buffer is one run of bytes")
     array = Array(anchor, allocation.ptr + offset, layout, bool(handle["readonly"]))
     if layout.size:
         allocation.was_received = True

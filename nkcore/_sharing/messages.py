@@ -16,8 +16,9 @@ from typing import Any
 
 from nkcore._array import Array, Buffer
 from nkcore._errors import PeerError
-from nkcore._sharing import STAND_INS, handles, transport
+from nkcore._sharing import STAND_INS, handles
 from nkcore._sharing.handles import Fields
+from nkcore._sharing.peers import Patience
 from nkcore._stream import Event
 
 _SHARED = (Array, Buffer, Event, *STAND_INS.values())
@@ -73,7 +74,7 @@ def _opened(index: int) -> Any:
 
 
 class Arrival:
-    """A received message. After a `Shortage` of descriptors, `unpack` can be called again."""
+    """A received message. After one of `handles.PASSING`, `open` can be called again."""
 
     def __init__(self, data: bytes) -> None:
         try:
@@ -83,15 +84,17 @@ class Arrival:
             raise PeerError(f"this message is truncated or malformed: {error!r}") from None
         self.opened: list[Any] = []
 
-    def unpack(self) -> Any:
+    def open(self, patience: Patience | None = None) -> None:
         try:
             for handle in self._handles[len(self.opened) :]:
-                self.opened.append(handles.open_handle(handle, may_retry=True))
-        except transport.Shortage:
+                self.opened.append(handles.open_handle(handle, patience, True))
+        except handles.PASSING:
             raise
         except BaseException:
             withdraw(self._handles)
             raise
+
+    def value(self) -> Any:
         if not self._is_pickled:
             return self.opened[0] if self.opened else self._rest
         outer, _unpacking.opened = getattr(_unpacking, "opened", None), self.opened

@@ -94,13 +94,13 @@ def attach(name: str, *, timeout: float | None = 10) -> Any:
     """
     deadline, path = Deadline(timeout), directory.entry(name, directory.ARRAY)
     _runtime.check_not_forked()
+    patience = peers.Patience(deadline, _LEAST_ANSWER_SECONDS)
 
     def look() -> Any:
         with contextlib.suppress(FileNotFoundError, peers.Gone):
             owner = peers.peer(os.readlink(path))
-            seconds = max(deadline.remaining(), _LEAST_ANSWER_SECONDS)
-            if pickled := owner.ask({"name": name}, seconds)[0].get("handle"):
-                return handles.open_handle(pickle.loads(bytes.fromhex(pickled)))
+            if pickled := owner.ask({"name": name}, patience)[0].get("handle"):
+                return handles.open_handle(pickle.loads(bytes.fromhex(pickled)), patience)
         return None
 
     with transport.explained(f"attach {name!r}"):

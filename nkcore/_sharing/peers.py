@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import os
 import socket
 import threading
+import time
 from collections import deque
+from typing import NamedTuple
 
 from nkcore import _native, _runtime
 from nkcore._backends import host_memory
-from nkcore._deadline import Deadline
+from nkcore._deadline import SLICE, Deadline
 from nkcore._errors import PeerError
 from nkcore._sharing import counters, directory, loans, transport
 from nkcore._sharing.counters import Counter, Page
@@ -26,6 +30,17 @@ class Gone(PeerError):
         super().__init__(message)
 
 
+class Unanswered(PeerError):
+    """The peer lives, and may answer later."""
+
+
+class Patience(NamedTuple):
+    """How long to wait for an answer. Even a poll gives a peer `least`, unless it is stalled."""
+
+    deadline: Deadline
+    least: float
+
+
 class Peer:
     """Another process that lends. It may have exited already."""
 
@@ -36,6 +51,7 @@ class Peer:
         self._counters: dict[int, Counter] = {}
         self._talking = threading.Lock()
         self._numbers = itertools.count(1)
+        self._is_stalled = False  # It has yet to answer a request that timed out.
         self._notes: deque[Message] = deque()
         self._process: transport.Process | None = None
         self._connection: socket.socket | None = None
@@ -66,11 +82,11 @@ class Peer:
             self._counters[slot].abandon()
         return self._counters[slot]
 
-    def map_page(self, sender: Peer | None) -> None:
+    def map_page(self, sender: Peer | None, patience: Patience | None) -> None:
         """The sender has it too, should this process be gone. Without it, counters are broken."""
         for source in filter(None, dict.fromkeys((self, sender))):
             with contextlib.suppress(Gone):
-                _, fds = source.ask({"page": self.address})
+                _, fds = source.ask({"page": self.address}, patience)
                 try:
                     with _runtime.lock:
                         if fds and self.page is None:
@@ -81,18 +97,20 @@ class Peer:
                     transport.close_all(fds)
                 return
 
-    def ask(self, request: Message, seconds: float = _ANSWER_SECONDS) -> tuple[Message, list[int]]:
+    def ask(self, request: Message, patience: Patience | None) -> tuple[Message, list[int]]:
         """The caller owns the descriptors in the answer."""
-        deadline = Deadline(seconds)
+        deadline, least = patience or Patience(Deadline(_ANSWER_SECONDS), 0)
         try:
+            deadline.poll(self._has_caught_up)
+            deadline = Deadline(max(deadline.remaining(), least))
             deadline.block(lambda wait: self._talking.acquire(timeout=wait))
             try:
                 reply, fds = self._exchange(request, deadline)
             finally:
                 self._talking.release()
         except TimeoutError:
-            raise PeerError(
-                f"the process at {self.address} did not answer in {seconds:g} s; is it stopped?"
+            raise Unanswered(
+                f"the process at {self.address} did not answer in time; is it stopped?"
             ) from None
         self.holder = reply["holder"]
         if "error" in reply:
@@ -101,6 +119,11 @@ class Peer:
             self._discard(reply, fds)
             raise transport.Shortage(f"cannot open shared memory: {transport.TOO_MANY_FILES}")
         return reply, fds
+
+    def _has_caught_up(self) -> bool:
+        if self._is_stalled:
+            self.catch_up()
+        return not self._is_stalled or self.is_gone
 
     def _exchange(self, request: Message, deadline: Deadline) -> tuple[Message, list[int]]:
         if self._process is None or (self._connection is None and not self._connect()):
@@ -123,15 +146,39 @@ class Peer:
 
         try:
             deadline.block(answered)
+        except TimeoutError:
+            self._is_stalled = True
+            raise
         except (EOFError, ConnectionError):
-            self._connection = None
-            self._notes = deque(note for note in self._notes if "request" not in note)
+            self._disconnect()
             if directory.look_until(Deadline(_DYING_SECONDS), lambda: process.has_exited() or None):
                 raise Gone from None
             raise transport.Shortage(
                 f"process {process.pid} hung up: it is exiting, or has {transport.TOO_MANY_FILES}"
             ) from None
+        self._is_stalled = False
         return answers[0]
+
+    def _disconnect(self) -> None:
+        self._connection, self._is_stalled = None, False
+        for note in list(self._notes):  # In place, because `give_back` appends without a lock.
+            if "request" in note:
+                self._notes.remove(note)
+
+    def catch_up(self) -> None:
+        """Give back what is lent in answers that nobody waits for any more. This never blocks."""
+        if self._talking.acquire(blocking=False):
+            try:
+                while self._connection is not None:
+                    self._discard(*transport.receive(self._connection, max_fds=1))
+                    self._is_stalled = False
+            except BlockingIOError:
+                pass
+            except (EOFError, OSError):
+                self._disconnect()
+            finally:
+                self._talking.release()
+        self.flush()
 
     def _discard(self, reply: Message, fds: list[int]) -> None:
         transport.close_all(fds)
@@ -154,7 +201,7 @@ class Peer:
                 if self._connection is not None or (not self.is_gone and self._connect()):
                     self._flush()
             except OSError:
-                self._connection = None
+                self._disconnect()
             finally:
                 self._talking.release()
 
@@ -164,7 +211,8 @@ class Peer:
                 transport.send(self._connection, self._notes[0])
                 self._notes.popleft()
 
-    def bury_if_dead(self) -> None:
+    def notice_death(self) -> None:
+        """Free the streams that wait for it. Whoever has the lock may be waiting for those."""
         if not self._talking.acquire(blocking=False):
             return
         try:
@@ -176,13 +224,17 @@ class Peer:
         finally:
             self._talking.release()
         if self.is_gone:
-            with _runtime.lock:
-                for counter in self._counters.values():
-                    counter.abandon()
-                if _peers.get(self.address) is self:
-                    del _peers[self.address]
-            with contextlib.suppress(OSError):
-                directory.tidy(directory.locate(self.address).parent)
+            for counter in self._counters.copy().values():
+                counter.break_off()
+
+    def bury(self) -> None:
+        with _runtime.lock:
+            for counter in self._counters.values():
+                counter.abandon()
+            if _peers.get(self.address) is self:
+                del _peers[self.address]
+        with contextlib.suppress(OSError):
+            directory.tidy(directory.locate(self.address).parent)
 
     def slab_epoch(self) -> int:
         return 0 if self.page is None else int(self.page.words[counters.SLAB_EPOCH])
@@ -199,7 +251,25 @@ def peer(address: str) -> Peer:
         if address not in _peers:
             _peers[address] = Peer(address)
             _runtime.start_service()
+            _start_watching()
         return _peers[address]
+
+
+def _watch() -> None:
+    """Not the service thread's job: a destructor there may block behind a wait for a dead peer."""
+    while True:
+        time.sleep(SLICE)
+        _notice_deaths()
+
+
+def _notice_deaths() -> None:
+    for known in _peers.copy().values():
+        known.notice_death()
+
+
+@functools.cache
+def _start_watching() -> None:
+    threading.Thread(target=_watch, name="nkcore-peers", daemon=True).start()
 
 
 def cancel(address: str, ticket: int) -> None:
@@ -213,10 +283,12 @@ def cancel(address: str, ticket: int) -> None:
 def _tick() -> None:
     for _ in range(len(_uncancelled)):
         cancel(*_uncancelled.popleft())
-    for known in list(_peers.values()):
-        known.flush()
-        known.bury_if_dead()
+    for known in _peers.copy().values():
+        known.catch_up()
+        if known.is_gone:
+            known.bury()
 
 
 _runtime.tickers.append(_tick)
+os.register_at_fork(after_in_child=_start_watching.cache_clear)
 _native.leak(_peers)  # Or their sockets would warn as the interpreter exits.

@@ -103,7 +103,7 @@ class _Server:
             return self._hang_up(connection)
         try:
             self._handle(connection, client, request)
-        except (OSError, ValueError, TypeError, KeyError):  # It sends rubbish, or does not read.
+        except Exception:  # It sends rubbish, or does not read. Others depend on this thread.
             return self._hang_up(connection)
         return True
 

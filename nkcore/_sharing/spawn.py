@@ -18,6 +18,7 @@ from nkcore._errors import PeerError
 from nkcore._sharing import channel, messages, transport
 from nkcore._sharing.endpoint import Endpoint
 from nkcore._sharing.handles import Fields
+from nkcore._sharing.peers import Patience
 
 _T = TypeVar("_T")
 
@@ -109,7 +110,8 @@ def _settle(future: Spawned[Any], endpoint: Endpoint, data: bytes, found: list[F
         future.set_exception(error)
         return
     try:
-        value, _ = endpoint.unpack(arrival)  # Opening the arguments again merges their order.
+        # Opening the arguments again merges their order.
+        value, _ = endpoint.unpack(arrival, Patience(Deadline(), 0))
     except Exception as error:
         value = error.with_traceback(None)
         if trace is None:

@@ -35,6 +35,9 @@ class Wire:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
         self.connection, self.limit = connection, limit
         self.is_shut = False
+        self.may_have_sent = (
+            False  # Whether the latest message may have left, though `send` raised.
+        )
         self.sending = threading.Lock()  # for a whole message
         self._receiving = threading.Lock()  # never held while waiting
         self._parts: list[bytes] = []
@@ -64,22 +67,26 @@ class Wire:
 
     def send(self, data: bytes, deadline: Deadline) -> None:
         """The caller holds `sending`."""
+        self.may_have_sent = False
         if len(data) <= _BODY:
-            self._send_packet(_WHOLE + data, deadline)
+            self._send_packet(_WHOLE + data, deadline, is_last=True)
             return
         starts = range(0, len(data), _BODY)
         for start in starts:
             head = _FIRST if not start else _LAST if start == starts[-1] else _MIDDLE
-            self._send_packet(head + data[start : start + _BODY], deadline)
+            self._send_packet(head + data[start : start + _BODY], deadline, head == _LAST)
 
-    def _send_packet(self, packet: bytes, deadline: Deadline) -> None:
+    def _send_packet(self, packet: bytes, deadline: Deadline, is_last: bool) -> None:
         while True:
             self.check_can_send()
             try:
+                self.may_have_sent = is_last
                 self.connection.send(packet, _NO_SIGNAL)
             except BlockingIOError:
+                self.may_have_sent = False
                 deadline.block(lambda s: bool(self.is_shut or self._poll(s, _HAS_ROOM)))
             except ConnectionError:
+                self.may_have_sent = False
                 self.check_can_send()
                 raise PeerError("the other end of this channel has gone") from None
             else:

@@ -10,13 +10,29 @@ from typing import Any
 
 import cloudpickle
 
-from nkcore import _holds
+from nkcore import _holds, _runtime
+from nkcore._array import Array
 from nkcore._deadline import Deadline
 from nkcore._device import opened
 from nkcore._errors import Error
 from nkcore._handle import Handle
+from nkcore._memory.allocation import Anchor
 from nkcore._sharing import handles, messages, transport
 from nkcore._sharing.endpoint import Endpoint, fail_all
+from nkcore._sharing.peers import Patience
+
+
+class _Argument:
+    """The bytes of an array that was passed in. The function may close it with work pending."""
+
+    def __init__(self, view: Handle) -> None:
+        self._memory, self._ptr, self._layout = view._allocation(), view._ptr, view._layout
+
+    def again(self) -> Array | None:
+        with _runtime.lock:
+            if self._memory.is_freed:  # Then its work has finished.
+                return None
+            return Array(Anchor.another(self._memory), self._ptr, self._layout)
 
 
 def main() -> None:
@@ -24,36 +40,41 @@ def main() -> None:
     os.set_inheritable(fd, False)
     endpoint = Endpoint(socket.socket(fileno=fd), sys.maxsize)
     endpoint.claim()
-    threading.Thread(target=_die_with_parent, args=(os.dup(fd),), daemon=True).start()
+    watched = endpoint.wire.connection.dup()
+    os.register_at_fork(after_in_child=watched.close)  # A copy would hide this process's death.
+    threading.Thread(target=_die_with_parent, args=(watched,), daemon=True).start()
     arrival, trace = endpoint.receive(Deadline()), None
+    given: list[_Argument] = []
     assert arrival is not None
     try:
-        fn, args, kwargs = arrival.unpack()
+        arrival.open(Patience(Deadline(), 0))
+        given += (_Argument(one) for one in arrival.opened if isinstance(one, Handle))
+        fn, args, kwargs = arrival.value()
         result = fn(*args, **kwargs)
         if not _holds.active():  # A fault in work that was only queued must not go unseen.
             for device in list(opened.values()):
                 device.synchronize()
-        packed = _pack(result, arrival)
+        packed = _pack(result, given)
     except Exception as error:
         trace = traceback.format_exc()
         fail_all(but=endpoint)
         try:
-            packed = _pack(error, arrival)
+            packed = _pack(error, given)
         except Exception:
-            packed = _pack(RuntimeError(trace.splitlines()[-1]), arrival)
+            packed = _pack(RuntimeError(trace.splitlines()[-1]), given)
     sys.stdout.flush()
     endpoint.send(*messages.pack(trace), Deadline())
     endpoint.send(*packed, Deadline())
 
 
-def _pack(outcome: Any, arrival: messages.Arrival) -> tuple[bytes, list[handles.Fields]]:
-    arguments = [one for one in arrival.opened if isinstance(one, Handle) and not one.closed]
+def _pack(outcome: Any, given: list[_Argument]) -> tuple[bytes, list[handles.Fields]]:
+    arguments = [one.again() for one in given]
     with contextlib.suppress(Error):  # After a fault they cannot be sent.
         return messages.pack((outcome, arguments), cloudpickle.Pickler)
     return messages.pack((outcome, []), cloudpickle.Pickler)
 
 
-def _die_with_parent(fd: int) -> None:
-    while not transport.poll(fd, 3600, transport.HUNG_UP):
+def _die_with_parent(connection: socket.socket) -> None:
+    while not transport.poll(connection.fileno(), 3600, transport.HUNG_UP):
         pass
     os._exit(1)
