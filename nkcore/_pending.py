@@ -36,7 +36,8 @@ class Pending:
         _modes.refuse_in_capture("waiting for the device")
         for timeline, position in self._needs.items():
             timeline.wait(position, deadline)
-        _runtime.finish_outside_lock()
+        if _runtime.discarded or _runtime.deferred:
+            _runtime.finish_outside_lock()
         self._check()
 
     def suspend(self, result: _Result) -> Generator[Any, None, _Result]:
@@ -56,8 +57,9 @@ class Pending:
             timeline.observe(position)
 
     def _check(self) -> None:
-        with _runtime.lock:
-            self._observe()
+        if self._known:
+            with _runtime.lock:
+                self._observe()
         for hold in self._suspects:
             hold.check()
         if self._ahead is not None:

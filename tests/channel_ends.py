@@ -108,3 +108,9 @@ def send_and_stop(channel):
     channel.send("next")
     os.kill(os.getpid(), signal.SIGSTOP)
     channel.recv()
+
+
+def count_suspects(channel):
+    for array in channel:
+        channel.send(len(array._allocation().suspects))
+        channel.send(array[0].item())

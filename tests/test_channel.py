@@ -384,3 +384,14 @@ def test_a_process_that_fails_to_start_keeps_nothing(pair, pool):
     eventually(lambda: not in_use(pool))
     assert not pair[1].closed
     assert pair[1]._endpoint.moving_to is None
+
+
+def test_an_array_that_is_received_again_and_again_collects_nothing(first):
+    a = nk.zeros(4, "i4")
+    with child(there.count_suspects) as (channel, _):
+        for value in range(5):
+            with nk.Latch(first, timeout=4 * PATIENCE):
+                nk.fill(a, value, stream=first)
+                channel.send(a)
+                assert channel.recv(4 * PATIENCE) == 1
+            assert channel.recv(PATIENCE) == value

@@ -152,13 +152,14 @@ class Channel(_Awaitable):
             PeerError: The other end died, or an array in the message can no longer be opened.
         """
         deadline, endpoint = Deadline(timeout), self._claimed()
+        patience = Patience(deadline, _ANSWER_SECONDS)
         try:
             arrival = endpoint.receive(deadline)
         except TimeoutError:
             raise TimeoutError(f"no message arrived within {timeout:g} s") from None
         assert arrival is not None
         try:
-            return endpoint.unpack(arrival, Patience(deadline, _ANSWER_SECONDS))
+            return endpoint.unpack(arrival, patience)
         except Unanswered as error:
             raise TimeoutError(f"{error} Its message is kept for the next receive.") from None
 

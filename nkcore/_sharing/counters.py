@@ -79,10 +79,11 @@ class Counter(Timeline):
 
     def is_reached(self, position: int) -> bool:
         """Whether it is done, and not merely broken."""
-        return self.is_done(position) and position <= self.done
+        return position <= self.done or (self.is_done(position) and position <= self.done)
 
     def wait(self, position: int, deadline: Deadline) -> None:
-        deadline.poll(lambda: self.is_done(position))
+        if not self.is_done(position):
+            deadline.poll(lambda: self.is_done(position))
 
     def hold_back(self, lane: Lane, position: int) -> None:
         if self.is_done(position):
@@ -126,7 +127,7 @@ class Fence(Hold):
         return self._was_reported or self.is_settled()
 
     def check(self) -> None:
-        if not self.is_active() and not self.is_settled():
+        if self.position > self.timeline.done and not self.is_active() and not self.is_settled():
             self._was_reported = True
             raise PeerError(
                 "this depends on work in another process, which exited or faulted before the work "

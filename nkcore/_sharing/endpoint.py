@@ -58,7 +58,7 @@ class Endpoint:
             if not wire.sending.acquire(blocking=False):
                 deadline.block(lambda seconds: wire.sending.acquire(timeout=seconds))
             try:
-                if found and self._is_crowded:
+                if found and self._unopened_bytes > self._most_bytes:
                     self._wait_for_room(deadline)
                 try:
                     wire.send(data, deadline)
@@ -130,7 +130,8 @@ class Endpoint:
 
     def unpack(self, arrival: messages.Arrival, patience: Patience | None = None) -> Any:
         try:
-            arrival.open(patience)
+            if arrival.handles:
+                arrival.open(patience)
         except handles.PASSING as error:
             self._postponed.appendleft(arrival)
             if isinstance(error, transport.Shortage):

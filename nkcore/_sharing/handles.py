@@ -42,22 +42,22 @@ def export(obj: Handle | Event) -> Fields:
         if isinstance(obj, Event):
             points = [(obj._open_timeline(), obj._position)]
             suspects: Any = obj._suspects
-            fields: Fields = {"type": "event", "device": obj._device.uuid}
+            fields: Fields = {"version": VERSION, "type": "event", "device": obj._device.uuid}
         else:
-            fields, points = _describe(obj), list(_needs(obj).items())
-            allocation = obj._allocation()
+            points, allocation = [*_needs(obj).items()], obj._allocation()
+            fields = _describe(obj, allocation)
             suspects, allocation = allocation.suspects, allocation if obj._layout.size else None
-        ours = server.start()
+        ours = lender.current or server.start()
         if allocation is not None:
-            fields["memory"] = ours.identify(allocation)
+            fields["memory"] = allocation.shared_as or ours.identify(allocation)
         for hold in suspects:
             points.append((hold.timeline, hold.position))
         order, pages = [], []
         for timeline, position in points:
-            if isinstance(timeline, Lane):
-                if signal := ours.signal(timeline, position, exact=isinstance(obj, Event)):
+            if type(timeline) is Lane:
+                if signal := ours.signal(timeline, position, fields["type"] == "event"):
                     order.append((ours.address, *signal))
-            elif isinstance(timeline, Counter):
+            elif type(timeline) is Counter:
                 if not timeline.is_done(position):
                     order.append((timeline.origin, timeline.slot, position))
                     pages += [timeline.page] if timeline.page else []
@@ -65,7 +65,7 @@ def export(obj: Handle | Event) -> Fields:
                     fields["lost"] = True
         # With nothing to fetch, the receiver does not need us, and we need not wait for it at exit.
         fields["ticket"] = ours.issue_ticket(allocation, pages) if allocation or order else None
-    fields["version"], fields["sender"], fields["order"] = VERSION, ours.address, order
+    fields["sender"], fields["order"] = ours.address, order
     return fields
 
 
@@ -74,12 +74,13 @@ def _needs(view: Handle) -> dict[Timeline, int]:
     return _order.unfinished(view, write=True)
 
 
-def _describe(view: Handle) -> Fields:
-    allocation, layout = view._allocation(), view._layout
+def _describe(view: Handle, allocation: Allocation) -> Fields:
+    layout = view._layout
     dtype = layout.dtype.char if layout.dtype.isbuiltin == 1 else layout.dtype  # Quicker to pickle.
     return {
+        "version": VERSION,
         "type": "buffer" if isinstance(view, Buffer) else "array",
-        "device": allocation.device.uuid,
+        "device": allocation.device._backend.uuid,
         "kind": allocation.kind,
         "layout": (dtype, layout.shape, layout.strides),
         "offset": view._ptr - allocation.ptr,
@@ -93,8 +94,11 @@ def open_handle(
     """The ticket is used up even if this fails; with `may_retry`, not after a `PASSING` error."""
     _runtime.check_not_forked()
     try:
-        with transport.explained("open shared memory"):
-            opened, is_claimed = _open(handle, patience)
+        try:
+            return _open(handle, patience)
+        except OSError:
+            with transport.explained("open shared memory"):
+                raise
     except PASSING:
         if not may_retry:
             withdraw(handle)
@@ -105,9 +109,6 @@ def open_handle(
     except BaseException:
         withdraw(handle)
         raise
-    if not is_claimed:
-        withdraw(handle)
-    return opened
 
 
 def is_unopened(handle: Fields) -> bool:
@@ -122,64 +123,72 @@ def withdraw(handle: Any) -> None:
         return
     sender, ticket = handle.get("sender"), handle.get("ticket", 0)
     if isinstance(sender, str) and loans.is_ticket(ticket):
-        if (ours := _lender_at(sender)) is not None:
+        if (ours := lender.current) is not None and sender == ours.address:
             ours.table.cancel(ticket)
         else:
             peers.cancel(sender, ticket)
 
 
-def _lender_at(address: str) -> lender.Lender | None:
-    ours = lender.current
-    return ours if ours is not None and address == ours.address else None
-
-
-def _open(handle: Fields, patience: Patience | None) -> tuple[Handle | Event, bool]:
-    """Also gives whether the ticket became the lease."""
+def _open(handle: Fields, patience: Patience | None) -> Handle | Event:
     if (version := handle["version"]) != VERSION:
         raise PeerError(
             f"this handle has format {version!r}, not {VERSION}; run one nkcore release on both "
             "sides"
         )
-    device, identity, ticket = (
-        by_uuid(str(handle["device"])),
-        handle.get("memory"),
-        handle["ticket"],
-    )
-    if ticket is not None and not loans.is_ticket(ticket):
-        raise ValueError(f"{ticket!r} is not a ticket")
-    sender = None if ticket is None else _peer(handle["sender"], None, patience)
-    origins = {address: _peer(address, sender, patience) for address, _, _ in handle["order"]}
-    anchor, is_claimed = None, False
+    device, identity, ticket = _device_of(handle["device"]), handle.get("memory"), handle["ticket"]
+    sender, origins = None, {}
+    if ticket is not None:
+        if not loans.is_ticket(ticket):
+            raise ValueError(f"{ticket!r} is not a ticket")
+        sender = origins[handle["sender"]] = _peer(handle["sender"], None, patience)
+    for address, _, _ in handle["order"]:
+        if address not in origins:
+            origins[address] = _peer(address, sender, patience)
+    anchor = None
     if identity is not None:
-        is_from_owner = identity[0] == handle["sender"]
         with _runtime.lock:
             anchor = borrower.held(identity)
-            if anchor is None and sender is not None and is_from_owner:
+            if anchor is None and sender is not None and identity[0] == sender.address:
                 anchor = borrower.claim(sender, ticket, identity, device)
-                is_claimed = anchor is not None
+                if anchor is not None:
+                    ticket = None  # It has become the lease.
         if anchor is None:
             if (owner := _peer(identity[0], sender, patience)) is None:
                 raise PeerError(lender.STALE)
             anchor = borrower.fetch(owner, sender, identity, device, patience)
 
+    opened: Handle | Event
     with _runtime.lock:
-        points = [_point(origins[address], slot, value) for address, slot, value in handle["order"]]
+        points: list[Point] = []
+        suspects: list[Hold] = []
+        for address, slot, value in handle["order"]:
+            points.append(_point(origins[address], slot, value))
         if "lost" in handle:
             points.append((Counter("", 0, None), 1))
-        suspects: list[Hold] = []
         for timeline, at in points:
             if type(timeline) is Counter and not timeline.is_reached(at):
                 suspects.append(timeline.fence(device, at))
         if handle["type"] == "event":
             # The first point is the event's own, if it is pending; the rest lie before it.
             timeline, position = points[0] if points else (device._default_lane, 0)
-            return Event(device, timeline, position, suspects), is_claimed
-        return _as_view(handle, device, anchor, points, suspects), is_claimed
+            opened = Event(device, timeline, position, suspects)
+        else:
+            opened = _as_view(handle, device, anchor, points, suspects)
+    if sender is None:
+        withdraw(handle)
+    elif ticket is not None:
+        sender.give_back(ticket)
+    return opened
+
+
+@functools.cache
+def _device_of(uuid: object) -> Device:
+    return by_uuid(str(uuid))
 
 
 def _peer(address: str, sender: peers.Peer | None, patience: Patience | None) -> peers.Peer | None:
     """The process at an address, with its page mapped if that can be had; `None` for this one."""
-    if _lender_at(address) is not None:
+    if (ours := lender.current) is not None and address == ours.address:
         return None
     found = peers.peer(address)
     if found.page is None:
@@ -215,6 +224,8 @@ def _as_view(
         for timeline, position in points:
             if position > timeline.done:
                 allocation.open_history().note(*array._span(), timeline, position, write=True)
+        if allocation.suspects:  # Or an array that is received again and again would collect them.
+            allocation.suspects = frozenset(s for s in allocation.suspects if not s.is_settled())
         if suspects:
             _order.add_suspects(allocation, suspects)
     return Buffer._over(array, array._ptr, layout.nbytes) if handle["type"] == "buffer" else array

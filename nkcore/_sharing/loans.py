@@ -60,7 +60,7 @@ class Table:
 
     def cancel(self, ticket: int) -> None:
         """Return a ticket, unless somebody has used it."""
-        self.swap(ticket % SLOTS, ticket, RETURNED)
+        self._exchange(self._ptr + 8 * (ticket % SLOTS), ticket, RETURNED)
 
     def is_unused(self, ticket: int) -> bool:
         return bool(self.states[ticket % SLOTS] == ticket)

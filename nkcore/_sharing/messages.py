@@ -78,20 +78,20 @@ class Arrival:
 
     def __init__(self, data: bytes) -> None:
         try:
-            self._handles, self._is_pickled, self._rest = pickle.loads(data)
-            self._handles[:0]
+            self.handles, self._is_pickled, self._rest = pickle.loads(data)
+            self.handles[:0]
         except Exception as error:
             raise PeerError(f"this message is truncated or malformed: {error!r}") from None
         self.opened: list[Any] = []
 
     def open(self, patience: Patience | None = None) -> None:
         try:
-            for handle in self._handles[len(self.opened) :]:
+            for handle in self.handles[len(self.opened) :]:
                 self.opened.append(handles.open_handle(handle, patience, True))
         except handles.PASSING:
             raise
         except BaseException:
-            withdraw(self._handles)
+            withdraw(self.handles)
             raise
 
     def value(self) -> Any:

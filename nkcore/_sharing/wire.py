@@ -78,7 +78,8 @@ class Wire:
 
     def _send_packet(self, packet: bytes, deadline: Deadline, is_last: bool) -> None:
         while True:
-            self.check_can_send()
+            if self.is_shut or self._hang_up.poll(0):
+                self.check_can_send()
             try:
                 self.may_have_sent = is_last
                 self.connection.send(packet, _NO_SIGNAL)
@@ -93,21 +94,16 @@ class Wire:
                 return
 
     def receive(self, deadline: Deadline) -> bytes:
+        if (data := self.try_receive()) is not None:
+            return data
+        spin_until = time.perf_counter() + min(_SPIN_SECONDS, deadline.remaining())
         while (data := self.try_receive()) is None:
-            if not self._is_readable_soon(deadline):
+            if time.perf_counter() < spin_until:
+                os.sched_yield()  # The sender may be waiting for this very core.
+            else:
                 _runtime.collect()  # Give back what was dropped, since the sender may need it.
                 deadline.block(lambda s: bool(self.is_shut or self._poll(s, select.POLLIN)))
         return data
-
-    def _is_readable_soon(self, deadline: Deadline) -> bool:
-        end = time.perf_counter() + min(_SPIN_SECONDS, deadline.remaining())
-        poller = select.poll()
-        poller.register(max(self.connection.fileno(), 0), select.POLLIN)
-        while not poller.poll(0):
-            if time.perf_counter() >= end:
-                return False
-            os.sched_yield()  # The sender may be waiting for this very core.
-        return True
 
     def try_receive(self) -> bytes | None:
         """Raises `EOFError` after a goodbye, and `PeerError` after any other end."""

@@ -14,7 +14,7 @@ from nkcore import _holds, _runtime
 from nkcore._array import Array
 from nkcore._deadline import Deadline
 from nkcore._device import opened
-from nkcore._errors import Error
+from nkcore._errors import Error, PeerError
 from nkcore._handle import Handle
 from nkcore._memory.allocation import Anchor
 from nkcore._sharing import handles, messages, transport
@@ -63,8 +63,9 @@ def main() -> None:
         except Exception:
             packed = _pack(RuntimeError(trace.splitlines()[-1]), given)
     sys.stdout.flush()
-    endpoint.send(*messages.pack(trace), Deadline())
-    endpoint.send(*packed, Deadline())
+    with contextlib.suppress(PeerError):  # The parent has exited.
+        endpoint.send(*messages.pack(trace), Deadline())
+        endpoint.send(*packed, Deadline())
 
 
 def _pack(outcome: Any, given: list[_Argument]) -> tuple[bytes, list[handles.Fields]]:
