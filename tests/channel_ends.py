@@ -114,3 +114,10 @@ def count_suspects(channel):
     for array in channel:
         channel.send(len(array._allocation().suspects))
         channel.send(array[0].item())
+
+
+def send_and_raise(channel, error):
+    own = nk.Channel.connect(channel.recv())
+    for end in (own, channel):
+        end.send(1)
+    raise error

@@ -130,6 +130,11 @@ def count_up(array, last):
         nk.fill(array, value)
 
 
+def counted_up(last):
+    count_up(array := nk.empty(1 << 26, "u1"), last)
+    return array
+
+
 def open_on_four_threads(message):
     def open_often(_):
         total = 0

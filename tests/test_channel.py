@@ -14,6 +14,7 @@ import pytest
 from support import PATIENCE, assert_waiting, descriptors, eventually, in_use, run_script
 
 import nkcore as nk
+from nkcore._sharing.peers import Peer
 
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -321,10 +322,10 @@ def stopped_sender():
         yield channel, lambda: os.kill(process.pid, signal.SIGCONT)
 
 
-def test_a_stopped_sender_costs_a_timeout_and_no_message():
+def test_a_stopped_sender_costs_a_timeout_and_no_message(monkeypatch):
     with stopped_sender() as (channel, resume):
-        with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.05, _thread.interrupt_main).start()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Peer, "ask", lambda *_: signal.raise_signal(signal.SIGINT))
             channel.recv(PATIENCE)
         for _ in range(3):
             with pytest.raises(TimeoutError, match="is it stopped"):
@@ -395,3 +396,21 @@ def test_an_array_that_is_received_again_and_again_collects_nothing(first):
                 channel.send(a)
                 assert channel.recv(4 * PATIENCE) == 1
             assert channel.recv(PATIENCE) == value
+
+
+@pytest.mark.parametrize(
+    ("error", "ending"),
+    [(KeyError(), nk.PeerError), (SystemExit(3), nk.PeerError), (SystemExit(0), EOFError)],
+    ids=["exception", "status 3", "status 0"],
+)
+def test_only_a_process_that_succeeds_closes_cleanly(error, ending):
+    with (
+        nk.Channel.listen(secrets.token_hex(8)) as listener,
+        child(there.send_and_raise, error) as (given, _),
+    ):
+        given.send(listener.name)
+        with listener.accept(4 * PATIENCE) as made_there:
+            for channel in (given, made_there):
+                assert channel.recv(PATIENCE) == 1
+                with pytest.raises(ending):
+                    channel.recv(PATIENCE)

@@ -215,3 +215,8 @@ def test_a_deep_directory_works_and_is_left_empty(tmp_path):
     )
     assert printed.split() == ["6", "3"]
     assert not list(folder.iterdir())
+
+
+def test_a_dtype_too_long_for_an_answer_is_refused_at_once():
+    with pytest.raises(ValueError, match="too many fields"):
+        nk.share(nk.empty(1, [(f"field{number}", "u1") for number in range(3000)]))

@@ -272,6 +272,14 @@ def test_pools_and_executors():
             workers.apply(there.values, (nk.asarray(np.zeros(1)),))
 
 
+def test_results_outlive_a_pool_that_kills_its_workers():
+    with SPAWN.Pool(1) as workers:
+        made = workers.apply(there.counted_up, (50,))
+    assert nk.compare(made, 50)
+    with SPAWN.Pool(1) as workers:
+        assert_waiting(workers.apply(there.sevens, (True,)))  # It did not wait for its latch.
+
+
 def test_a_failure_in_a_queues_feeder_does_not_lose_the_message():
     queue, closed = SPAWN.Queue(), nk.zeros(1)
     closed.close()

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import signal
 from concurrent.futures import Future
@@ -56,12 +57,13 @@ def test_a_crash_shows_though_a_forked_grandchild_lives(tmp_path):
         os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
 
 
-def test_an_exception_brings_its_traceback():
+@pytest.mark.parametrize("kind", [KeyError, asyncio.CancelledError])
+def test_an_exception_brings_its_traceback(kind):
     def fail_over_there():
-        raise KeyError("absent")
+        raise kind("absent")
 
     error = nk.spawn(fail_over_there).exception(LONG)
-    assert (type(error), error.args) == (KeyError, ("absent",))
+    assert (type(error), error.args) == (kind, ("absent",))
     assert "in fail_over_there" in str(error.__cause__)
 
 

@@ -47,18 +47,19 @@ def _undelivered(kind: str, error: Exception) -> Any:
     return stand_in
 
 
-def _errors_would_be_lost() -> bool:
-    """Whether a queue's feeder or a pool's loop calls, which would drop the message or hang."""
+def _callers() -> set[str]:
+    """The functions of `multiprocessing` and `concurrent.futures` that are pickling this."""
     frame: FrameType | None = sys._getframe(2)
+    names = set()
     while frame is not None and frame.f_globals.get("__name__", "").startswith(
         ("multiprocessing.", "concurrent.futures.")
     ):
-        if frame.f_code.co_name in _UNATTENDED:
-            return True
+        names.add(frame.f_code.co_name)
         frame = frame.f_back
-    return False
+    return names
 
 
+# A queue's feeder and the pools' loops, where an error would drop the message or hang.
 _UNATTENDED = {
     "_feed",
     "worker",
@@ -72,10 +73,13 @@ def _send(obj: Array | Buffer | Event) -> tuple[Any, ...]:
     from nkcore._sharing import handles
 
     kind = "event" if isinstance(obj, Event) else "buffer" if isinstance(obj, Buffer) else "array"
+    callers = _callers()
     try:
+        if "worker" in callers:  # Leaving a pool's `with` block kills its workers.
+            handles.finish_own_work(obj)
         handle = handles.export(obj)
     except (Error, TypeError) as error:
-        if not _errors_would_be_lost():
+        if _UNATTENDED.isdisjoint(callers):
             raise
         return _undelivered, (kind, error)
     if (popen := context.get_spawning_popen()) is not None:
@@ -107,7 +111,7 @@ def _receive(handle: Any) -> Any:
     try:
         return handles.open_handle(handle)
     except Error as error:
-        if not _errors_would_be_lost():
+        if _UNATTENDED.isdisjoint(_callers()):
             raise
         return _undelivered(handle["type"], error)
 

@@ -13,7 +13,7 @@ from nkcore import _runtime
 from nkcore._closing import Closing
 from nkcore._deadline import Deadline
 from nkcore._errors import PeerError, closed
-from nkcore._sharing import directory, messages, transport
+from nkcore._sharing import directory, exiting, messages, transport
 from nkcore._sharing.endpoint import Endpoint
 from nkcore._sharing.peers import Patience, Unanswered
 
@@ -209,14 +209,13 @@ class Channel(_Awaitable):
         self._endpoint.close()
         self._wake_tasks()
 
-    def __exit__(self, kind: Any = None, *rest: object) -> None:
-        has_failed = kind is not None and not issubclass(kind, (GeneratorExit, SystemExit))
-        self._endpoint.close(is_clean=not has_failed)
+    def __exit__(self, kind: Any = None, error: Any = None, *rest: object) -> None:
+        self._endpoint.close(is_clean=not exiting.is_failure(error))
         self._wake_tasks()
 
-    def __del__(self) -> None:
-        if endpoint := self.__dict__.get("_endpoint"):
-            endpoint.close()
+    def __del__(self, _has_failed: Any = exiting.has_target_failed) -> None:
+        if (endpoint := self.__dict__.get("_endpoint")) and not endpoint.wire.is_shut:
+            endpoint.close(is_clean=not _has_failed())
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

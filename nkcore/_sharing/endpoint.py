@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-import sys
+import threading
 import weakref
 from collections import deque
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 from nkcore import _runtime
 from nkcore._deadline import Deadline
 from nkcore._errors import PeerError
-from nkcore._sharing import handles, lender, loans, messages, transport
+from nkcore._sharing import exiting, handles, lender, loans, messages, transport
 from nkcore._sharing.handles import Fields
 from nkcore._sharing.peers import Patience
 from nkcore._sharing.starting import Starting
@@ -201,9 +201,12 @@ def fail_all(but: Endpoint | None = None) -> None:
 
 
 def _fail_all_after_an_exception() -> None:
-    is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules
-    error = sys.exception() or (None if is_interactive else getattr(sys, "last_value", None))
-    if error is not None and not isinstance(error, SystemExit):
+    if exiting.is_failing():
+        fail_all()
+
+
+def _fail_all_after_a_failed_target() -> None:
+    if exiting.has_target_failed():
         fail_all()
 
 
@@ -218,6 +221,8 @@ def _note_fork(in_child: bool) -> None:
 
 _runtime.tickers.append(_tend_all)
 _runtime.first_exit_steps.append(_fail_all_after_an_exception)
+with contextlib.suppress(RuntimeError):  # This process is exiting already.
+    threading._register_atexit(_fail_all_after_a_failed_target)  # type: ignore[attr-defined]
 os.register_at_fork(
     after_in_parent=lambda: _note_fork(False), after_in_child=lambda: _note_fork(True)
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 from nkcore import _holds, _modes, _order, _runtime
 from nkcore._array import Array, Buffer
+from nkcore._deadline import Deadline
 from nkcore._device import Device, by_uuid
 from nkcore._errors import PeerError
 from nkcore._handle import Handle
@@ -32,9 +33,7 @@ def export(obj: Handle | Event) -> Fields:
     """Capture the order that is pending now, and lend the memory until the handle is opened."""
     _modes.refuse_in_capture("sending an array or event")
     if _holds.holds:
-        with _runtime.lock:
-            timelines = [obj._open_timeline()] if isinstance(obj, Event) else [*_needs(obj)]
-        for timeline in timelines:
+        for timeline in _pending(obj):
             if isinstance(timeline, Lane):
                 _holds.admit(timeline, may_wait=not _runtime.lock._is_owned())
     with _runtime.lock:
@@ -67,6 +66,20 @@ def export(obj: Handle | Event) -> Fields:
         fields["ticket"] = ours.issue_ticket(allocation, pages) if allocation or order else None
     fields["sender"], fields["order"] = ours.address, order
     return fields
+
+
+def finish_own_work(obj: Handle | Event) -> None:
+    """Wait for what is pending in this process, unless that waits for somebody else to act."""
+    for timeline, position in _pending(obj).items():
+        with _runtime.lock:
+            can_finish = isinstance(timeline, Lane) and not _holds.is_held(timeline, position)
+        if can_finish:
+            timeline.wait(position, Deadline())
+
+
+def _pending(obj: Handle | Event) -> dict[Timeline, int]:
+    with _runtime.lock:
+        return {obj._open_timeline(): obj._position} if isinstance(obj, Event) else _needs(obj)
 
 
 def _needs(view: Handle) -> dict[Timeline, int]:

@@ -23,6 +23,8 @@ class Share(Closing):
 
     def __init__(self, array: Array | Buffer, name: str) -> None:
         self._name, self._path = name, directory.entry(name, directory.ARRAY)
+        if len(pickle.dumps(array._layout.dtype)) > transport.MAX_MESSAGE // 4:
+            raise ValueError("this dtype has too many fields to share by name; use a Channel")
         with _runtime.lock:
             lender = server.start()
             if array._layout.size:

@@ -11,7 +11,8 @@ class Starting:
 
     @property
     def pid(self) -> int | None:
-        return self._state.get("pid")
+        pid: int | None = self._state.get("pid")
+        return pid
 
     @property
     def has_failed(self) -> bool:

@@ -16,7 +16,7 @@ from nkcore._errors import PeerError
 HUNG_UP = select.POLLRDHUP | select.POLLHUP | select.POLLERR
 SHORTAGES = errno.EMFILE, errno.ENFILE
 TOO_MANY_FILES = "too many open files; close some, or raise the limit with `ulimit -n`"
-_MAX_MESSAGE = 1 << 16
+MAX_MESSAGE = 1 << 16
 _CREDENTIALS = struct.Struct("@iII")  # pid, uid, gid
 
 Message = dict[str, Any]
@@ -30,7 +30,7 @@ def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -
 def receive(connection: socket.socket, max_fds: int = 0) -> tuple[Message, list[int]]:
     """Raises `EOFError` at the end, and `ValueError` for anything but a whole message."""
     space = socket.CMSG_SPACE(4 * max_fds) if max_fds else 0
-    data, rights, flags, _ = connection.recvmsg(_MAX_MESSAGE, space, socket.MSG_CMSG_CLOEXEC)
+    data, rights, flags, _ = connection.recvmsg(MAX_MESSAGE, space, socket.MSG_CMSG_CLOEXEC)
     fds = [fd for _, _, packed in rights for (fd,) in struct.iter_unpack("@i", packed)]
     try:
         if not data:

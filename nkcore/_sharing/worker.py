@@ -17,7 +17,7 @@ from nkcore._device import opened
 from nkcore._errors import Error, PeerError
 from nkcore._handle import Handle
 from nkcore._memory.allocation import Anchor
-from nkcore._sharing import handles, messages, transport
+from nkcore._sharing import exiting, handles, messages, transport
 from nkcore._sharing.endpoint import Endpoint, fail_all
 from nkcore._sharing.peers import Patience
 
@@ -55,7 +55,11 @@ def main() -> None:
             for device in list(opened.values()):
                 device.synchronize()
         packed = _pack(result, given)
-    except Exception as error:
+    except SystemExit as error:
+        if exiting.is_failure(error):
+            fail_all(but=endpoint)
+        raise
+    except BaseException as error:
         trace = traceback.format_exc()
         fail_all(but=endpoint)
         try:
