@@ -27,6 +27,10 @@ class Track:
             other is self or position <= other.seen or position <= self._epochs[-1][1].get(other, 0)
         )
 
+    def is_over(self, position: int) -> bool:
+        """Whether the host has seen the work up to here finish, and all the waits so far."""
+        return max(position, self._epochs[-1][0]) <= self.seen
+
     def follow(self, start: int, other: Track, position: int) -> None:
         """Work from position `start` on comes after the other track's `position`."""
         if self.comes_after(other, position):

@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from nkcore import _modes, _runtime
+from nkcore import _faults, _modes, _runtime
 from nkcore._backends import Backend, Function
 from nkcore._backends.cuda import driver
 from nkcore._deadline import Deadline
@@ -27,6 +27,7 @@ _NAME = re.compile(r"(cuda|cpu)(?::([0-9]{1,4}))?")
 # CUDA's names for the default stream. The per-thread one (2) is ordered both ways with it.
 LAST_DEFAULT_HANDLE = 2
 _PRIORITY_LIMIT = 64
+_SET_ASIDE = 32  # Strict ordering keeps this many dropped streams apart from new ones.
 
 opened: dict[str, Device] = {}
 _default: Device | None = None
@@ -134,8 +135,11 @@ class Device:
         # Streams are reused and never destroyed, so a handle that we gave out cannot dangle.
         _runtime.drain()
         self._unused_lanes = [lane for lane in self._unused_lanes if not lane.users]
-        for lane in reversed(self._unused_lanes):
-            if lane.priority == priority and lane.is_done(lane.advance()):
+        for lane in self._spare_lanes(priority):
+            is_over = lane.track.is_over(lane.position)
+            if lane.is_done(lane.advance()) and not _faults.lies_behind_one(lane):
+                if is_over:
+                    lane.observe(lane.position)
                 self._unused_lanes.remove(lane)
                 lane.forget_name()
                 return lane
@@ -143,6 +147,13 @@ class Device:
         self._own_lanes.append(lane)
         self._lanes[lane.handle] = lane
         return lane
+
+    def _spare_lanes(self, priority: int) -> list[Lane]:
+        """Best first. A new stream comes after its lane's old work, which could hide a race."""
+        newest = [lane for lane in reversed(self._unused_lanes) if lane.priority == priority]
+        if _modes.ordering_now() is not _modes.STRICT:
+            return newest
+        return [lane for lane in newest if lane.track.is_over(lane.position)] + newest[_SET_ASIDE:]
 
     def _release_lane(self, lane: Lane) -> None:
         lane.users -= 1
@@ -156,6 +167,8 @@ class Device:
         with _runtime.lock:
             lane = self._lanes.get(handle)
             if lane is None:
+                if handle == self._default_lane.handle:  # The CPU device's is an address.
+                    return self._default_lane
                 lane = self._lanes[handle] = Lane(self, handle, None, owner)
             elif lane.owner is None and lane.priority is None:
                 lane.owner = owner

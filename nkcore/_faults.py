@@ -65,6 +65,12 @@ def follow(lane: Lane, points: Mapping[Timeline, int]) -> None:
                 launch.first_after[lane] = lane.position + 1
 
 
+def lies_behind_one(lane: Lane) -> bool:
+    """Whether a wait on this idle lane would raise a failure. The caller holds the lock."""
+    read_finished()
+    return any(lane in launch.first_after for launch in _launches())
+
+
 class Ahead:
     """The launches that some points come after."""
 

@@ -339,3 +339,31 @@ def test_a_typing_error_starts_with_the_line_and_is_short(target):
     assert lines[0] == f"{__file__}:{line}: cannot compile kernel calls_mistyped(float64[::1])"
     assert (lines[1].strip(), lines[-1].strip()) == ("return x[0, 1]", "x[0] = mistyped(x)")
     assert len("".join(traceback.format_exception(caught.value)).splitlines()) < 30
+
+
+@nk.kernel(checked=True)
+def write_fifth(x):
+    x[4] = 1
+
+
+def test_a_failure_on_the_default_stream_is_read_only_once_the_kernel_has_run(device, first):
+    x = nk.zeros(4)
+    write_fifth.compile(x)
+    with nk.Latch(device.default_stream):
+        write_fifth[1, 1](x)
+        first.synchronize()
+        device.memory.stats()
+    first.synchronize()
+    with pytest.raises(nk.KernelError, match="write_fifth"):
+        x.synchronize()
+
+
+def test_a_new_stream_does_not_inherit_a_dropped_ones_failure(device):
+    x = nk.zeros(4)
+    with device.stream() as stream:
+        write_fifth[1, 1, stream](x)
+        while not stream.is_done:
+            pass
+    device.stream().synchronize()
+    with pytest.raises(nk.KernelError, match="write_fifth"):
+        x.synchronize()

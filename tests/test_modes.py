@@ -112,6 +112,29 @@ def test_a_race_is_remembered_among_many_views(strict, first, second):
         nk.fill(x[:1], 2, stream=second)
 
 
+@pytest.mark.parametrize("past", ["a write", "a wait"])
+def test_a_new_stream_does_not_inherit_a_dropped_ones_order(strict, device, first, past):
+    x = nk.empty(4)
+    with device.stream() as old:
+        nk.fill(x, 1, stream=old if past == "a write" else first)
+        old.wait(first)
+        while not old._lane.is_idle():  # Unknown to the program.
+            pass
+    with pytest.raises(nk.OrderingError):
+        x.copy(stream=device.stream())
+
+
+def test_streams_that_nobody_waits_for_are_reused_in_the_end(strict, device):
+    def handle():
+        with device.stream(priority=-3) as stream:
+            nk.zeros(1, stream=stream)
+            while not stream._lane.is_idle():
+                pass
+            return stream.handle
+
+    assert len({handle() for _ in range(100)}) < 50
+
+
 def test_a_reused_block_is_no_race(strict, first, second, pool):
     with nk.Latch(first):
         ptr = nk.full(100, 1, memory=pool, stream=first).ptr
