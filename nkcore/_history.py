@@ -70,7 +70,7 @@ class History(Generic[T]):
 
     @property
     def is_crowded(self) -> bool:
-        """Whether the next record will tidy a long history, which needs to know what is done."""
+        """Whether the next access will tidy a long history, which needs to know what is done."""
         return len(self._starts) > self._compact_at > _LONG
 
     def conflicts(self, low: int, high: int, write: bool, finished: bool = False) -> dict[T, int]:
@@ -113,8 +113,7 @@ class History(Generic[T]):
         Returns the `Use` for repeating it, if one segment covers exactly this range.
         """
         if len(self._starts) > self._compact_at:
-            self._tidy(0, len(self._starts))
-            self._compact_at = max(_SMALL, 2 * len(self._starts))
+            self._compact()
         first, end = self._split(low), self._split(high)
         if write:
             use = self._segments[first].pop(timeline, None) if end == first + 1 else None
@@ -125,14 +124,18 @@ class History(Generic[T]):
             self._segments[first:end] = [{timeline: use}]
             del self._starts[first + 1 : end]
             return use
-        self.note(low, high, timeline, position, write=False)
+        self._add(first, end, timeline, position, write=False)
         if end > first + 1:
             end = self._tidy(first, end)
         return self._segments[first][timeline] if end == first + 1 else None
 
     def note(self, low: int, high: int, timeline: T, position: int, write: bool) -> None:
         """Add an access without assuming that it came after the others."""
-        first, end = self._split(low), self._split(high)
+        if len(self._starts) > self._compact_at:
+            self._compact()
+        self._add(self._split(low), self._split(high), timeline, position, write)
+
+    def _add(self, first: int, end: int, timeline: T, position: int, write: bool) -> None:
         for segment in self._segments[first:end]:
             for other, use in segment.items():
                 if other is not timeline:
@@ -157,6 +160,10 @@ class History(Generic[T]):
             self._segments[index - 1 : index] = _renewed(whole), _renewed(whole)
             self._starts.insert(index, address)
         return index
+
+    def _compact(self) -> None:
+        self._tidy(0, len(self._starts))
+        self._compact_at = max(_SMALL, 2 * len(self._starts))
 
     def _tidy(self, first: int, end: int) -> int:
         """Forget finished work and join equal neighbours; return the range's new end."""

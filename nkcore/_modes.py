@@ -58,7 +58,9 @@ def refuse_in_capture(what: str) -> None:
 @contextlib.contextmanager
 def changed(**changes: Any) -> Iterator[None]:
     wanted = (setting() or Setting())._replace(**changes)
-    is_plain = wanted.capture is None and wanted.ordering in (None, AUTO) and _default is AUTO
+    # The default is read only when a device is opened, which may be inside the block.
+    is_auto = _default is AUTO and os.environ.get("NKCORE_ORDERING", AUTO) == AUTO
+    is_plain = wanted.capture is None and wanted.ordering in (None, AUTO) and is_auto
     token = _setting.set(None if is_plain else wanted)
     try:
         yield

@@ -9,7 +9,7 @@ from typing import Any
 from nkcore import _builtins, _faults, _holds, _modes, _runtime, _strict
 from nkcore._deadline import Deadline
 from nkcore._errors import LatchError
-from nkcore._history import NO_USE
+from nkcore._history import NO_USE, History
 from nkcore._holds import Hold, holds
 from nkcore._lane import Clock, Lane, Timeline
 from nkcore._memory import allocation as allocations
@@ -97,6 +97,12 @@ def enqueue(
     elif _runtime.discarded and not holds:
         _runtime.finish_outside_lock()
     return position
+
+
+def claim(lane: Lane, reads: Sequence[View], writes: Sequence[View]) -> None:
+    """For a call of several steps, which strict ordering must refuse before the first."""
+    if _modes.ordering_now() is STRICT:
+        enqueue(lane, reads, writes, lambda: None, 0)
 
 
 def _repeats(lane: Lane, reads: Sequence[View], writes: Sequence[View]) -> bool:
@@ -258,6 +264,14 @@ def _note_at(
         allocation.open_history().note(*span, lane, position, write)
         if isinstance(allocation, ForeignAllocation):
             lane.keep(allocation.owner, allocation.nbytes)
+
+
+def hide_setup(view: View, lane: Lane) -> None:
+    """Make our own work on a temporary, so far all on this lane, a wait of the allocator's."""
+    with _runtime.lock:
+        allocation = view._allocation()
+        allocation.open_history().revoke_shortcuts()
+        allocation.history, allocation.birth = History(), (lane, lane.position)
 
 
 def is_done(view: View) -> bool:

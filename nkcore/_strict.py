@@ -7,17 +7,13 @@ the source lasts exactly as long as the history needs the position.
 from __future__ import annotations
 
 import linecache
-import os
-import sys
 from collections.abc import Collection
-from types import FrameType
 
 from nkcore._errors import OrderingError
 from nkcore._history import Stamp
 from nkcore._lane import Lane
+from nkcore._memory.sites import Site, calling_frame
 from nkcore._view import View
-
-_OURS = os.path.dirname(__file__) + os.sep, "<launch>"
 
 
 class Excused(int):
@@ -25,10 +21,7 @@ class Excused(int):
 
 
 def stamp(lane: Lane, position: int) -> Stamp:
-    frame: FrameType = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(_OURS) and frame.f_back is not None:
-        frame = frame.f_back
-    made = Stamp(position)
+    frame, made = calling_frame(), Stamp(position)
     made.call = frame.f_code.co_filename, frame.f_lineno, lane.label
     return made
 
@@ -59,4 +52,4 @@ def _describe(when: str, write: bool, filename: str | None, line: int, stream: s
     if filename is None:
         return start + "by a call made outside strict ordering"
     source = linecache.getline(filename, line).strip()
-    return start + f"at {filename}:{line}" + (source and f"\n      {source}")
+    return start + f"at {Site(filename, line)}" + (source and f"\n      {source}")

@@ -53,6 +53,16 @@ def test_a_launch_is_ordered_both_ways(device, first, second):
         graph.launch()
 
 
+def test_the_element_of_a_captured_fill_is_ready_on_any_stream(first, second):
+    records = nk.empty(2, RECORD)
+    with nk.ordering("strict"), nk.Latch(first):
+        with nk.capture(first) as graph:
+            nk.fill(records, (7, (1, 2)), stream=first)
+        graph.launch(second)
+        assert_waiting(second)
+    assert records.to_numpy()["id"].tolist() == [7, 7]
+
+
 def test_a_graph_keeps_its_arrays_until_it_is_closed(first, pool):
     out = nk.zeros(4, "i4")
     with nk.capture(first) as graph, nk.full(4, 3, "i4", memory=pool, stream=first) as between:

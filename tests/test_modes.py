@@ -10,6 +10,7 @@ import pytest
 from support import PATIENCE, assert_waiting, assign, increase, python, run_script
 
 import nkcore as nk
+from nkcore._ops.chunks import CHUNK
 
 
 @pytest.fixture
@@ -92,6 +93,18 @@ def test_what_counts_as_order(strict, first, second, order):
     ORDERS[order](x, first, second)
     nk.fill(x, 2, stream=second)
     assert nk.compare(x, 2, stream=second)
+
+
+def test_a_refused_call_of_several_steps_queues_none_of_them(strict, first, second):
+    x = nk.zeros(2 * CHUNK, "u1", stream=first)
+    second.wait(first)
+    x[-1:].copy(stream=first)
+    with pytest.raises(nk.OrderingError):
+        nk.copy(x, np.ones(x.size, "u1"), stream=second)
+    with pytest.raises(nk.OrderingError):
+        nk.copy(x[-4:], x[-6:-2], stream=second)
+    nk.fill(x[-6:], 0, stream=first)  # This would race with a step that had been queued.
+    assert nk.compare(x, 0, stream=first)
 
 
 def test_an_event_orders_only_what_came_before_it(strict, first, second):
@@ -180,6 +193,24 @@ def test_the_environment_sets_the_default():
     source = "import nkcore as nk; nk.zeros(1).copy(stream=nk.device().stream())"
     assert "OrderingError" in python("-c", source, NKCORE_ORDERING="strict").stderr
     assert "NKCORE_ORDERING must be" in python("-c", source, NKCORE_ORDERING="loose").stderr
+
+
+def test_a_block_overrides_the_default_before_any_device_is_open():
+    source = """
+        import nkcore as nk
+        with nk.ordering("auto"):
+            nk.zeros(1).copy(stream=nk.device().stream())
+        """
+    run_script(source, NKCORE_ORDERING="strict")
+
+
+def test_with_ordering_off_finished_work_is_forgotten(first):
+    x = nk.empty(500, "u1")
+    with nk.ordering("off"):
+        for element in x:
+            nk.fill(element, 1, stream=first)
+            first.synchronize()
+    assert len(x._allocation().history) < 100
 
 
 def test_with_ordering_off_the_race_shows(first, second, pool):

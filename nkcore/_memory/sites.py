@@ -1,4 +1,4 @@
-"""Which line of a user's program asked for memory."""
+"""Which line of a user's program asked for memory, or queued work."""
 
 import sys
 from pathlib import Path
@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 PACKAGE = f"{Path(__file__).parent.parent}/"
+_OURS = PACKAGE, "<launch>"  # The second is generated code.
 
 
 class Site(NamedTuple):
@@ -18,11 +19,16 @@ class Site(NamedTuple):
         return f"{cell[1]}, line {self.line}" if cell else f"{self.filename}:{self.line}"
 
 
-def caller() -> Site:
-    """The nearest line outside nkcore."""
-    frame: FrameType = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(PACKAGE) and frame.f_back is not None:
+def calling_frame() -> FrameType:
+    """The nearest one outside nkcore."""
+    frame: FrameType = sys._getframe(2)
+    while frame.f_code.co_filename.startswith(_OURS) and frame.f_back is not None:
         frame = frame.f_back
+    return frame
+
+
+def caller() -> Site:
+    frame = calling_frame()
     return Site(frame.f_code.co_filename, frame.f_lineno)
 
 

@@ -45,6 +45,7 @@ def copy_views(dst: View, src: View, lane: Lane) -> int:
     if not to.size or (a == b and to.strides == source.strides):
         return _order.enqueue(lane, (src,), (dst,), lambda: None)
     if _overlap(a, to, b, source):
+        _order.claim(lane, (src,), (dst,))
         between = temporary(lane, dense(src))
         copy_views(between, src, lane)
         return copy_views(dst, between, lane)

@@ -50,6 +50,8 @@ def fill_view(view: View, element: bytes, lane: Lane) -> None:
         one = temporary(lane, Layout(layout.dtype, ()))
         with _modes.changed(capture=None):
             transfer.upload(one, np.frombuffer(element, layout.dtype).reshape(()), lane)
+        if _modes.capture_now():  # The graph may be launched on any stream, in any mode.
+            _order.hide_setup(one, lane)
         copy_views(view, one._part(0, one._layout.broadcast(layout.shape)), lane)
         return
     device, value = lane.device, element * (VECTOR // len(element))

@@ -39,6 +39,8 @@ def upload(dst: View, array: HostArray, lane: Lane) -> None:
             if source := dst._open_anchor().source:
                 source.note_write()
             return
+    if array.nbytes > chunks.CHUNK:
+        _order.claim(lane, (), (dst,))
     if _prefers_transpose(dst._layout):
         dst, array = _transposed(dst), array.T
     if not dst._layout.is_c_contiguous:
