@@ -113,7 +113,7 @@ def _file(timeline: Timeline) -> None:
     _parked.pop(timeline, None)
     if not waiters:
         del _waiters[timeline]
-    elif _holds.holds:
+    elif _holds.holds and waiters[0].position > timeline.done:  # Finished work has no clock.
         ahead = _holds.ahead_of([timeline.clock_at(waiters[0].position)])
         latch = next((hold for hold in ahead if hold.is_latch and hold.is_active()), None)
     if waiters and latch is None:
@@ -180,10 +180,9 @@ def _resolve(wakeups: _Wakeups) -> None:
 
 def _after_release() -> None:
     """This takes no lock. Each thread that must wake up costs 100 µs, so loops look directly."""
-    if _parked:
-        for loop in list(_loops):
-            with contextlib.suppress(RuntimeError):
-                loop.call_soon_threadsafe(_look_from_loop)
+    for loop in list(_loops):  # Even if nothing is parked, since a waiter may be about to be.
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(_look_from_loop)
 
 
 def _look_from_loop() -> None:

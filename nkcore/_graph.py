@@ -53,7 +53,7 @@ class _Lister:
 class _Capture:
     def __init__(self, lane: Lane) -> None:
         self.lane, self.is_listing = lane, True
-        self.lister = _Lister(lane.backend)
+        self.lister = _Lister(lane.device._backend)  # The lane's may be another thread's lister.
         self.uses: dict[tuple[object, int, int], tuple[View, bool]] = {}
 
     def add(
@@ -87,7 +87,7 @@ class _Built:
     _native = None
 
     def __init__(self, capture: _Capture) -> None:
-        self._backend, self._steps = capture.lane.backend, capture.lister.steps
+        self._backend, self._steps = capture.lane.device._backend, capture.lister.steps
         self.reads = [view for view, write in capture.uses.values() if not write]
         self.writes = [view for view, write in capture.uses.values() if write]
         # Each launch of a kernel that can fail or print needs a report of its own.
@@ -136,13 +136,17 @@ class Graph:
     def __exit__(self, kind: object, *rest: object) -> None:
         capture, self._capture = self._capture, None
         self._block.close()
-        if capture is not None:
-            capture.is_listing = False
+        if capture is None:
+            self.close()
+            return
+        capture.is_listing = False
+        try:
             if kind is None and self._stream is not None:
                 self._built = _Built(capture)
-                capture.uses.clear()
-                return
-        self.close()
+        finally:
+            capture.uses.clear()  # A task that was made in the block still refers to the capture.
+            if self._built is None:
+                self.close()
 
     def launch(self, stream: Any = None) -> None:
         """Queue the work on `stream`, by default the captured one, in order as any call is."""

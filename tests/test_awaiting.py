@@ -129,6 +129,27 @@ def test_an_earlier_point_is_not_hidden_by_a_later_await_or_latch(first):
     run(main())
 
 
+def test_work_that_ended_meanwhile_is_not_parked_behind_a_later_latch(first, second, monkeypatch):
+    parked, file = set(), _awaiting._file
+    monkeypatch.setattr(
+        _awaiting, "_file", lambda timeline: (file(timeline), parked.update(_awaiting._parked))
+    )
+
+    async def main():
+        array = await nk.full(10, 1, stream=first)
+        with hold(first) as one, hold(second) as other:
+            array.copy(stream=first), array.copy(stream=second)
+            (task,) = await suspended(array)
+            other.release()
+            second.synchronize()
+            with hold(second):
+                one.release()
+                await task
+                assert parked.intersection([first._lane, second._lane]) == {first._lane}
+
+    run(main())
+
+
 def test_awaits_do_not_fill_the_queue_behind_a_latch(first):
     async def main():
         array = nk.zeros(4, stream=first)

@@ -1,5 +1,6 @@
 """Captured graphs and bound launches."""
 
+import contextvars
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ from numba import cuda
 from support import PATIENCE, RECORD, assert_waiting, assign, eventually, in_use, increase
 
 import nkcore as nk
+from nkcore._ops import walks
 
 
 def test_nothing_runs_until_the_launch_and_each_launch_runs_everything(device, first, second):
@@ -113,6 +115,34 @@ def test_a_failed_block_gives_no_graph_and_other_threads_go_on(first):
         raise KeyError
     assert graph.closed
     assert nk.compare(x, 2, stream=first)
+
+
+def test_a_failed_block_keeps_no_array_for_a_task_made_in_it(first, pool):
+    with pytest.raises(KeyError), nk.capture(first):
+        nk.zeros(4, memory=pool, stream=first)
+        context = contextvars.copy_context()
+        raise KeyError
+    assert not context.run(in_use, pool)
+
+
+def test_two_threads_capture_one_stream_at_once(first, monkeypatch):
+    x, y, theirs = nk.zeros(4), nk.zeros(4), nk.capture(first)
+    queue = walks.Plan.queue
+
+    def begin_theirs_meanwhile(*arguments):
+        monkeypatch.undo()
+        thread.submit(theirs.__enter__).result(PATIENCE)
+        queue(*arguments)
+
+    with ThreadPoolExecutor(1) as thread, nk.capture(first) as ours:
+        monkeypatch.setattr(walks.Plan, "queue", begin_theirs_meanwhile)
+        nk.fill(x, 1, stream=first)
+        thread.submit(nk.fill, y, 2, stream=first).result(PATIENCE)
+        thread.submit(theirs.__exit__, None).result(PATIENCE)
+    theirs.launch()
+    assert nk.compare(y, 2)
+    ours.launch()
+    assert nk.compare(x, 1)
 
 
 def test_a_checked_kernel_reports_from_a_graph(first):
