@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from nkcore import _faults, _modes, _runtime
+from nkcore import _faults, _holds, _modes, _runtime
 from nkcore._backends import Backend, Function
 from nkcore._backends.cuda import driver
 from nkcore._deadline import Deadline
@@ -137,7 +137,7 @@ class Device:
         self._unused_lanes = [lane for lane in self._unused_lanes if not lane.users]
         for lane in self._spare_lanes(priority):
             is_over = lane.track.is_over(lane.position)
-            if lane.is_done(lane.advance()) and not _faults.lies_behind_one(lane):
+            if lane.is_done(lane.advance()) and not _has_failure(lane):
                 if is_over:
                     lane.observe(lane.position)
                 self._unused_lanes.remove(lane)
@@ -201,6 +201,12 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<nkcore.Device {self.name}, {self.model}>"
+
+
+def _has_failure(lane: Lane) -> bool:
+    """Whether a wait on this idle lane would raise, for a kernel or for a peer."""
+    is_cut_off = any(not hold.is_spent() for hold in _holds.ahead_of([lane.clock]))
+    return is_cut_off or _faults.lies_behind_one(lane)
 
 
 def device(name: str | Device | None = None) -> Device:

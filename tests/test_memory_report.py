@@ -117,6 +117,25 @@ def test_the_cpu_device_refuses_what_other_programs_have_taken(monkeypatch):
         nk.empty(1 << 30, "u1", memory=nk.Pool("cpu"))
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("memory.stat", "anon {}\nshmem 0\n"),
+        ("memory/memory.stat", "total_rss {}\ntotal_shmem 0\n"),
+    ],
+)
+def test_the_cpu_device_refuses_what_its_container_has_taken(monkeypatch, tmp_path, name, text):
+    pool, limit = nk.Pool("cpu"), host_memory.total_memory() // 2
+    (tmp_path / "memory").mkdir()
+    (tmp_path / name).write_text(text.format(limit - 64 * MiB))
+    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(host_memory, "total_memory", lambda: limit)
+    with pytest.raises(nk.OutOfMemoryError):
+        nk.empty(128 * MiB, "u1", memory=pool)
+    (tmp_path / name).write_text(text.format(0))
+    assert nk.empty(128 * MiB, "u1", memory=pool).nbytes
+
+
 def test_one_pools_cache_makes_way_for_another(monkeypatch):
     nk.reclaim()
     with nk.Pool("cpu:0") as idle, nk.Pool("cpu:1") as needy:

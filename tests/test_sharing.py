@@ -227,6 +227,16 @@ def test_a_death_frees_the_streams_that_wait_for_it(first):
     assert nk.compare(nk.full(4, 1, stream=first), 1, stream=first)
 
 
+def test_a_new_stream_does_not_inherit_a_dropped_ones_dead_peer(device):
+    with device.stream() as stream:
+        with Peer() as child:
+            derived = child(there.sevens, True).copy(stream=stream)
+        eventually(lambda: stream.is_done)
+    device.stream().synchronize()
+    with pytest.raises(nk.PeerError):
+        derived.synchronize()
+
+
 def test_a_lease_outlives_the_process_that_passed_it_on(peer, pool):
     a = nk.full(4, 1, memory=pool)
     with Peer() as middle:

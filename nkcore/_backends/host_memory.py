@@ -1,5 +1,6 @@
 """Host slabs: memfd files, mapped shared so that other processes can map them too."""
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -26,6 +27,9 @@ _memfd_create = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_uint, u
     ("memfd_create", libc)
 )
 _CLOSE_ON_EXEC = 1
+_CGROUP = Path("/sys/fs/cgroup")
+# For cgroups 2 and 1: the statistics, and those of them that the kernel cannot drop.
+_IN_USE = {"memory.stat": ("anon", "shmem"), "memory/memory.stat": ("total_rss", "total_shmem")}
 
 _created: dict[int, tuple[int, int]] = {}  # address -> descriptor, bytes
 
@@ -35,7 +39,7 @@ def total_memory() -> int:
     total = os.sysconf("SC_PHYS_PAGES") * PAGE
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         try:
-            total = min(total, int(Path("/sys/fs/cgroup", name).read_text()))
+            total = min(total, int((_CGROUP / name).read_text()))
         except (OSError, ValueError):
             continue
     return total
@@ -45,7 +49,18 @@ def free_memory() -> int:
     """What is left once every slab of ours is touched, and other programs keep what they have."""
     slabs = list(_created.values())
     untouched = sum(max(0, nbytes - _touched(fd)) for fd, nbytes in slabs)
-    return min(total_memory() - sum(nbytes for _, nbytes in slabs), _available() - untouched)
+    taken = max(sum(nbytes for _, nbytes in slabs), _used_in_container() + untouched)
+    return min(total_memory() - taken, _available() - untouched)
+
+
+def _used_in_container() -> int:
+    """/proc/meminfo describes the machine, even to a process whose container has a limit."""
+    if total_memory() < os.sysconf("SC_PHYS_PAGES") * PAGE:
+        for name, parts in _IN_USE.items():
+            with contextlib.suppress(OSError, KeyError, ValueError):
+                fields = dict(map(str.split, (_CGROUP / name).read_text().splitlines()))
+                return sum(int(fields[part]) for part in parts)
+    return 0
 
 
 def _touched(fd: int) -> int:
