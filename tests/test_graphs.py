@@ -136,13 +136,13 @@ def test_two_threads_capture_one_stream_at_once(first, monkeypatch):
 
     with ThreadPoolExecutor(1) as thread, nk.capture(first) as ours:
         monkeypatch.setattr(walks.Plan, "queue", begin_theirs_meanwhile)
-        nk.fill(x, 1, stream=first)
+        nk.fill_pattern(x, stream=first)
         thread.submit(nk.fill, y, 2, stream=first).result(PATIENCE)
         thread.submit(theirs.__exit__, None).result(PATIENCE)
     theirs.launch()
     assert nk.compare(y, 2)
     ours.launch()
-    assert nk.compare(x, 1)
+    assert nk.verify_pattern(x)
 
 
 def test_a_checked_kernel_reports_from_a_graph(first):
