@@ -10,6 +10,7 @@ import pytest
 from support import PATIENCE, assert_waiting, assign, increase, python, run_script
 
 import nkcore as nk
+from nkcore._ops.chunks import CHUNK
 
 
 @pytest.fixture
@@ -94,6 +95,18 @@ def test_what_counts_as_order(strict, first, second, order):
     assert nk.compare(x, 2, stream=second)
 
 
+def test_a_refused_call_of_several_steps_queues_none_of_them(strict, first, second):
+    x = nk.zeros(2 * CHUNK, "u1", stream=first)
+    second.wait(first)
+    x[-1:].copy(stream=first)
+    with pytest.raises(nk.OrderingError):
+        nk.copy(x, np.ones(x.size, "u1"), stream=second)
+    with pytest.raises(nk.OrderingError):
+        nk.copy(x[-4:], x[-6:-2], stream=second)
+    nk.fill(x[-6:], 0, stream=first)  # This would race with a step that had been queued.
+    assert nk.compare(x, 0, stream=first)
+
+
 def test_an_event_orders_only_what_came_before_it(strict, first, second):
     event = first.record()
     x = nk.zeros(4, stream=first)
@@ -110,6 +123,29 @@ def test_a_race_is_remembered_among_many_views(strict, first, second):
         first._lane.is_idle()
     with pytest.raises(nk.OrderingError, match="bytes 0 to 1 "):
         nk.fill(x[:1], 2, stream=second)
+
+
+@pytest.mark.parametrize("past", ["a write", "a wait"])
+def test_a_new_stream_does_not_inherit_a_dropped_ones_order(strict, device, first, past):
+    x = nk.empty(4)
+    with device.stream() as old:
+        nk.fill(x, 1, stream=old if past == "a write" else first)
+        old.wait(first)
+        while not old._lane.is_idle():  # Unknown to the program.
+            pass
+    with pytest.raises(nk.OrderingError):
+        x.copy(stream=device.stream())
+
+
+def test_streams_that_nobody_waits_for_are_reused_in_the_end(strict, device):
+    def handle():
+        with device.stream(priority=-3) as stream:
+            nk.zeros(1, stream=stream)
+            while not stream._lane.is_idle():
+                pass
+            return stream.handle
+
+    assert len({handle() for _ in range(100)}) < 50
 
 
 def test_a_reused_block_is_no_race(strict, first, second, pool):
@@ -157,6 +193,24 @@ def test_the_environment_sets_the_default():
     source = "import nkcore as nk; nk.zeros(1).copy(stream=nk.device().stream())"
     assert "OrderingError" in python("-c", source, NKCORE_ORDERING="strict").stderr
     assert "NKCORE_ORDERING must be" in python("-c", source, NKCORE_ORDERING="loose").stderr
+
+
+def test_a_block_overrides_the_default_before_any_device_is_open():
+    source = """
+        import nkcore as nk
+        with nk.ordering("auto"):
+            nk.zeros(1).copy(stream=nk.device().stream())
+        """
+    run_script(source, NKCORE_ORDERING="strict")
+
+
+def test_with_ordering_off_finished_work_is_forgotten(first):
+    x = nk.empty(500, "u1")
+    with nk.ordering("off"):
+        for element in x:
+            nk.fill(element, 1, stream=first)
+            first.synchronize()
+    assert len(x._allocation().history) < 100
 
 
 def test_with_ordering_off_the_race_shows(first, second, pool):
