@@ -1,0 +1,110 @@
+"""The IPython extension."""
+
+import ast
+import asyncio
+import sys
+import threading
+import weakref
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import needs_local_scope, no_var_expand
+from IPython.display import display
+
+from nkcore import _holds
+from nkcore._memory.report import MemoryReport, memory_report
+from nkcore._notebook import statements
+from nkcore._ops.latch import _LatchHold
+from nkcore._tools.timing import Timing
+from nkcore._tools.trace import trace
+
+# Interrupting a cell that is in an `await` cancels it.
+_INTERRUPTIONS = KeyboardInterrupt, asyncio.CancelledError
+_guarded: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def install(shell: Any) -> None:
+    def nk_memory(line: str) -> MemoryReport:
+        """Show who holds nkcore's memory: a variable, an `Out[n]` or a traceback."""
+        if line.strip():
+            raise UsageError("%nk_memory takes no arguments")
+        return memory_report()
+
+    def nk_timeit(line: str, cell: str | None = None, local_ns: Any = None) -> Timing:
+        """Time a statement, or the cell, on the device and on the host. See `nk.timeit`.
+
+        %nk_timeit [--stream=EXPRESSION] [--nbytes=EXPRESSION] [--flush-cache] statement
+        """
+        options, rest = statements.split_options(line)
+        if rest.startswith("--") or bool(rest) == bool(cell and cell.strip()):
+            raise UsageError(statements.USAGE)
+        variables = {**shell.user_ns, **(local_ns or {})}
+        try:
+            return statements.time_statement(shell.transform_cell(rest or cell), options, variables)
+        finally:
+            variables.clear()
+
+    def nk_trace(line: str, cell: str) -> Any:
+        """Run the cell and draw its timeline. `%%nk_trace name` also keeps the trace as `name`."""
+        name = line.strip()
+        if name and not name.isidentifier():
+            raise UsageError("usage: %%nk_trace [variable]")
+        body, last = _compile(shell, cell)
+        recorded = trace()
+        if name:
+            shell.user_ns[name] = recorded
+        try:
+            with recorded:
+                exec(body, shell.user_global_ns, shell.user_ns)
+                return eval(last, shell.user_global_ns, shell.user_ns)
+        finally:
+            display(recorded)
+
+    shell.register_magic_function(nk_memory, "line")
+    shell.register_magic_function(no_var_expand(needs_local_scope(nk_timeit)), "line_cell")
+    shell.register_magic_function(no_var_expand(nk_trace), "cell")
+    if shell not in _guarded:
+        _guarded.add(shell)
+        guard = _LatchGuard()
+        shell.events.register("pre_run_cell", guard.begin)
+        shell.events.register("post_run_cell", guard.end)
+
+
+def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
+    """The cell's statements, and its last expression, under the name and lines of the cell."""
+    blank_lines = cell[: len(cell) - len(cell.lstrip())].count("\n")
+    source = "\n" * (1 + blank_lines) + shell.transform_cell(cell)
+    number = len(shell.history_manager.input_hist_raw) - 1
+    filename = shell.compile.cache(source, number, raw_code=source)
+    tree = ast.parse(source, filename)
+    last: Any = "None"
+    if tree.body and isinstance(final := tree.body[-1], ast.Expr):
+        tree.body.pop()
+        last = ast.Expression(final.value)
+    return compile(tree, filename, "exec"), compile(last, filename, "eval")
+
+
+class _LatchGuard:
+    """An interrupted cell never reaches its `release()`, and would hold up all later cells."""
+
+    def __init__(self) -> None:
+        self._earlier: list[list[_holds.Hold]] = []  # A magic may run one cell inside another.
+
+    def begin(self, info: Any) -> None:
+        self._earlier.append(list(_holds.holds))
+
+    def end(self, result: Any) -> None:
+        earlier = self._earlier.pop() if self._earlier else []
+        if result is not None and not isinstance(result.error_in_exec, _INTERRUPTIONS):
+            return
+        latches = [
+            hold
+            for hold in list(_holds.holds)
+            if isinstance(hold, _LatchHold) and hold.thread == threading.get_ident()
+            if hold.is_active() and hold not in earlier
+        ]
+        for latch in latches:
+            latch.release()
+        if latches:
+            what = "the latch" if len(latches) == 1 else f"the {len(latches)} latches"
+            print(f"nkcore released {what} that this cell held.", file=sys.stderr)

@@ -1,0 +1,106 @@
+"""Arrays, streams and pools as HTML. Each is `None`, for plain text, once it cannot be used."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nkcore import _holds, _runtime
+from nkcore._array import Array
+from nkcore._errors import ClosedError, DeviceError
+from nkcore._memory.pool import Pool
+from nkcore._notebook import peek
+from nkcore._notebook.markup import AMBER, BLUE, GREEN, GREY, Markup, bar, card, note, swatch, table
+from nkcore._stream import Stream
+from nkcore._units import KiB, format_bytes
+
+_EDGE = 3  # Elements shown at each end of an axis.
+_LONGEST_VALUE = 40
+_LARGEST_ITEM = 64 * KiB
+
+
+def array(a: Array) -> str | None:
+    facts = [f"{a.dtype} {a.shape}{a._where()}", format_bytes(a.nbytes)]
+    if not a._layout.is_c_contiguous:
+        facts.append(f"strides {a.strides}")
+    try:
+        a._open_anchor()
+        return card("Array", ", ".join(facts), *_corners(a) if a.nbytes else ())
+    except peek.Unavailable as why:
+        return card("Array", ", ".join(facts), note(f"Values not shown: {why}."), colour=AMBER)
+    except (ClosedError, DeviceError):
+        return None
+
+
+def _edges(extent: int) -> Sequence[int | None]:
+    if extent <= 2 * _EDGE + 2:
+        return range(extent)
+    return [*range(_EDGE), None, *range(extent - _EDGE, extent)]
+
+
+def _corners(a: Array) -> list[Markup]:
+    """The corners of the first matrix."""
+    if a.dtype.itemsize > _LARGEST_ITEM:
+        raise peek.Unavailable("its elements are too large")
+    height, width = (1, 1, *a.shape)[-2:]
+    down, across = (0, 0, *a.strides)[-2:]
+    rows, columns = _edges(height), _edges(width)
+    places = [(i, j) for i in rows if i is not None for j in columns if j is not None]
+    data = peek.read(a, [(i * down + j * across, a.dtype.itemsize) for i, j in places])
+    values = dict(zip(places, map(_format, np.frombuffer(data, a.dtype)), strict=True))
+    body = [["…" if i is None or j is None else values[i, j] for j in columns] for i in rows]
+    head: list[object] = ["" if j is None else j for j in columns] if a.ndim else []
+    if a.ndim >= 2:
+        head.insert(0, "")
+        lines = [[note("" if i is None else i), *row] for i, row in zip(rows, body, strict=True)]
+        shown = table(lines, head, range(len(head)))
+    else:
+        shown = table(body, head, range(len(head)))
+    return [shown, note(f"Showing [{'0, ' * (a.ndim - 2)}:, :].")] if a.ndim > 2 else [shown]
+
+
+def _format(value: np.generic) -> str:
+    item = value.item()
+    is_inexact = isinstance(item, (float, complex))
+    text = f"{item:.6g}" if is_inexact else str(item if isinstance(item, bytes) else value)
+    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 1] + "…"
+
+
+def stream(s: Stream) -> str | None:
+    try:
+        with _runtime.lock:
+            lane = s._open_lane()
+            holds = [hold for hold in _holds.ahead_of([lane.clock]) if hold.is_active()]
+            if any(hold.is_latch for hold in holds):
+                state, colour = "held by a latch", AMBER
+            elif holds:
+                state, colour = "waiting for another process", AMBER
+            elif lane.backend.is_capturing(lane.handle):
+                state, colour = "being captured", AMBER
+            else:
+                is_idle = lane.backend.is_idle(lane.handle)
+                state, colour = ("idle", GREEN) if is_idle else ("running", BLUE)
+    except (ClosedError, DeviceError):
+        return None
+    facts = f"{lane.label.removeprefix('stream ')} on {s.device.name}"
+    facts += f", priority {lane.priority}" if lane.priority else ""
+    return card("Stream", facts, swatch(colour, state), colour=colour)
+
+
+def usage_bar(live: int, pending: int, cached: int, whole: int) -> Markup:
+    return bar([("live", live, BLUE), ("pending", pending, AMBER), ("cached", cached, GREY)], whole)
+
+
+USAGE_HEAD = swatch(BLUE, "live"), swatch(AMBER, "pending"), swatch(GREY, "cached")
+
+
+def pool(p: Pool) -> str | None:
+    if p.closed or p.device._backend.failure is not None:
+        return None
+    with _runtime.lock:  # Not `stats()`, which may run a user's `deallocate`.
+        _runtime.sweep()
+        heap = p._heap
+        parts, reserved, peak = (heap.live, heap.pending, heap.cached), heap.reserved, heap.peak
+    facts = f"{p.kind} memory on {p.device.name}"
+    facts += "" if p.limit is None else f", limit {format_bytes(p.limit)}"
+    row = [*map(format_bytes, (*parts, reserved, peak)), usage_bar(*parts, p.limit or reserved)]
+    return card("Pool", facts, table([row], [*USAGE_HEAD, "reserved", "peak", ""], range(5)))
