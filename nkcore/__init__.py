@@ -22,6 +22,7 @@ from nkcore._memory.pressure import reclaim
 from nkcore._memory.report import memory_report
 from nkcore._memory.resource import MemoryResource
 from nkcore._modes import ordering
+from nkcore._notebook import load_ipython_extension
 from nkcore._ops.compare import compare, verify_pattern
 from nkcore._ops.comparison import Comparison
 from nkcore._ops.copy import copy
@@ -32,6 +33,8 @@ from nkcore._sharing.channel import Channel
 from nkcore._sharing.named import attach, share
 from nkcore._sharing.spawn import spawn
 from nkcore._stream import Event, Stream
+from nkcore._tools.timeit import timeit
+from nkcore._tools.trace import trace
 
 __version__ = "0.1.0"
 
@@ -71,6 +74,7 @@ __all__ = [
     "full",
     "interop",
     "kernel",
+    "load_ipython_extension",
     "memory",
     "memory_report",
     "ordering",
@@ -80,7 +84,9 @@ __all__ = [
     "spawn",
     "system",
     "testing",
+    "timeit",
     "to_device",
+    "trace",
     "verify_pattern",
     "zeros",
     "zeros_like",

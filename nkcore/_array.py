@@ -199,6 +199,11 @@ class Array(Handle):
     def __repr__(self) -> str:
         return f"<nkcore.Array {self.dtype} {self.shape}{self._where()}>"
 
+    def _repr_html_(self) -> str | None:
+        from nkcore._notebook import objects
+
+        return objects.array(self)
+
 
 class Buffer(Handle):
     """One allocation, not initialised. Other libraries see it as a vector of `uint8`."""

@@ -16,6 +16,7 @@ from nkcore import _faults, _native, _runtime
 from nkcore._causality import Track
 from nkcore._deadline import Deadline
 from nkcore._history import Kept, Stamp, Use
+from nkcore._observers import note_wait, observers
 from nkcore._units import MiB
 
 if TYPE_CHECKING:
@@ -150,6 +151,8 @@ class Lane(Timeline):
         """A wait of the allocator's, which the program cannot count on."""
         if other is not self and position > other.done and position > self.clock.get(other, 0):
             other.hold_back(self, position)
+            if observers:
+                note_wait(self, other, position)
 
     def hold_back(self, lane: Lane, position: int) -> None:
         mark = self._find_mark(position) or self.mark()

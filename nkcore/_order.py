@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from nkcore import _builtins, _faults, _holds, _modes, _runtime, _strict
+from nkcore import _builtins, _faults, _holds, _modes, _observers, _runtime, _strict
 from nkcore._deadline import Deadline
 from nkcore._errors import LatchError
 from nkcore._history import NO_USE
@@ -79,6 +79,8 @@ def enqueue(
         if capture := _modes.capture_now():
             capture.add(lane, reads, writes, work)
             return 0
+        if _observers.observers:
+            work, operations = _observers.around(lane, work, operations)
     with _runtime.lock:
         if not holds and _repeats(lane, reads, writes):
             position = lane.position = lane.position + 1

@@ -277,6 +277,11 @@ class Stream(Closing):
         name = "" if self._name is None else f" {self._name!r}"
         return f"<nkcore.Stream{name} on {self._device.name}{', closed' * self.closed}>"
 
+    def _repr_html_(self) -> str | None:
+        from nkcore._notebook import objects
+
+        return objects.stream(self)
+
 
 def _suspects(lane: Lane) -> list[Hold]:
     if not _holds.holds:

@@ -15,6 +15,7 @@ from types import FrameType
 from nkcore._errors import OrderingError
 from nkcore._history import Stamp
 from nkcore._lane import Lane
+from nkcore._memory.sites import Site
 from nkcore._view import View
 
 _OURS = os.path.dirname(__file__) + os.sep, "<launch>"
@@ -59,4 +60,4 @@ def _describe(when: str, write: bool, filename: str | None, line: int, stream: s
     if filename is None:
         return start + "by a call made outside strict ordering"
     source = linecache.getline(filename, line).strip()
-    return start + f"at {filename}:{line}" + (source and f"\n      {source}")
+    return start + f"at {Site(filename, line)}" + (source and f"\n      {source}")

@@ -234,6 +234,11 @@ class Pool(Closing):
         state = "closed" if self._closed else f"{format_bytes(self._heap.reserved)} reserved"
         return f"<nkcore.Pool of {self.kind} memory on {self._device.name}, {state}>"
 
+    def _repr_html_(self) -> str | None:
+        from nkcore._notebook import objects
+
+        return objects.pool(self)
+
 
 def as_size(nbytes: Any) -> int:
     size = as_int(nbytes, "nbytes")

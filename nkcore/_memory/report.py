@@ -94,6 +94,11 @@ class MemoryReport:
             lines.append("nk.reclaim(history=True) drops stored tracebacks and outputs.")
         return "\n".join(lines) or "nkcore holds no memory."
 
+    def _repr_html_(self) -> str | None:
+        from nkcore._notebook import reports
+
+        return reports.memory(self)
+
 
 def memory_report() -> MemoryReport:
     """Who holds what, as text when printed and as data in its fields.

@@ -15,6 +15,7 @@ from nkcore._memory.allocation import Allocation, Anchor, owned
 from nkcore._memory.journal import LEVEL, flush, is_enabled
 from nkcore._memory.pool import KINDS, Pool, PoolAllocation
 from nkcore._memory.sites import caller
+from nkcore._observers import note_allocation, observers
 from nkcore._stream import Stream, as_stream, same_device
 from nkcore._units import MiB, format_bytes
 
@@ -109,13 +110,14 @@ def allocate(memory: MemoryResource, nbytes: int, lane: Lane) -> Anchor:
         allocation = ResourceAllocation(memory, _ask(memory, nbytes, lane), nbytes, lane)
     anchor = _new(Anchor)  # A call of `__init__` would show in the time of `nk.empty`.
     anchor.allocation = allocation
-    if nbytes >= _WORTH_A_SITE or is_enabled(LEVEL):
+    if nbytes >= _WORTH_A_SITE or observers or is_enabled(LEVEL):
         announce(allocation)
     return anchor
 
 
 def announce(allocation: Allocation) -> None:
     allocation.site = caller()
+    note_allocation(allocation)
     if is_enabled(LEVEL) and not allocation.is_internal:
         allocation.is_logged = True
         allocation.log("allocate")

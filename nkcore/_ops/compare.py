@@ -9,7 +9,7 @@ from nkcore._dtypes import DType, is_scalar
 from nkcore._exchange.inbound import Operand, operand, operand_or_values
 from nkcore._lane import Lane
 from nkcore._layout import Layout
-from nkcore._ops import closeness, reports, walks
+from nkcore._ops import closeness, recall, reports, walks
 from nkcore._ops.comparison import Comparison, Subject
 from nkcore._ops.fill import PATTERN, pattern_of, pattern_plan
 from nkcore._ops.operands import Staging, Target, usual_lane
@@ -40,10 +40,12 @@ def compare(
     """
     lane = usual_lane(stream, actual, expected)
     if lane is not None and actual._layout.size and type(rtol) in _PLAIN and type(atol) in _PLAIN:
-        return _queue(lane, actual, expected, None, rtol, atol, bool(equal_nan))
+        made = _queue(lane, actual, expected, None, rtol, atol, bool(equal_nan))
+        return recall.noted(made, actual, expected, equal_nan)
     target = Target(stream)
     operands = read_operands(actual, expected, target)
-    return compare_operands(operands, expected, target, rtol, atol, equal_nan)
+    made = compare_operands(operands, expected, target, rtol, atol, equal_nan)
+    return recall.noted(made, actual, expected, equal_nan)
 
 
 def read_operands(actual: Any, expected: Any, target: Target) -> dict[str, Operand]:

@@ -40,6 +40,8 @@ _EQUAL = _Outcome()
 class Comparison:
     """From `nk.compare` or `nk.verify_pattern`. Reading any result blocks until it is known."""
 
+    _operands: tuple[Any, ...] | None = None  # For the display; see `recall`.
+
     def __init__(self, subject: Subject, receipt: Receipt | None) -> None:
         self._subject = subject
         self._state: Receipt | _Outcome = _EQUAL if receipt is None else receipt
@@ -136,6 +138,11 @@ class Comparison:
         else:
             summary = str(self).partition("\n")[0]
         return f"<nkcore.Comparison: {summary}>"
+
+    def _repr_html_(self) -> str | None:
+        from nkcore._notebook import comparisons
+
+        return comparisons.comparison(self)
 
 
 def _decode(report: bytes, subject: Subject) -> _Outcome:

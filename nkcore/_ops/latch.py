@@ -3,9 +3,11 @@
 import ctypes
 import math
 import struct
+import threading
+from functools import partial
 from typing import Any
 
-from nkcore import _builtins, _holds, _modes, _runtime
+from nkcore import _builtins, _holds, _modes, _observers, _runtime
 from nkcore._closing import Closing
 from nkcore._deadline import as_seconds
 from nkcore._errors import LatchError
@@ -25,7 +27,7 @@ class _LatchHold(_holds.Hold):
 
     def __init__(self, lane: Lane, memory: View) -> None:
         super().__init__(lane.device, lane, lane.position)
-        self._memory = memory
+        self._memory, self.thread = memory, threading.get_ident()
         self._cell = _Cell.from_address(memory._ptr)
         self._cell[RELEASED] = self._cell[TIMED_OUT] = 0
         self._verdict: bool | None = None
@@ -71,8 +73,8 @@ class Latch(Closing):
             position = lane.advance()
             memory._allocation().open_history().record(*memory._span(), lane, position, True)
             self._hold = _LatchHold(lane, memory)
-            walks.launch(lane, function, walks.ONE_THREAD, parameters)
-            _holds.count(lane)
+            issue = partial(walks.launch, lane, function, walks.ONE_THREAD, parameters)
+            _holds.count(lane, _observers.issue_latch(lane, issue))
             lane.learn({lane: position})
             _holds.holds.append(self._hold)
 
