@@ -1,4 +1,4 @@
-"""What ordering costs: in strict mode, with many arrays or views, and over a long run."""
+"""What ordering costs: in strict mode, traced, with many arrays or views, and in a long run."""
 
 import gc
 import random
@@ -29,6 +29,19 @@ def modes(device: nk.Device, table: Table) -> None:
 
     plain, strict = side_by_side(device, hundred, strictly, calls=5)
     table.time("launch, strict", strict / 100, "launch", plain / 100, 1 / 3)
+    with nk.trace() as trace:
+        (traced,) = side_by_side(device, hundred, calls=2)
+    require("operations 4,000," in repr(trace), "a traced launch")
+    table.time("launch, traced", traced / 100, "launch", plain / 100, None)
+
+
+def timing(table: Table) -> None:
+    """`nk.timeit` must keep the host out of the device's time."""
+    y, x = nk.zeros(32, "f4"), nk.full(32, 1, "f4")
+    launch = KERNEL[1, 32].bind(y, x, A)
+    plain, slept = nk.timeit(launch), nk.timeit(lambda: (time.sleep(0.001), launch()))
+    require(slept.host >= 0.001 and not slept.includes_host, "the host's time")
+    table.time("device time after a 1 ms host sleep", slept.device, "without", plain.device, 0.8)
 
 
 def scaling(device: nk.Device, table: Table) -> None:
@@ -78,6 +91,7 @@ def growth(device: nk.Device) -> int:
 def run(device: nk.Device) -> int:
     table = Table(f"Tracking on {device.model}")
     modes(device, table)
+    timing(table)
     scaling(device, table)
     return table.missed + growth(device)
 

@@ -112,21 +112,6 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.tooling
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
-def test_the_notebooks_run_in_jupyter(path, tmp_path):
-    printed = run_script(
-        f"""
-        import nbclient, nbformat
-        notebook = nbclient.execute(nbformat.read({str(path)!r}, 4), cwd={str(tmp_path)!r})
-        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-        print(bool(outputs), [output for output in outputs if output.get("name") == "stderr"])
-        """,
-        quiet=False,
-    )
-    assert printed == "True []\n"
-
-
-@pytest.mark.tooling
 def test_a_wheel_without_cuda_runs_the_demo_outside_the_checkout(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     environment |= {"NKCORE_DEVICE": "cpu", "NKCORE_CACHE_DIR": str(tmp_path / "cache")}

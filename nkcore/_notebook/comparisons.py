@@ -51,7 +51,7 @@ def _where(c: Comparison) -> list[Markup]:
     rows, columns = _bins(height, _MOST_ROWS), _bins(width, _MOST_COLUMNS)
     try:
         wrong = _mismatches(c).reshape(height, width)
-        if (np.count_nonzero(wrong), wrong.argmax()) != (c.mismatches, first):
+        if np.count_nonzero(wrong) != c.mismatches or wrong.argmax() != first:
             raise peek.Unavailable("the arrays have changed since")
         by_row = np.array([part.sum(axis=0) for part in np.split(wrong, rows[1:-1])])
         counts = np.add.reduceat(by_row, columns[:-1], axis=1)

@@ -190,10 +190,8 @@ def _event(device: Device) -> Any:
 
 
 def _last_not_held(track: _Track) -> _Operation | None:
-    for operation, lane, _, _ in reversed(track.unread):
-        if not _holds.is_held(lane, operation.position):
-            return operation
-    return None
+    newest_first = (entry[:2] for entry in reversed(track.unread))
+    return next((one for one, lane in newest_first if not _holds.is_held(lane, one.position)), None)
 
 
 def _clock_offsets(tracks: list[_Track]) -> dict[Device, float]:

@@ -132,8 +132,7 @@ class _Subject:
             device.synchronize()
 
     def device_samples(self, flush: Callable[[], None] | None = None) -> tuple[float, ...]:
-        probe, _ = self._sample(1)
-        calls = 1 if flush else self._calls_in_a_batch(probe)
+        calls = 1 if flush else self._calls_in_a_batch(self._sample(1)[0])
         samples: list[float] = []
         for _ in _rounds():
             was_held = self.is_held
