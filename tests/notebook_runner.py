@@ -56,7 +56,6 @@ async def run(path):
     for number, cell in enumerate(cells, 1):
         await run_cell(f"<cell {number}>", as_python("".join(cell["source"])), variables)
     print(f"ran {len(cells)} cells on {nk.device().kind}")
-    return variables
 
 
 if __name__ == "__main__":

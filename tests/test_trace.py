@@ -39,6 +39,7 @@ def test_a_trace_has_the_latch_the_work_and_the_wait_in_order(first, second, eve
     assert latch["ts"] + latch["dur"] <= fill["ts"] + rounding
     assert fill["ts"] + fill["dur"] <= kernel["ts"] + rounding
     assert all(span["ts"] + rounding >= span["args"]["queued_us"] for span in spans)
+    assert latch["ts"] + latch["dur"] + rounding >= kernel["args"]["queued_us"]
     assert all(span["args"]["called_at"].startswith(__file__) for span in spans)
     (tail,), (head,) = events(trace, "s"), events(trace, "f")
     for end, span in ((tail, fill), (head, kernel)):
@@ -83,7 +84,7 @@ def test_the_memory_curve_follows_allocations_and_frees(pool, events):
         del a, b
     sizes = [event["args"]["bytes"] for event in events(trace, "C") if event["pid"] == 1]
     assert (max(sizes) - sizes[0], sizes[-1] - sizes[0]) == (12288, 0)
-    assert [event["args"]["nbytes"] for event in events(trace, "i")] == [4096, 8192]
+    assert [e["args"]["nbytes"] for e in events(trace, "i") if e["cat"] == "memory"] == [4096, 8192]
     assert in_use(pool) == 0
 
 
@@ -100,7 +101,7 @@ def test_work_behind_a_latch_is_not_waited_for_and_appears_once_it_is_done(first
 
 def test_a_traces_events_count_towards_the_queue_behind_a_latch(first):
     x, queued = nk.empty(4, "i4"), 0
-    with nk.trace(), nk.Latch(first, timeout=60), pytest.raises(nk.LatchError, match="1,000"):
+    with nk.trace(), nk.Latch(first, timeout=30), pytest.raises(nk.LatchError, match="1,000"):
         while True:
             nk.fill(x, 1, stream=first)
             queued += 1

@@ -76,7 +76,7 @@ def table(
     lines = [line(head, "th", ";font-weight:normal;opacity:.75")] if head else []
     lines += [line(row, "td", "") for row in rows]
     style = (
-        "border:none;border-collapse:collapse;table-layout:auto;width:auto;margin:2px 0;"
+        "border:none;border-collapse:collapse;table-layout:auto;width:auto;margin:4px 0;"
         "font:inherit;color:inherit;font-variant-numeric:tabular-nums"
     )
     return tag("table", *lines, style=style)

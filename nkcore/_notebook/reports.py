@@ -1,5 +1,7 @@
 """Timings and the memory report as HTML."""
 
+from collections import Counter
+
 from nkcore._memory.report import BlockUsage, MemoryReport
 from nkcore._notebook.markup import AMBER, BLUE, GREEN, Markup, bar, card, note, svg, table, tag
 from nkcore._notebook.objects import USAGE_HEAD, usage_bar
@@ -42,6 +44,12 @@ def memory(report: MemoryReport) -> str:
     if report.pools or report.libraries:
         head = ["", *USAGE_HEAD, "", "free"]
         body.append(table(_usage_rows(report), head, (1, 2, 3)))
+    pooled: Counter[tuple[str, str]] = Counter()
+    for block in report.blocks:
+        if block.library is not None:
+            pooled[block.library, block.device] += block.nbytes
+    for (library, device), size in sorted(pooled.items()):
+        body.append(note(f"{library} has {format_bytes(size)} of nkcore's memory on {device}."))
     if blocks := report.blocks:
         lines = [_block_row(block, blocks[0].nbytes) for block in blocks[:_BLOCKS_SHOWN]]
         body.append(table(lines, ["block", "", "where", "held by", "made at"], [0]))
@@ -72,6 +80,7 @@ def _usage_rows(report: MemoryReport) -> list[list[object]]:
 
 def _block_row(block: BlockUsage, largest: int) -> list[object]:
     where = [block.device, *[block.kind] * (block.kind != "device"), *["received"] * block.received]
+    where += [] if block.library is None else [block.library]
     colour = BLUE if block.state == "live" else AMBER
     return [
         format_bytes(block.nbytes),

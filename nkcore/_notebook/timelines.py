@@ -4,7 +4,19 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from nkcore._notebook.markup import AMBER, BLUE, GREEN, GREY, Markup, card, note, svg, tag
+from nkcore._notebook.markup import (
+    AMBER,
+    BLUE,
+    GREEN,
+    GREY,
+    Markup,
+    card,
+    join,
+    note,
+    svg,
+    swatch,
+    tag,
+)
 from nkcore._tools.timeline import Span, Timeline, Wait, source_name
 from nkcore._tools.timing import format_seconds
 from nkcore._units import format_bytes
@@ -69,8 +81,10 @@ def draw(timeline: Timeline) -> str:
         "later records were left out, because the trace was full": timeline.left_out,
     }
     notes = [note(f"{count:,} {what}.") for what, count in omissions.items() if count]
+    named = colours.items() if len(colours) <= len(_COLOURS) else ()  # Or they would repeat.
+    legend = tag("div", *(join([swatch(colour, name), "\u2003"]) for name, colour in named))
     picture = svg(_WIDTH, height + 2, "a timeline of streams", shapes)
-    return card("Trace", f"{summary}, {format_seconds(axis.seconds)}", picture, *notes)
+    return card("Trace", f"{summary}, {format_seconds(axis.seconds)}", picture, legend, *notes)
 
 
 def _count(number: int, noun: str) -> str:

@@ -40,7 +40,7 @@ def _remember(obj: Any) -> Any:
             return obj
     elif not (is_tensor(obj) or is_cupy_array(obj)):
         return None
-    return weakref.ref(obj)
+    return weakref.ref(obj) if type(obj).__weakrefoffset__ else None
 
 
 def recall(remembered: Any) -> Any:

@@ -38,6 +38,7 @@ class _Operation:
     queued: float
     start: float | None = None  # By the device's clock.
     seconds: float = 0.0
+    held_until: float = 0.0  # When the host last saw this latch still held.
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Recorder(Observer):
         self._began = time.perf_counter()
         self._tracks: dict[tuple[Device, int, str], _Track] = {}
         self._origins: dict[Device, Any] = {}  # The event at which each device's clock is zero.
+        self._latches: dict[tuple[int, int], _Operation] = {}  # by the lane's id and position
         self._waits: list[tuple[float, _Track, int, _Track | None, int]] = []
         self._allocations: list[tuple[float, str, int, Site]] = []
         self._memory: dict[Device, list[tuple[float, int]]] = {}
@@ -76,7 +78,8 @@ class Recorder(Observer):
         return self._tracks[key]
 
     def around(self, lane: Lane, issue: Issue, kernel: int | None) -> Issue:
-        if _runtime.dropped:
+        # Freeing may ask the driver about other streams, which would spoil a graph capture.
+        if _runtime.dropped and not lane.backend.is_capturing(lane.handle):
             self.sample_memory()
         name, site = _call()
         if kernel and all(kernel != own.handle for own in tuple(lane.device._builtins.values())):
@@ -93,6 +96,9 @@ class Recorder(Observer):
             return
         track, start, end = self._track(lane), _event(lane.device), _event(lane.device)
         operation = _Operation(name, site, is_latch, lane.position, self._now())
+        if is_latch:
+            self._latches[id(lane), lane.position] = operation
+        self._note_held(operation.queued)
         lane.backend.record(start, lane.handle)
         issue()
         lane.backend.record(end, lane.handle)
@@ -100,6 +106,13 @@ class Recorder(Observer):
         track.unread.append((operation, lane, start, end))
         if len(track.unread) > _READ_AFTER:
             self._read(track)
+
+    def _note_held(self, now: float) -> None:
+        for hold in _holds.holds:
+            if hold.is_latch and hold.is_active():
+                latch = self._latches.get((id(hold.timeline), hold.position))
+                if latch is not None:
+                    latch.held_until = now
 
     def waits(self, lane: Lane, other: _lane.Timeline, position: int) -> None:
         if self._admit():
@@ -195,10 +208,17 @@ def _last_not_held(track: _Track) -> _Operation | None:
 
 
 def _clock_offsets(tracks: list[_Track]) -> dict[Device, float]:
-    """From each device's clock to the host's: the least at which nothing starts before its call."""
+    """From each device's clock to the host's.
+
+    It is the least at which nothing starts before its call, and no latch ends while it was held.
+    """
     offsets: dict[Device, float] = {}
     for track in tracks:
-        gaps = [one.queued - one.start for one in track.operations if one.start is not None]
+        gaps = [
+            max(one.queued, one.held_until - one.seconds) - one.start
+            for one in track.operations
+            if one.start is not None
+        ]
         if gaps:
             offsets[track.device] = max(*gaps, offsets.get(track.device, gaps[0]))
     return offsets

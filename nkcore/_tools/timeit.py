@@ -108,7 +108,8 @@ class _Subject:
         self._named = [] if stream is None else [stream]
         self.streams = list(self._named)
         for device in list(opened.values()):  # Earlier work is no part of the first call.
-            device.synchronize()
+            if device._backend.failure is None:
+                device.synchronize()
         self.first_call = self._watch_one_call()[1]
         self._host_seconds, _, self._operations = self._watch_one_call()
         self.is_held = self._operations < _holds.QUEUE_LIMIT - _MOST_CALLS
