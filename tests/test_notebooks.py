@@ -76,7 +76,7 @@ class Notebook:
             shown.extend([content.get("text", ""), *content.get("data", {}).values()])
 
         reply = self._client.execute_interactive(
-            source, output_hook=collect, timeout=4 * PATIENCE, stop_on_error=False
+            source, output_hook=collect, timeout=2 * PATIENCE, stop_on_error=False
         )["content"]
         assert reply.get("ename") == error, "\n".join(reply.get("traceback", []))
         return "".join(shown)

@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import contextlib
 import sys
 import threading
 import weakref
@@ -12,6 +13,7 @@ from IPython.core.magic import needs_local_scope, no_var_expand
 from IPython.display import display
 
 from nkcore import _holds
+from nkcore._deadline import SLICE
 from nkcore._memory.report import MemoryReport, memory_report
 from nkcore._notebook import statements
 from nkcore._ops.latch import _LatchHold
@@ -65,9 +67,9 @@ def install(shell: Any) -> None:
     shell.register_magic_function(no_var_expand(nk_trace), "cell")
     if shell not in _guarded:
         _guarded.add(shell)
-        guard = _LatchGuard()
-        shell.events.register("pre_run_cell", guard.begin)
-        shell.events.register("post_run_cell", guard.end)
+        for guard in (_LatchGuard(), _Heartbeat()):
+            shell.events.register("pre_run_cell", guard.begin)
+            shell.events.register("post_run_cell", guard.end)
 
 
 def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
@@ -108,3 +110,21 @@ class _LatchGuard:
         if latches:
             what = "the latch" if len(latches) == 1 else f"the {len(latches)} latches"
             print(f"nkcore released {what} that this cell held.", file=sys.stderr)
+
+
+class _Heartbeat:
+    """ipykernel acts on an interrupt during an `await` only when its loop next wakes.
+
+    Behind a latch nothing else would wake it, so this does while a cell runs.
+    """
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def begin(self, info: Any = None) -> None:
+        self.end()
+        with contextlib.suppress(RuntimeError):  # A terminal has no loop.
+            self._timer = asyncio.get_running_loop().call_later(SLICE, self.begin)
+
+    def end(self, result: Any = None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
