@@ -124,7 +124,7 @@ def test_arithmetic_atomics_lose_no_update(dtype):
         cuda.atomic.max(out, (2, i % 2), x[i])
         cuda.atomic.min(out, (3, i % 2), x[i])
 
-    n = 1 << 20
+    n = 1 << (20 if nk.device().kind == "cpu" else 13)  # A GPU retries max and min in a loop.
     out = nk.to_device(np.array([[0, 0], [n, n], [0, 0], [n, n]], dtype))
     tally[n // 256, 256](out, np.arange(n, dtype=dtype))
     nk.testing.assert_equal(out, [[n // 2] * 2, [n // 2] * 2, [n - 2, n - 1], [0, 1]])
