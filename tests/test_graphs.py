@@ -137,10 +137,10 @@ def test_two_threads_capture_one_stream_at_once(first, monkeypatch):
     with ThreadPoolExecutor(1) as thread, nk.capture(first) as ours:
         monkeypatch.setattr(walks.Plan, "queue", begin_theirs_meanwhile)
         nk.fill_pattern(x, stream=first)
-        thread.submit(nk.fill, y, 2, stream=first).result(PATIENCE)
+        thread.submit(nk.fill_pattern, y, 2, stream=first).result(PATIENCE)
         thread.submit(theirs.__exit__, None).result(PATIENCE)
     theirs.launch()
-    assert nk.compare(y, 2)
+    assert nk.verify_pattern(y, 2)
     ours.launch()
     assert nk.verify_pattern(x)
 

@@ -21,7 +21,7 @@ class Site(NamedTuple):
 
 def calling_frame() -> FrameType:
     """The nearest one outside nkcore."""
-    frame: FrameType = sys._getframe(2)
+    frame: FrameType = sys._getframe(3)  # The frames before this are ours, and each look costs.
     while frame.f_code.co_filename.startswith(_OURS) and frame.f_back is not None:
         frame = frame.f_back
     return frame
