@@ -79,7 +79,7 @@ def enqueue(
         if capture := _modes.capture_now():
             capture.add(lane, reads, writes, work)
             return 0
-        if _observers.observers:
+        if _observers.observers and operations:
             work, operations = _observers.around(lane, work, operations)
     with _runtime.lock:
         if not holds and _repeats(lane, reads, writes):
