@@ -1,18 +1,24 @@
 """A round trip between two processes: fill an array, hand it over, read a byte, reply."""
 
+import contextlib
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from measure import Table, require
 
 import nkcore as nk
 
 MIB = 1 << 20
-TRIPS, WARM_UP = 1500, 300
+ROUNDS, TRIPS, WARM_UP = 12, 150, 30
 SPAWN = multiprocessing.get_context("spawn")
+
+
+class Link(NamedTuple):
+    send: Callable[[Any], None]
+    receive: Callable[[], Any]
 
 
 def answer_channel(channel: nk.Channel) -> None:
@@ -26,39 +32,37 @@ def answer_queue(inbox: Any, outbox: Any) -> None:
         del array
 
 
-def trip_seconds(
-    array: Any, filled: Any, fill: Callable[[Any, int], object], send: Any, receive: Any
-) -> float:
-    samples = []
-    for trip in range(TRIPS):
-        start = time.perf_counter()
-        fill(filled, trip % 251)
-        send(array)
-        answer = receive()
-        samples.append(time.perf_counter() - start)
-        require(answer == trip % 251, "the byte that the other process read")
-    return statistics.median(samples[WARM_UP:])
-
-
-def through_channel(arrays: list[nk.Array]) -> list[float]:
-    """Only the first MiB of each is filled, so that the fill's own time is the same."""
+@contextlib.contextmanager
+def channel() -> Iterator[Link]:
     ours, theirs = nk.Channel.pair()
     process = SPAWN.Process(target=answer_channel, args=(theirs,))
     process.start()
     with ours:
-        times = [trip_seconds(a, a[:MIB], nk.fill, ours.send, ours.recv) for a in arrays]
+        yield Link(ours.send, ours.recv)
     process.join()
-    return times
 
 
-def through_queue(array: Any, fill: Callable[[Any, int], object]) -> float:
+@contextlib.contextmanager
+def queues() -> Iterator[Link]:
     there, back = SPAWN.Queue(), SPAWN.Queue()
-    process = SPAWN.Process(target=answer_queue, args=(there, back))
+    process = SPAWN.Process(target=answer_queue, args=(there, back), daemon=True)
     process.start()
-    seconds = trip_seconds(array, array, fill, there.put, back.get)
+    yield Link(there.put, back.get)
     there.put(None)
     process.join()
-    return seconds
+
+
+def trips(link: Link, array: Any, fill: Callable[[Any, int], object]) -> list[float]:
+    """Only the first MiB is filled, so that the fill's own time is always the same."""
+    samples, filled = [], array if len(array) == MIB else array[:MIB]
+    for trip in range(TRIPS):
+        start = time.perf_counter()
+        fill(filled, trip)
+        link.send(array)
+        answer = link.receive()
+        samples.append(time.perf_counter() - start)
+        require(answer == trip, "the byte that the other process read")
+    return samples[WARM_UP:]
 
 
 def run(device: nk.Device) -> int:
@@ -66,14 +70,25 @@ def run(device: nk.Device) -> int:
     import torch.multiprocessing  # Teaches multiprocessing's queues to carry tensors.
 
     on_gpu = device.kind == "cuda"
-    table = Table(f"Hand-off on {device.model}: fill 1 MiB, hand it over, read a byte, reply")
-    small, large = through_channel([nk.empty(n * MIB, "u1", device=device) for n in (1, 1024)])
-    queued = through_queue(nk.empty(MIB, "u1", device=device), nk.fill)
+    small, large = (nk.empty(count * MIB, "u1", device=device) for count in (1, 1024))
     tensor = torch.empty(MIB, dtype=torch.uint8, device="cuda" if on_gpu else "cpu")
-    peer = "`torch.multiprocessing.Queue`", through_queue(tensor, torch.Tensor.fill_)
-    table.time("`Channel`", small, *peer, 6 if on_gpu else None)
+    with channel() as fast, queues() as plain, queues() as torchs:
+        ways = [
+            (fast, small, nk.fill),
+            (fast, large, nk.fill),
+            (plain, small, nk.fill),
+            (torchs, tensor, torch.Tensor.fill_),
+        ]
+        samples: list[list[float]] = [[] for _ in ways]
+        for _ in range(ROUNDS):  # In turn, because the time to wake a thread drifts.
+            for way, found in zip(ways, samples, strict=True):
+                found += trips(*way)
+    by_channel, larger, queued, by_torch = map(statistics.median, samples)
+    table = Table(f"Hand-off on {device.model}: fill 1 MiB, hand it over, read a byte, reply")
+    peer = "`torch.multiprocessing.Queue`", by_torch
+    table.time("`Channel`", by_channel, *peer, 6 if on_gpu else None)
     table.time("`multiprocessing.Queue`", queued, *peer, 1.5 if on_gpu else None)
-    table.time("`Channel`, the first MiB of a 1 GiB array", large, "a 1 MiB array", small, 0.8)
+    table.time("`Channel`, a 1 GiB array", larger, "a 1 MiB array", by_channel, 0.8)
     return table.missed
 
 

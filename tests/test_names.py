@@ -6,6 +6,7 @@ import secrets
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import peer as there
@@ -192,7 +193,7 @@ def test_another_users_process_is_refused(name, monkeypatch):
     with nk.Channel.listen(name) as listener, nk.Channel.connect(name) as early:
         early.send("never unpickled")
         uid = os.geteuid() + 1
-        monkeypatch.setattr(transport, "os", type("os", (), {"geteuid": lambda: uid}))
+        monkeypatch.setattr(transport, "os", SimpleNamespace(**vars(os) | {"geteuid": lambda: uid}))
         with pytest.raises(TimeoutError):
             listener.accept(timeout=0.05)
         with pytest.raises(nk.PeerError, match="belongs to user"):

@@ -25,7 +25,7 @@ ONE, TWO = "GPU-one", "GPU-two"
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.delenv("NKCORE_DEVICE")
+    monkeypatch.delenv("NKCORE_DEVICE", raising=False)
     with ScriptedSource(ONE, TWO, kinds=["xid", "clock"]) as source:
         yield source
 

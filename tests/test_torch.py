@@ -10,6 +10,7 @@ import torch
 from support import PATIENCE, assert_waiting, assign, eventually, increase
 
 import nkcore as nk
+from nkcore._launch import tensor_key
 
 
 @pytest.fixture
@@ -211,3 +212,22 @@ def test_repeated_launches_on_our_tensor_under_another_stream_are_seen():
             for _ in range(10):
                 increase.forall(a.size)(tensor, 1.0)
         assert a[-1].item() == total
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_the_launchers_key_tells_layouts_apart(where, is_native):
+    key = tensor_key.reader() if is_native else tensor_key._in_python
+    base = torch.zeros(4, 4, device=where)
+    tensors = [base, base.T, base[:2], base[0], base[:, 0], base[0, 0], base.view(torch.int32)]
+    assert len(set(map(key, tensors))) == len(tensors)
+    assert key(base[1]) == key(base[2].clone())
+    assert (key(base) == key(base.cpu())) == (where == "cpu")
+
+
+def test_a_repeated_launch_notices_another_kind_of_tensor(where):
+    out, x = torch.zeros(4, device=where), torch.arange(8.0, device=where)
+    for source in (x[:4], x[:4], x[4:], x[::2], x[1::2], x[:4].cpu(), x[:4].int()):
+        assign[1, 4](out, source)
+        assert out.tolist() == source.tolist()
+    with pytest.raises(TypeError, match="dense"):
+        assign[1, 4](out, x[:4].to_sparse())

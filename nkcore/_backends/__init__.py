@@ -94,11 +94,11 @@ class Backend(Protocol):
     def read(self, stream: int, out: Any, src: int, nbytes: int) -> None:
         """Copy to a writable buffer of bytes by way of an idle stream, and wait for that."""
 
-    def reads_at_once(self, data: Any) -> bool:
-        """Whether `write` would be done with this NumPy array when it returns."""
+    def reads_at_once(self, src: int) -> bool:
+        """Whether `write` would be done with this host memory when it returns."""
 
-    def write(self, stream: int, dst: int, data: Any, nbytes: int) -> None:
-        """Copy from a contiguous NumPy array. Beyond `inline_bytes`, the stream is idle."""
+    def write(self, stream: int, dst: int, src: int, nbytes: int) -> None:
+        """Copy from ordinary host memory. Beyond `inline_bytes`, the stream is idle."""
 
     def create_graph(self, queue: Callable[[int], None]) -> Any:
         """What `queue(stream)` queues, as one operation; `None` if that would be no quicker."""

@@ -6,6 +6,7 @@ compiled and returns true, having done nothing, if anything differs. The general
 
 import struct
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from nkcore._compiler.signature import ArgType, ArrayType, ScalarType
 from nkcore._exchange import libraries
 from nkcore._history import NO_USE
 from nkcore._holds import holds
+from nkcore._launch import tensor_key
 from nkcore._launch.arguments import Packed, packed
 from nkcore._launch.variant import Variant
 from nkcore._layout import Layout
@@ -22,15 +24,19 @@ from nkcore._view import View
 Shortcut = Callable[[Any, tuple[Any, ...]], bool]
 
 _LAYOUTS_KEPT = 1024
-_foreign_layouts: dict[tuple[Any, ...], Packed] = {}
+_UNFIT = Packed(None, b"", b"", 0, 0, 0)
+_tensor_layouts: defaultdict[int, dict[Any, Packed]] = defaultdict(dict)  # for each GPU
+_cupy_layouts: dict[tuple[Any, ...], Packed] = {}
 
 
-def _tensor_layout(tensor: Any, key: object, known: dict[Any, Packed]) -> Packed:
+def _tensor_layout(tensor: Any, key: object, known: dict[Any, Packed], gpu: int) -> Packed:
+    if not tensor.is_cuda or tensor.get_device() != gpu:
+        return _UNFIT
     return _remember(key, libraries.tensor_layout(tensor), known)
 
 
 def _cupy_layout(array: Any, key: tuple[Any, ...]) -> Packed:
-    return _remember(key, Layout(*key), _foreign_layouts)
+    return _remember(key, Layout(*key), _cupy_layouts)
 
 
 def _remember(key: object, layout: Layout, known: dict[Any, Packed]) -> Packed:
@@ -58,13 +64,13 @@ class _Source:
             "lock": _runtime.lock,
             "holds": holds,
             "NO_USE": NO_USE,
-            "layouts": _foreign_layouts,
+            "layouts": _cupy_layouts,
             "tensor_layout": _tensor_layout,
             "cupy_layout": _cupy_layout,
             "enqueue": _order.enqueue,
             "detours": _modes.detours,
             "setting": _modes.setting,
-            "Unfit": (struct.error, OverflowError, RuntimeError),
+            "Unfit": (struct.error, OverflowError, RuntimeError, BufferError),
         }
 
     def add(self, i: int, sample: Any, kind: ArgType, written: bool) -> bool:
@@ -85,16 +91,18 @@ class _Source:
         elif libraries.is_tensor(sample) and sample.is_cuda:
             torch = sys.modules["torch"]
             self.names |= {
+                "tensor_key": tensor_key.reader(),
+                "on_gpu": _tensor_layouts[index],
                 "grad_enabled": torch.is_grad_enabled,
                 "torch_stream": torch._C._cuda_getCurrentRawStream,
                 "bump": libraries.version_bumper(),
             }
             lazy = f"a{i}.is_neg()" + f" or a{i}.is_conj()" * (kind.dtype.kind == "c")
             self.checks += (
-                f"if a{i}.get_device() != {index} or {lazy}: return True",
+                f"if {lazy}: return True",
                 f"if a{i}.requires_grad and grad_enabled(): return True",
-                f"d{i} = a{i}.data_ptr()",
-                *self._tensor_layout(i, sample),
+                f"key = tensor_key(a{i}); d{i} = a{i}.data_ptr()",
+                f"p{i} = on_gpu.get(key) or tensor_layout(a{i}, key, on_gpu, {index})",
             )
             self.library_lanes[
                 f"device._lane_for(s) if (s := torch_stream({index})) else default_lane"
@@ -120,20 +128,6 @@ class _Source:
         )
         self.values.append(f"p{i}[1], d{i}, p{i}[2]")
         return True
-
-    def _tensor_layout(self, i: int, sample: Any) -> list[str]:
-        """Each tuple that a tensor has to make costs as much as three of its other answers."""
-        if not sample.is_contiguous():
-            key = f"key = a{i}.dtype, a{i}.shape, a{i}.stride()"
-            return [key, f"p{i} = layouts.get(key) or tensor_layout(a{i}, key, layouts)"]
-        self.names |= {f"D{i}": sample.dtype, f"L{i}": {}}
-        is_vector = sample.ndim == 1
-        return [
-            f"if a{i}.dtype is not D{i} or not a{i}.is_contiguous(): return True",
-            *([f"if a{i}.ndim != 1: return True"] if is_vector else []),
-            f"key = a{i}.{'numel()' if is_vector else 'shape'}",
-            f"p{i} = L{i}.get(key) or tensor_layout(a{i}, key, L{i})",
-        ]
 
     @property
     def arrays(self) -> list[tuple[int, bool]]:
@@ -210,13 +204,6 @@ class _Source:
             *([f"  bump(({', '.join(self.bumped)},))"] if self.bumped else []),
             "  if lane.crowded: lane.relieve(not holds)",
         ]
-
-
-def kinds_of(samples: Sequence[Any]) -> tuple[object, ...]:
-    """Arguments that agree in this, and in their signature, have one shortcut."""
-    return tuple(
-        (type(sample), libraries.is_tensor(sample) and sample.is_contiguous()) for sample in samples
-    )
 
 
 def generate(variant: Variant, samples: Sequence[Any]) -> Shortcut | None:

@@ -18,4 +18,4 @@ class Variant:
     max_threads: int
     written: frozenset[int]
     submit: Callable[[bytes], int]  # Use it once for each position, in place of the back end's.
-    shortcuts_tried: set[tuple[object, ...]] = field(default_factory=set)
+    shortcuts_tried: set[tuple[type, ...]] = field(default_factory=set)

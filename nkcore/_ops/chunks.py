@@ -103,9 +103,9 @@ def send_directly(dst: View, data: HostArray, lane: Lane) -> bool:
             is_untouched = anchor.allocation.history is None and anchor.source is None
             if not (is_untouched and lane.is_idle() and _order.is_done(dst)):
                 return False
-    if not backend.reads_at_once(data):
+    if not backend.reads_at_once(src := data.ctypes.data):
         return False
-    _order.enqueue(lane, (), (dst,), lambda: backend.write(lane.handle, dst._ptr, data, nbytes))
+    _order.enqueue(lane, (), (dst,), lambda: backend.write(lane.handle, dst._ptr, src, nbytes))
     return True
 
 

@@ -81,11 +81,11 @@ class CpuBackend:
     def read(self, stream: int, out: Any, src: int, nbytes: int) -> None:
         host_memory.read(out, src, nbytes)
 
-    def reads_at_once(self, data: Any) -> bool:
+    def reads_at_once(self, src: int) -> bool:
         return True
 
-    def write(self, stream: int, dst: int, data: Any, nbytes: int) -> None:
-        ctypes.memmove(dst, data.ctypes.data, nbytes)
+    def write(self, stream: int, dst: int, src: int, nbytes: int) -> None:
+        ctypes.memmove(dst, src, nbytes)
 
     def create_graph(self, queue: Callable[[int], None]) -> None:
         return None

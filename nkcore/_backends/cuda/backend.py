@@ -34,8 +34,8 @@ def _submit_address() -> int:
     return _native.load_source(Path(__file__).with_name("launch.ll"))["nk_submit"]
 
 
-def _read_and_wait(out: Any, src: int, nbytes: int, stream: int) -> Any:
-    answer = cu.cuMemcpyDtoHAsync(out, src, nbytes, stream)
+def _read_and_wait(dst: int, src: int, nbytes: int, stream: int) -> Any:
+    answer = cu.cuMemcpyDtoHAsync(dst, src, nbytes, stream)
     return answer if answer[0] else cu.cuStreamSynchronize(stream)
 
 
@@ -105,14 +105,16 @@ class CudaBackend(SlabContext):
         self.call(cu.cuMemcpyAsync, dst, src, nbytes, stream)
 
     def read(self, stream: int, out: Any, src: int, nbytes: int) -> None:
-        self.call(_read_and_wait, out, src, nbytes, stream)
+        # Given the buffer itself, the bindings would first try to read it as an address.
+        dst = ctypes.addressof(ctypes.c_char.from_buffer(out))
+        self.call(_read_and_wait, dst, src, nbytes, stream)
 
-    def reads_at_once(self, data: Any) -> bool:
+    def reads_at_once(self, src: int) -> bool:
         # From pinned or managed memory, which the driver knows, it would copy later.
-        return bool(cu.cuPointerGetAttribute(_MEMORY_TYPE, data.ctypes.data)[0] == _INVALID_VALUE)
+        return bool(cu.cuPointerGetAttribute(_MEMORY_TYPE, src)[0] == _INVALID_VALUE)
 
-    def write(self, stream: int, dst: int, data: Any, nbytes: int) -> None:
-        self.call(cu.cuMemcpyHtoDAsync, dst, data, nbytes, stream)
+    def write(self, stream: int, dst: int, src: int, nbytes: int) -> None:
+        self.call(cu.cuMemcpyHtoDAsync, dst, src, nbytes, stream)
 
     def create_graph(self, queue: Callable[[int], None]) -> Any:
         stream = self._capturing_stream

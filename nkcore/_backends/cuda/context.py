@@ -24,15 +24,17 @@ class Context:
         retain = cu.cuDevicePrimaryCtxRetain
         self.context = self._result(retain, retain(self.device))
         self._address = int(self.context)
-        # GPU 0 is every library's default, so making it current changes nobody's choice.
-        if index == 0 and not int(cu.cuCtxGetCurrent()[1]):
-            cu.cuCtxSetCurrent(self.context)
 
     def attempt(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Call the driver and return `(status, *results)`, leaving the current context alone."""
+        """Call the driver and return `(status, *results)`, leaving any current context alone."""
         if self.failure is not None:
             raise DeviceError(self.failure)
-        if int(cu.cuCtxGetCurrent()[1] or 0) == self._address:
+        current = int(cu.cuCtxGetCurrent()[1] or 0)
+        if current == self._address:
+            return function(*args)
+        # GPU 0 is every library's default, so making it current changes nobody's choice.
+        if not current and self.index == 0:
+            self._result(cu.cuCtxSetCurrent, cu.cuCtxSetCurrent(self.context))
             return function(*args)
         self._result(cu.cuCtxPushCurrent, cu.cuCtxPushCurrent(self.context))
         try:
