@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from nkcore import _device
 from nkcore._array import Array, allocate_like, copy_of
 from nkcore._device import Device
 from nkcore._dtypes import encode, is_scalar
 from nkcore._exchange.inbound import Host, operand, operand_or_values
+from nkcore._history import NO_USE
 from nkcore._layout import dense_layout
 from nkcore._memory.resource import MemoryResource, allocate, place
 from nkcore._ops import chunks, transfer
@@ -19,6 +21,8 @@ from nkcore._ops.fill import fill_view
 from nkcore._ops.operands import Target
 
 DeviceLike = Device | str | None
+
+_new = object.__new__
 
 
 def empty(
@@ -30,10 +34,18 @@ def empty(
     stream: Any = None,
 ) -> Array:
     """An array that is not initialised."""
-    layout = dense_layout(shape, dtype)
-    memory, lane = place(device, memory, stream)
-    anchor = allocate(memory, layout.nbytes, lane)
-    return Array(anchor, anchor.allocation.ptr, layout)
+    # Each call here is a twentieth of the whole, so the usual case of `place` and the constructor
+    # are spelled out.
+    layout, default = dense_layout(shape, dtype), _device._default
+    if device is None and memory is None and stream is None and default is not None:
+        memory, lane = default._memory, default._default_lane
+    else:
+        memory, lane = place(device, memory, stream)
+    array = _new(Array)
+    array._anchor = anchor = allocate(memory, layout.nbytes, lane)
+    array._ptr, array._layout = anchor.allocation.ptr, layout
+    array._readonly, array._use = False, NO_USE
+    return array
 
 
 def zeros(

@@ -51,7 +51,8 @@ class Lender:
         """
         is_ours = lane.priority is not None or lane is lane.device._default_lane
         if is_ours and position == lane.position:
-            if position <= lane.done or lane.is_idle():
+            # A lane that was busy at a send moments ago is not worth a driver call to ask again.
+            if position <= lane.done or (lane not in self._signalled and lane.is_idle()):
                 return None
         elif lane.is_done(position):
             return None
