@@ -8,7 +8,7 @@ import pytest
 from llvmlite import ir
 from numba import cuda, float32, int32, types, uint32
 from numba.cuda import libdevice
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload, register_jitable
 from support import BFLOAT16, assign
 
 import nkcore as nk
@@ -212,6 +212,74 @@ def test_a_grid_stride_loop_with_every_way_out():
         assert result == (-seen if stop == x.size else seen if x[stop] == 1 else 7)
 
 
+@register_jitable
+def turn_of_this_thread():
+    return cuda.blockDim.x - 1 - cuda.threadIdx.x
+
+
+def test_threads_that_poll_in_any_way_let_the_others_run_on_the_cpu_device():
+    @nk.kernel
+    def take_turns(order, real, turn, done):
+        t, mine = cuda.threadIdx.x, turn_of_this_thread()
+        while cuda.atomic.max(real, 0, 0) != mine:
+            pass
+        order[0, mine] = t
+        cuda.atomic.add(real, 0, 1)
+        while turn[0] != mine:
+            cuda.threadfence()
+        order[1, mine] = t
+        turn[0] += 1
+        while not done[t]:
+            if cuda.atomic.add(turn, 1, 0) == mine:
+                order[2, mine] = t
+                done[t] = True
+                cuda.atomic.add(turn, 1, 1)
+
+    order = nk.zeros((3, 5), "i4", device="cpu")
+    take_turns[1, 5](order, *(nk.zeros(5, kind, device="cpu") for kind in ("f4", "i4", "?")))
+    assert order.to_numpy().tolist() == [[4, 3, 2, 1, 0]] * 3
+
+
+@cuda.jit(device=True)
+def climb(n):
+    if n == 0:
+        return cuda.threadIdx.x + 0
+    return 2 * descend(n)
+
+
+@cuda.jit(device=True)
+def descend(n):
+    return climb(n - 1) + 1
+
+
+WEIGHTED = (100, climb)
+
+
+@cuda.jit(device=True)
+def take_step(n, step=climb):
+    return step(n)
+
+
+def test_helpers_in_tuples_and_defaults_that_call_each_other_on_the_cpu_device():
+    @nk.kernel
+    def run(out):
+        out[cuda.threadIdx.x] = take_step(2) + WEIGHTED[0] * WEIGHTED[1](1)
+
+    out = nk.zeros(2, device="cpu")
+    run[1, 2](out)
+    assert out.to_numpy().tolist() == [206, 410]
+
+
+def test_rounding_a_float32_to_digits_works_in_double_precision():
+    @nk.kernel
+    def to_digits(x):
+        x[0] = round(x[0], 3)
+
+    x = np.float32([0.3425])  # It is a little more than that, by less than float32 keeps of 342.5.
+    to_digits[1, 1](x)
+    assert x[0] == np.float32(0.343)
+
+
 def test_random_states_of_any_number():
     assert nk.random_states(0, 1).shape == (0,)
     assert nk.random_states(1, -1).to_numpy() == nk.random_states(3, 2**64 - 1).to_numpy()[0]
@@ -245,13 +313,51 @@ def uses_too_much_shared_memory(x):
     x[0] = cuda.shared.array(6145, np.float64)[0]
 
 
+def twice(x):
+    pass
+
+
+overload(twice, target="cuda")(lambda x: lambda x: 2 * x)
+
+
+def uses_a_cuda_overload(x):
+    x[0] = twice(1)
+
+
+@cuda.jit(device=True)
+def wait_at_each_level(n):
+    if n:
+        cuda.syncthreads()
+        return wait_at_each_level(n - 1)
+    return 0
+
+
+def waits_in_recursion(x):
+    x[0] = wait_at_each_level(x.size)
+
+
+@cuda.jit(device=True)
+def share_at_each_level(n):
+    if n:
+        tile = cuda.shared.array(1, np.int64)
+        return share_at_each_level(n - 1) + tile[0]
+    return 0
+
+
+def shares_in_recursion(x):
+    x[0] = share_at_each_level(x.size)
+
+
 @pytest.mark.parametrize(
     ("function", "reason", "line"),
     [
         (uses_ptx, "inline PTX is not available", 1),
         (uses_cuda_c, "external, which is linked CUDA C, is not available", 1),
         (uses_a_cooperative_grid, r"cooperative grid \(cuda.cg.this_grid\) is not available", 1),
-        (uses_too_much_shared_memory, "49160 bytes, and a block has 49152", 0),
+        (uses_too_much_shared_memory, "49160 bytes, and a block has 49152", 1),
+        (uses_a_cuda_overload, "twice, which is overloaded for the CUDA target alone, is not", 1),
+        (waits_in_recursion, r"a recursive function cannot call cuda.syncthreads\(\)", -5),
+        (shares_in_recursion, "a recursive function cannot declare a shared array", -5),
     ],
 )
 def test_the_cpu_device_refuses_by_name_and_line(function, reason, line):

@@ -2,13 +2,16 @@
 
 import asyncio
 import linecache
+import math
+import operator
 import pickle
 import traceback
 
 import numpy as np
 import pytest
-from numba import cuda
+from numba import cuda, types
 from numba.cuda.random import xoroshiro128p_uniform_float32
+from numba.extending import intrinsic, register_jitable
 from support import eventually, increase, python, run_script
 
 import nkcore as nk
@@ -67,6 +70,16 @@ def store_in_row(array, j):
     store(array, 1, j)
 
 
+@register_jitable
+def pick(row, j):
+    return row[j]
+
+
+@cuda.jit(device=True, inline="always")
+def clear(cells, j):
+    cells[j] = 0
+
+
 @nk.kernel(checked=True, lineinfo=True)
 def faulty(x, counts, fault):
     tile = cuda.shared.array(8, np.float32)
@@ -85,6 +98,12 @@ def faulty(x, counts, fault):
         x[2, :] = 1
     for j in range(0, 1, int(fault != 9)):
         x[0, j] = 1
+    cuda.atomic.add(counts, math.floor(0.5 + (fault == 10)), 0)
+    own[0] = pick(counts, int(fault == 11))
+    clear(own, 2 * (fault == 12))
+    perhaps = own if fault >= 0 else None
+    perhaps[2 * (fault == 13)] = 0
+    operator.setitem(own, 2 * (fault == 14), 0)
     cuda.syncthreads()
 
 
@@ -100,6 +119,11 @@ def faulty(x, counts, fault):
         (7, "x[1][1:]", "index 2 is out of range for an array of shape (2,)"),
         (8, "x[2, :]", "index (2, :) is out of range for x of shape (2, 3)"),
         (9, "for j in range", "raised an exception"),
+        (10, "cuda.atomic.add(counts, math", "index 1 is out of range for counts of shape (1,)"),
+        (11, "return row[j]", "index 1 is out of range for row of shape (1,)"),
+        (12, "cells[j] = 0", "index 2 is out of range for cells of shape (2,)"),
+        (13, "perhaps[", "index 2 is out of range for perhaps of shape (2,)"),
+        (14, "operator.setitem", "index 2 is out of range for own of shape (2,)"),
     ],
 )
 def test_each_kind_of_failure_names_its_line(fault, source, reason):
@@ -111,6 +135,28 @@ def test_each_kind_of_failure_names_its_line(fault, source, reason):
     assert reason in str(error)
     assert counts.item() == 15 + (fault > 6)
     assert nk.compare(room[2], 0)
+
+
+@cuda.jit(device=True)
+def walk(links, report, steps):
+    if steps == 0:
+        print(cuda.threadIdx.x, report)
+        return 0
+    return 2 * walk(links, links[report], steps - 1) + 1
+
+
+def test_a_recursive_helper_prints_and_names_its_own_line(capsys):
+    @nk.kernel(checked=True)
+    def follow(out, links):
+        out[cuda.threadIdx.x] = walk(links, cuda.threadIdx.x + 0, links.size - 1)
+
+    out = nk.zeros(3)
+    follow[1, 3](out, nk.to_device(np.array([1, 2, 7])))
+    error = failure_of(out)
+    assert source_of(error).startswith("return 2 * walk")
+    assert "index 7 is out of range for links" in str(error)
+    assert error.thread == (2, 0, 0)
+    assert sorted(capsys.readouterr().out.splitlines()) == ["0 2", "1 7"]
 
 
 def test_too_few_random_states_name_the_line_that_draws():
@@ -314,6 +360,16 @@ def test_prints_and_errors_in_a_notebook():
 def test_common_mistakes_come_with_advice(function, advice):
     with pytest.raises(TypeError, match=advice):
         nk.kernel(function)[1, 1](nk.zeros(1))
+
+
+@pytest.mark.parametrize("statement", ["x.wrong", "import math", "x[0] = breaks_the_compiler()"])
+def test_compile_errors_name_the_line_in_a_folder_called_numba(statement, tmp_path):
+    path = tmp_path / "numba" / "lesson.py"
+    namespace = {"breaks_the_compiler": intrinsic(lambda _: (types.int64(), lambda *_: {}[0]))}
+    exec(compile(f"def k(x):\n    x[0] = 1\n    {statement}", path, "exec"), namespace)
+    with pytest.raises(TypeError) as caught:
+        nk.kernel(namespace["k"])[1, 1](nk.zeros(1))
+    assert str(caught.value).startswith(f"{path}:3: cannot compile")
 
 
 def test_numbas_simulator_is_refused():

@@ -1,5 +1,6 @@
 """Checked mode and `print`, for both devices, added to Numba's lowering of each statement."""
 
+import re
 from typing import Any
 
 from llvmlite import ir
@@ -14,8 +15,13 @@ _i64 = ir.IntType(64)
 _CLAIM = "nkcore_claim_report"
 _RAISES = ("StaticRaise", "DynamicRaise")
 _CACHE_HINTS = ("ldca", "ldcg", "ldcs", "ldlu", "ldcv", "stcg", "stcs", "stwb", "stwt")
+_SUBSCRIPTS = (*_CACHE_HINTS, "getitem", "setitem")
+_KEYWORDS = ("ary", "array", "states", "idx", "index", "i")  # arrays first
 # Their helpers start with an array and an index. Checking at the call names the user's line.
 _INDEXING = ("numba.cuda.random", "nkcore._compiler.cpu.memory")
+# An atomic casts its index, which is often a float from `math.floor`.
+_ONE_INDEX = (types.Number, types.Boolean, types.IntEnumMember, types.Optional)
+_INLINED = re.compile(r"^\w+?_v\d+_")  # Numba puts this before the names of a function it inlines.
 _RAISED_INSIDE = "a call or an operation on this line raised an exception"
 
 # A format string, the `struct` codes of its values, and those values as 64-bit words.
@@ -30,8 +36,7 @@ class Checks:
     func_ir: Any
     loc: Any
 
-    def report_address(self, is_optional: bool) -> Any:
-        """The launch's report. An optional one may be null where the target cannot reach it."""
+    def report_address(self) -> Any:
         raise NotImplementedError
 
     def block_and_thread(self) -> list[Any]:
@@ -100,56 +105,65 @@ class Checks:
             is_static = operation.lower().startswith("static")
             index = node.index_var if is_static else node.index
             constant = node.index
-        elif operation == "call" and node.args:
+        elif operation == "call" and (node.args or node.kws):
             callee = self._base.typeof(node.func.name)
             name = str(getattr(getattr(callee, "typing_key", None), "__qualname__", ""))
             module = callee.dispatcher.py_func.__module__ if hasattr(callee, "dispatcher") else ""
-            if not (name.startswith("atomic.") or name in _CACHE_HINTS or module in _INDEXING):
+            if not (name.startswith("atomic.") or name in _SUBSCRIPTS or module in _INDEXING):
                 return None
-            if name == "atomic.compare_and_swap":
-                array, index, constant = node.args[0], None, 0
-            else:
-                given = [*node.args, *(v for k, v in node.kws if k in ("idx", "index", "i")), None]
-                array, index, constant = given[0], given[1], None
+            named = dict(node.kws)
+            array, index, *_ = *node.args, *(named[k] for k in _KEYWORDS if k in named), None, None
+            index, constant = (None, 0) if name == "atomic.compare_and_swap" else (index, None)
         else:
             return None
-        if not isinstance(self._base.typeof(array.name), (types.Array, types.NumpyFlatType)):
+        kind = array and _without_none(self._base.typeof(array.name))
+        if not isinstance(kind, (types.Array, types.NumpyFlatType)):
             return None
         if index is not None:
             return array, self._items(*self._typed(index))
         return (array, [(types.int64, _i64(constant))]) if isinstance(constant, int) else None
 
     def _shape(self, array: Any) -> list[Any]:
-        kind, value = self._typed(array)
+        declared, value = self._typed(array)
+        kind = _without_none(declared)
+        value = self.context.cast(self.builder, value, declared, kind)
         if isinstance(kind, types.NumpyFlatType):
             length = self.context.get_function(len, types.intp(kind))
             return [length(self.builder, [value])]
         view = self.context.make_array(kind)(self.context, self.builder, value)
         return list(cgutils.unpack_tuple(self.builder, view.shape, kind.ndim))
 
+    def _unwrapped(self, subscript: tuple[Any, Any]) -> tuple[Any, Any]:
+        """An array with no axes stands for its one element."""
+        kind, value = subscript
+        if not isinstance(kind, types.Array) or kind.ndim:
+            return subscript
+        view = self.context.make_array(kind)(self.context, self.builder, value)
+        return kind.dtype, self.context.unpack_value(self.builder, kind.dtype, view.data)
+
     def _check_bounds(self, array: Any, subscripts: list[tuple[Any, Any]]) -> None:
         builder, shape = self.builder, self._shape(array)
         subscripts = [pair for pair in subscripts if not isinstance(pair[0], types.NoneType)]
         axis, outside, shown, codes, words = 0, cgutils.false_bit, [], "", []
-        for kind, value in subscripts:
+        for kind, value in map(self._unwrapped, subscripts):
             if isinstance(kind, types.EllipsisType):
                 shown.append("...")
                 axis += len(shape) - len(subscripts)
-            elif isinstance(kind, types.Integer) and axis < len(shape):
+            elif isinstance(kind, _ONE_INDEX) and axis < len(shape):
                 index = wrapped = self.context.cast(builder, value, kind, types.int64)
-                if kind.signed:
+                if is_signed := getattr(kind, "signed", True):
                     is_negative = builder.icmp_signed("<", index, _i64(0))
                     wrapped = builder.select(is_negative, builder.add(index, shape[axis]), index)
                 outside = builder.or_(outside, builder.icmp_unsigned(">=", wrapped, shape[axis]))
                 shown.append("{}")
-                codes += "q" if kind.signed else "Q"
+                codes += "q" if is_signed else "Q"
                 words.append(index)
             else:
                 shown.append(":")
             axis += 1
         if not words:
             return
-        name = array.unversioned_name
+        name = _INLINED.sub("", array.unversioned_name)
         text = (
             f"index {shown[0] if len(shown) == 1 else _tuple(shown)} is out of range for "
             f"{name if name.isidentifier() else 'an array'} of shape {_tuple(['{}'] * len(shape))}"
@@ -216,7 +230,7 @@ class Checks:
             parts += [self._show(*item) for item in self._items(*self._typed(inst.vararg))]
         text, codes, words = _join(parts, " ")
         words = [_i64(self.site(sites.PRINT, text, codes)), *words]
-        report = builder.inttoptr(self.report_address(is_optional=False), _i64.as_pointer())
+        report = builder.inttoptr(self.report_address(), _i64.as_pointer())
         counter = builder.gep(report, [_i64(sites.PRINTED)])
         start = builder.atomic_rmw("add", counter, _i64(len(words)), "monotonic")
         line = builder.gep(report, [builder.add(start, _i64(sites.OUTPUT))])
@@ -228,11 +242,15 @@ class Checks:
 
     def _fail(self, message: Message) -> None:
         builder, (text, codes, words) = self.builder, message
-        address = self.report_address(is_optional=True)
+        address = self.report_address()
         place = [builder.zext(index, _i64) for index in self.block_and_thread()]
         number = _i64(self.site(sites.CHECK, text, codes))
         with builder.if_then(builder.call(_claim(builder.module), [address, number, *place])):
             _store(builder, builder.inttoptr(address, _i64.as_pointer()), sites.VALUES, words)
+
+
+def _without_none(kind: Any) -> Any:
+    return kind.type if isinstance(kind, types.Optional) else kind
 
 
 def _tuple(items: list[str]) -> str:

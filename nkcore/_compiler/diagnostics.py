@@ -3,27 +3,33 @@
 import linecache
 import os
 import re
+import sys
 import traceback
 from pathlib import Path
 from types import FunctionType
+from typing import Any
 
 from nkcore._compiler.signature import Signature
+from nkcore._errors import Error
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_PLACE = re.compile(r'File "([^"]+)", line (\d+)|^During: .* at (.+) \((\d+)\)$', re.MULTILINE)
+_PLACE = re.compile(
+    r'File "([^"]+)", line (\d+)|(?:^During: .* at|Raised from) (.+) \((\d+)\)$', re.MULTILINE
+)
 _END_OF_REASON = re.compile(r'^\s*(File "|During: |There are \d+ candidate|Known signatures)', re.M)
 _NOISE = re.compile(r"Failed in \w+ mode pipeline \(step: .*\)|Internal error at <.*>\.")
 _SPECIFIC = re.compile(r"raised a specific error:\s+\w+: (?!Failed in)(.*)")
 _CALLABLE = re.compile(
     r"Function\(<(?:built-in function|function|intrinsic|class) '?([\w.]+).*?>\)"
 )
-_COMPILER_FOLDERS = {"numba", "numba_cuda", "_compiler"}
+_COMPILERS = ("numba", "numba.cuda", "nkcore._compiler")
 _ADVICE = {
     r"NRT required|function (empty|zeros|ones|full)>": (
         "a kernel cannot allocate arrays, lists or strings; use cuda.local.array, loops over "
         "elements, and print(a, b)"
     ),
     r"Numba type of <class 'function'>": "decorate that function with @cuda.jit(device=True)",
+    r"Numba type of <class 'nkcore.*Array'>": "pass that array as an argument",
     r"to none for '\$\w*return_value": "a kernel cannot return a value; write it to an array",
 }
 _SOURCE_ERRORS = {
@@ -33,12 +39,21 @@ _SOURCE_ERRORS = {
 
 
 def is_the_kernels_fault(error: Exception) -> bool:
+    """Numba also lets plain exceptions out when it meets a statement that it cannot handle."""
+    if isinstance(error, (Error, MemoryError, OSError)):
+        return False
+    return _is_the_compilers(error) or bool(_places(error, ""))
+
+
+def _is_the_compilers(error: Exception) -> bool:
     """By name, because Numba and numba-cuda each have their own classes."""
     return any(kind.__name__ in _SOURCE_ERRORS for kind in type(error).__mro__)
 
 
 def explain(error: Exception, function: FunctionType, signature: Signature) -> TypeError:
     text, code = _COLOUR.sub("", str(error)), function.__code__
+    if not _is_the_compilers(error):
+        text = f"the compiler failed here with {type(error).__name__}: {text}"
     places = _places(error, text) or [(code.co_filename, code.co_firstlineno)]
     kernel = f"{function.__name__}({', '.join(map(str, signature))})"
     lines = [f"{places[0][0]}:{places[0][1]}: cannot compile kernel {kernel}"]
@@ -61,11 +76,17 @@ def _places(error: Exception, text: str) -> list[tuple[str, int]]:
     # Some errors carry no place, but the compiler's frames know which statement they were at.
     frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
     holders = [error, *(names.get("constraint") or names.get("inst") for names in frames[::-1])]
-    for place in (getattr(holder, "loc", None) for holder in holders):
-        if place is not None and place.line:
+    places: list[Any] = [getattr(holder, "loc", None) for holder in holders]
+    for place in places:
+        if getattr(place, "line", None):
             found.append((place.filename, place.line))
-    ours = [(name, line) for name, line in found if _COMPILER_FOLDERS.isdisjoint(Path(name).parts)]
-    return list(dict.fromkeys((_absolute(name), line) for name, line in ours))
+    distinct = dict.fromkeys((_absolute(name), line) for name, line in found)
+    return [(name, line) for name, line in distinct if not _is_in_compiler(name)]
+
+
+def _is_in_compiler(filename: str) -> bool:
+    folders = [f for name in _COMPILERS for f in getattr(sys.modules.get(name), "__path__", ())]
+    return any(Path(filename).resolve().is_relative_to(Path(f).resolve()) for f in folders)
 
 
 def _absolute(filename: str) -> str:

@@ -56,6 +56,9 @@ class GpuTranslator(Translator):
         chosen = {name: options[name] for name in kept if options.get(name)}
         return _cuda().jit(device=True, **chosen)(function)
 
+    def options_if_jitable(self, value: Any) -> dict[str, Any] | None:
+        return super().options_if_jitable(value) if self.checked else None
+
     def declare(self, dispatcher: Any, signature: Any) -> None:
         dispatcher.compile_device(signature.args, signature.return_type)
 

@@ -20,7 +20,7 @@ def _call(builder: Any, name: str, result: Any) -> Any:
 
 
 class _GpuChecks(Checks):
-    def report_address(self, is_optional: bool) -> Any:
+    def report_address(self) -> Any:
         return _call(self.builder, _PLACEHOLDER, _i64)
 
     def block_and_thread(self) -> list[Any]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
+from nkcore._compiler.overloads import jitable_options
 from nkcore._compiler.references import (
     code_of,
     fixed_signatures,
@@ -54,6 +55,10 @@ class Translator:
     def substitute(self, value: Any) -> Any:
         return value
 
+    def options_if_jitable(self, value: Any) -> dict[str, Any] | None:
+        """With options, a `@register_jitable` function is copied and checked like any helper."""
+        return jitable_options(value)
+
     def looks_inside(self, module: ModuleType) -> bool:
         return not is_library(module.__name__)
 
@@ -68,9 +73,10 @@ class Translator:
     def value(self, value: Any) -> Any:
         if id(value) in self._done:
             return self._done[id(value)][1]
-        if (source := jitted_source(value)) is not None:
+        options = self.options_if_jitable(value)
+        if (source := jitted_source(value) if options is None else value) is not None:
             copy = self._blank_copy(source)
-            helper = self.jit(copy, getattr(value, "targetoptions", {}))
+            helper = self.jit(copy, options or getattr(value, "targetoptions", {}))
             helper.locals = getattr(value, "locals", {})
             self._done[id(value)] = value, helper  # Before its body, which may call it.
             self._bind(copy, source)
@@ -80,7 +86,9 @@ class Translator:
                 helper.disable_compile()
             return helper
         if isinstance(value, ModuleType) and self.looks_inside(value):
-            translated = _ModuleView(value, self.attribute)
+            translated: Any = _ModuleView(value, self.attribute)
+        elif type(value) is tuple:
+            translated = tuple(map(self.value, value))
         else:
             translated = self.substitute(value)
         self._done[id(value)] = value, translated
@@ -93,7 +101,8 @@ class Translator:
             _OWNER: self,
         }
         cells = tuple(CellType() for _ in function.__closure__ or ())
-        return FunctionType(code_of(function), namespace, None, function.__defaults__, cells)
+        defaults = self.value(function.__defaults__)
+        return FunctionType(code_of(function), namespace, None, defaults, cells)
 
     def _bind(self, copy: FunctionType, function: FunctionType) -> None:
         for name in names_in(function):

@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 from nkcore import _native
 from nkcore._backends import Binary
 from nkcore._backends.cpu import SCHEDULER
-from nkcore._compiler import sites
+from nkcore._compiler import overloads, sites
 from nkcore._compiler.cpu import (
     bits,
     collectives,
@@ -124,6 +124,8 @@ class CpuTranslator(Translator):
             return narrow.bfloat16
         if type(value).__name__ == "ExternFunction":
             return _Unavailable(f"{value.name}, which is linked CUDA C,")
+        if overloads.is_for_cuda_alone(value):
+            return _Unavailable(f"{name}, which is overloaded for the CUDA target alone,")
         if not module.startswith("numba.cuda"):
             # A user's own intrinsic may well be portable; lowering refuses it if it is not.
             return intrinsic(value._defn) if is_cuda_object and hasattr(value, "_defn") else value
@@ -174,7 +176,7 @@ def to_binary(
     arguments = tuple(to_numba(kind, _element_type) for kind in signature)
     with global_compiler_lock:
         compiled = _compile(jit(translator.kernel(function), options.fastmath), arguments)
-        thread = entry.Thread(compiled, is_builtin(function))
+        thread = entry.Thread(compiled, is_builtin(function), list(translator.sites))
         code, no_memory = function.__code__, 0
         if thread.needs_heap:
             site = sites.Site(sites.CHECK, code.co_filename, code.co_firstlineno, _NO_MEMORY)

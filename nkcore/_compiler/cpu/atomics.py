@@ -84,7 +84,8 @@ def _retrying(replacement: Callable[[Any, Any, Any], Any]) -> Emit:
         swap = builder.cmpxchg(address, seen, new, "monotonic", "monotonic")
         builder.cbranch(builder.extract_value(swap, 1), done, again)
         builder.position_at_end(done)
-        return old
+        # The same value as `old`. By this one, `loops` tells a user's polling from this retrying.
+        return builder.bitcast(builder.extract_value(swap, 0), value.type)
 
     return emit
 

@@ -9,26 +9,24 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.errors import TypingError
+from numba.core.ir import Loc
 
 from nkcore import _native
 from nkcore._backends import COMMAND_HEAD
 from nkcore._backends.cpu import MAX_SHARED
 from nkcore._compiler import sites
-from nkcore._compiler.cpu import loops
+from nkcore._compiler.cpu import loops, placeholders
 from nkcore._compiler.cpu.collectives import STOP
 from nkcore._compiler.cpu.flow import Flow
-from nkcore._compiler.cpu.indices import OPTIONAL, PLACEHOLDER, REGISTERS
-from nkcore._compiler.cpu.memory import SHARED
+from nkcore._compiler.cpu.indices import REGISTERS
+from nkcore._compiler.cpu.memory import DECLARED_AT, SHARED
 from nkcore._compiler.cpu.regions import Regions
 
 ENTRY = "nk_kernel"
 ADDRESS = "numba.dynamic.globals"  # Left unfolded, so that one which is really used can be seen.
 _THREAD = "nk_thread"
-_CALL = r"(?:tail )?call (i\d+) @(?:{})([\w.]+)\(\).*"
-_PLACEHOLDER_CALL = re.compile(_CALL.format(f"{PLACEHOLDER}|{OPTIONAL}"))
-_OPTIONAL_CALL = re.compile(_CALL.format(OPTIONAL))
 _SHARED_CALL = re.compile(rf"(?:tail )?call ptr @{SHARED}\(i64 (\d+), i64 (\d+), i64 (\d+)\).*")
-_LEFT_OVER = re.compile(rf"call \w+ @({PLACEHOLDER}|{SHARED}|{STOP})")
+_STOP_SITE = re.compile(rf"call i64 @{STOP}\(i32 \d+, i32 (\d+)")
 _THREAD_BODY = re.compile(rf"^define [^\n]*@{_THREAD}\(.*?^}}", re.MULTILINE | re.DOTALL)
 _UMIN = "declare i32 @llvm.umin.i32(i32, i32)"
 
@@ -36,12 +34,13 @@ _UMIN = "declare i32 @llvm.umin.i32(i32, i32)"
 class Thread:
     """The code for one thread, with its helpers inlined and its placeholders filled in."""
 
-    def __init__(self, compiled: Any, is_tuned: bool) -> None:
+    def __init__(self, compiled: Any, is_tuned: bool, places: list[sites.Site]) -> None:
         """A tuned kernel has no barriers, and its loops suit this device as they are."""
         self._machine = _native.target_machine()
         module = _with_caller(compiled, _thread_source(compiled), _THREAD, self._machine)
         source = self._place_shared_arrays(str(module))
-        self._module = _native.parse(_fill_placeholders(source), self._machine)
+        _refuse_what_was_not_inlined(source, places)
+        self._module = _native.parse(placeholders.fill_in(source, _THREAD), self._machine)
         self._regions = None if is_tuned else self._cut(source)
         self.needs_heap = self._regions is not None and not self._regions.stack_bytes
 
@@ -62,7 +61,8 @@ class Thread:
             self.shared_bytes = offsets[name] + nbytes
         if self.shared_bytes > MAX_SHARED:
             raise TypingError(
-                f"its shared arrays take {self.shared_bytes} bytes, and a block has {MAX_SHARED}"
+                f"its shared arrays take {self.shared_bytes} bytes, and a block has {MAX_SHARED}",
+                DECLARED_AT[int(max(arrays, key=arrays.__getitem__))],
             )
         placed = _SHARED_CALL.sub(
             lambda call: f"getelementptr i8, ptr %shared, i64 {offsets[call[1]]}", body
@@ -95,15 +95,16 @@ def _rank(nbytes: int, alignment: int) -> tuple[bool, int]:
     return not nbytes, -alignment
 
 
-def _fill_placeholders(source: str) -> str:
-    source = _THREAD_BODY.sub(lambda m: _PLACEHOLDER_CALL.sub(r"add \1 %\2, 0", m[0]), source)
-    source = _OPTIONAL_CALL.sub(r"add \1 0, 0", source)
-    if _LEFT_OVER.search(_THREAD_BODY.sub("", source)):
-        raise TypingError(
-            "on the CPU device, a recursive function cannot read thread indices, print, "
-            "declare shared memory or wait for other threads"
-        )
-    return source
+def _refuse_what_was_not_inlined(source: str, places: list[sites.Site]) -> None:
+    rest = _THREAD_BODY.sub("", source)
+    if array := _SHARED_CALL.search(rest):
+        what, place = "declare a shared array", DECLARED_AT[int(array[1])]
+    elif stop := _STOP_SITE.search(rest):
+        site = places[int(stop[1])]
+        what, place = f"call {site.text}", Loc(site.filename, site.line)
+    else:
+        return
+    raise TypingError(f"on the CPU device, a recursive function cannot {what}", place)
 
 
 def export(compiled: Any, name: str) -> Any:

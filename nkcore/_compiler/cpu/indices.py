@@ -1,7 +1,7 @@
 """Thread and block indices on the CPU device.
 
 Each is compiled to a call of a placeholder function. Once everything is inlined into one function,
-`entry` replaces the calls with that function's parameters, so helpers need no hidden argument.
+the calls are replaced with that function's parameters, so helpers need no hidden argument.
 """
 
 from typing import Any
@@ -19,14 +19,14 @@ AXES = "xyz"
 # The highest bit that each can have; masking lets LLVM drop negative-index wraparound.
 _MASKS = {"threadIdx": 0x3FF, "blockDim": 0x7FF, "blockIdx": 0x7FFFFFFF, "gridDim": 0x7FFFFFFF}
 REGISTERS = tuple(f"{name}.{axis}" for name in _MASKS for axis in AXES)
-PLACEHOLDER, OPTIONAL = "nkcore.register.", "nkcore.optional."
+PLACEHOLDER = "nkcore.register."
 
 _i32, _i64 = ir.IntType(32), ir.IntType(64)
 
 
-def placeholder(builder: Any, name: str, kind: Any = _i32, is_optional: bool = False) -> Any:
-    """A parameter of `nk_thread`. An optional one is zero in a function that cannot be inlined."""
-    symbol = (OPTIONAL if is_optional else PLACEHOLDER) + name
+def placeholder(builder: Any, name: str, kind: Any = _i32) -> Any:
+    """A parameter of `nk_thread`."""
+    symbol = PLACEHOLDER + name
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, []), symbol)
     function.attributes.add("readnone")
     function.attributes.add("nounwind")

@@ -1,13 +1,16 @@
 """Loops that a thread should not run to their end while the rest of its block waits its turn."""
 
 import re
+from collections.abc import Iterable
 
 from nkcore._compiler.cpu.collectives import STOP
 from nkcore._compiler.cpu.flow import Flow, Loop, closure, defined_by, opcode, operands
 from nkcore._compiler.cpu.protocol import Stop
 
-# The monotonic `cmpxchg` is our own retry loop, which waits for nobody.
-_POLL = re.compile(r"= (atomicrmw|cmpxchg .* seq_cst|load atomic .* acquire)")
+# A monotonic `cmpxchg` is our own retry loop, which waits for nobody and ignores the value found.
+_POLL = re.compile(
+    r"= (atomicrmw|cmpxchg .* seq_cst|load atomic .* acquire|extractvalue \{ i\d+, i1 \} \S+, 0)"
+)
 _STEP = re.compile(r"= add ((?:nuw |nsw )*)i\d+ ([^\s,]+), ([^\s,]+)")
 
 
@@ -36,12 +39,34 @@ def add_stops(flow: Flow) -> bool:
 
 
 def _polls(flow: Flow, loop: Loop, definitions: dict[str, str]) -> bool:
-    """Whether leaving the loop depends on what an atomic operation inside it finds."""
-    inside = {defined_by(line) for block in loop.body for line in flow.blocks[block]}
+    """Whether leaving the loop may depend on what another thread does meanwhile."""
+    lines = [line for block in loop.body for line in flow.blocks[block]]
+    inside = {defined_by(line) for line in lines} - {""}
+
+    def causes(blocks: Iterable[str]) -> set[str]:
+        """What the branches that end these blocks depend on, of the loop's own values."""
+        names = [name for block in blocks for name in operands(flow.blocks[block][-1])]
+        return inside & set(
+            closure(names, lambda n: operands(definitions[n]) if n in inside else ())
+        )
+
+    def finds(names: set[str]) -> bool:
+        return any(_POLL.search(definitions[name]) for name in names)
+
     exits = [block for block in loop.body if not loop.body.issuperset(flow.successors(block))]
-    conditions = [name for block in exits for name in operands(flow.blocks[block][-1])]
-    causes = closure(conditions, lambda n: operands(definitions[n]) if n in inside else ())
-    return any(name in inside and _POLL.search(definitions[name]) for name in causes)
+    if finds(causes(exits)):
+        return True
+    if not finds(causes(loop.body)) and "fence" not in map(opcode, lines):
+        return False
+    # The news can also reach the exit through memory or a flag. A loop that counts ends by itself.
+    counters = _counters(flow, loop, definitions)
+    return all(
+        any(
+            opcode(definitions[name]) in ("load", "phi") for name in causes([block]) - set(counters)
+        )
+        for block in exits
+        if causes([block])
+    )
 
 
 def _pause_before_repeating(flow: Flow, loop: Loop) -> None:

@@ -1,6 +1,5 @@
 """Shared, local and constant arrays, and the loads and stores that take a cache hint."""
 
-import itertools
 import math
 from types import ModuleType
 from typing import Any
@@ -18,11 +17,11 @@ from nkcore._compiler.cpu.pipeline import jit
 from nkcore._units import KiB
 
 SHARED = "nkcore.shared"  # ptr (which array, bytes, alignment); no bytes means dynamic memory
+DECLARED_AT: list[Any] = []  # the place of each shared array in its source
 MAX_ALIGNMENT = 256
 _MAX_LOCAL_BYTES = 512 * KiB
 
 _i64 = ir.IntType(64)
-_array_numbers = itertools.count()
 _pause = collectives.NAMES["nanosleep"]
 
 
@@ -51,7 +50,8 @@ def _alignment(requested: Any) -> int:
 def _shared_bytes(builder: Any, nbytes: int, alignment: int) -> Any:
     signature = ir.FunctionType(cgutils.voidptr_t, [_i64] * 3)
     function = cgutils.get_or_insert_function(builder.module, signature, SHARED)
-    return builder.call(function, [_i64(next(_array_numbers)), _i64(nbytes), _i64(alignment)])
+    DECLARED_AT.append(builder.lowering.loc if hasattr(builder, "lowering") else None)
+    return builder.call(function, [_i64(len(DECLARED_AT) - 1), _i64(nbytes), _i64(alignment)])
 
 
 def _local_bytes(builder: Any, nbytes: int, alignment: int) -> Any:

@@ -18,12 +18,12 @@ from nkcore._compiler.references import is_builtin
 
 
 class _Lower(Checks, lowering.Lower):  # type: ignore[misc]
-    def report_address(self, is_optional: bool) -> Any:
-        return indices.placeholder(self.builder, "report", ir.IntType(64), is_optional)
+    def report_address(self) -> Any:
+        return indices.placeholder(self.builder, "report", ir.IntType(64))
 
     def block_and_thread(self) -> list[Any]:
         names = [f"{name}.{axis}" for name in ("blockIdx", "threadIdx") for axis in indices.AXES]
-        return [indices.placeholder(self.builder, name, is_optional=True) for name in names]
+        return [indices.placeholder(self.builder, name) for name in names]
 
     def pre_lower(self) -> None:
         super().pre_lower()
@@ -41,6 +41,25 @@ class _Lower(Checks, lowering.Lower):  # type: ignore[misc]
                 if callee.name.startswith(("llvm.nvvm.", "__nv_")):
                     self._refuse(callee.name)
 
+    def _lower_call_RecursiveCall(self, callee: Any, call: Any, signature: Any) -> Any:
+        """By name: for another function or other types, Numba needs a pointer from its JIT."""
+        context, builder, kinds = self.context, self.builder, signature.args
+        if compiled := callee.dispatcher_type.dispatcher.overloads.get(kinds):
+            context.add_linking_libs([compiled.library])
+        target = callee.get_overloads(kinds)
+        name = context.mangler(
+            target.qualname, kinds, abi_tags=self.fndesc.abi_tags, uid=target.uid
+        )
+        declared = context.call_conv.get_function_type(signature.return_type, kinds)
+        function = cgutils.get_or_insert_function(self.module, declared, name)
+        values = self.fold_call_args(callee, signature, call.args, call.vararg, call.kws)
+        status, result = context.call_conv.call_function(
+            builder, function, signature.return_type, kinds, values
+        )
+        with cgutils.if_unlikely(builder, status.is_error):
+            context.call_conv.return_status_propagate(builder, status)
+        return result
+
     def _refuse(self, name: str) -> None:
         raise TypingError(f"{name} is not available on the CPU device", self.loc)
 
@@ -51,6 +70,8 @@ class _Lower(Checks, lowering.Lower):  # type: ignore[misc]
             return self._next_stride(kind, node.value.name)
         if operation == "call" and (extreme := self._float_extreme(node)) is not None:
             return self.context.cast(self.builder, *extreme, kind)
+        if operation == "call" and (rounded := self._round_single(node)) is not None:
+            return self.context.cast(self.builder, rounded, types.float64, kind)
         value = node.value if operation in ("Global", "FreeVar") else None
         if operation == "getattr" and isinstance(self.typeof(node.value.name), types.Module):
             value = getattr(self.typeof(node.value.name).pymod, node.attr, None)
@@ -70,6 +91,17 @@ class _Lower(Checks, lowering.Lower):  # type: ignore[misc]
         real, name = values[0].type, f"llvm.{callee.__name__}num"
         function = self.module.declare_intrinsic(name, [real], ir.FunctionType(real, [real] * 2))
         return self.builder.call(function, values), max(kinds)
+
+    def _round_single(self, call: Any) -> Any:
+        """On a GPU, `round(x, digits)` scales and rounds a float32 in double precision."""
+        callee = getattr(self.typeof(call.func.name), "typing_key", None)
+        if callee is not round or len(call.args) != 2:
+            return None
+        if self.typeof(call.args[0].name) != types.float32:
+            return None
+        signature = types.float64(types.float64, types.int64)
+        values = list(map(self._cast_var, call.args, signature.args))
+        return self.context.get_function(round, signature)(self.builder, values)
 
     def _next_stride(self, pair: Any, name: str) -> Any:
         """Compare with the end. Numba's count of steps costs each thread a 64-bit division."""
