@@ -97,7 +97,7 @@ class Translator:
     def _blank_copy(self, function: FunctionType) -> FunctionType:
         namespace = {
             "__name__": function.__module__,
-            "__builtins__": function.__builtins__,  # type: ignore[attr-defined]
+            "__builtins__": function.__builtins__,
             _OWNER: self,
         }
         cells = tuple(CellType() for _ in function.__closure__ or ())
