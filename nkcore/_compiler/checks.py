@@ -112,7 +112,8 @@ class Checks:
             if not (name.startswith("atomic.") or name in _SUBSCRIPTS or module in _INDEXING):
                 return None
             named = dict(node.kws)
-            array, index, *_ = *node.args, *(named[k] for k in _KEYWORDS if k in named), None, None
+            given = [*node.args, *(named[k] for k in _KEYWORDS if k in named), None, None]
+            array, index = given[:2]
             index, constant = (None, 0) if name == "atomic.compare_and_swap" else (index, None)
         else:
             return None
