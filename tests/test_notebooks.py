@@ -125,6 +125,13 @@ def test_interrupting_a_cell_releases_its_latches_and_no_others(notebook, wait, 
 
 
 @pytest.mark.tooling
+def test_an_interrupt_between_two_statements_releases_the_latch_too(notebook):
+    notebook.run("import sys\ndef hook(*event):\n if compile in event: raise KeyboardInterrupt")
+    cell = "latch = nk.Latch(stream); sys.setprofile(hook); latch.release()"
+    assert "released the latch" in notebook.run(cell, "KeyboardInterrupt")
+
+
+@pytest.mark.tooling
 def test_an_ordinary_error_leaves_a_latch_held(notebook):
     notebook.run("latch = nk.Latch(stream, timeout=600); 1 / 0", "ZeroDivisionError")
     assert notebook.run("held = latch.is_held; latch.release(); held") == "True"

@@ -97,7 +97,10 @@ class _LatchGuard:
 
     def end(self, result: Any) -> None:
         earlier = self._earlier.pop() if self._earlier else []
-        if result is not None and not isinstance(result.error_in_exec, _INTERRUPTIONS):
+        # IPython counts an interrupt between two statements as an error before the cell ran.
+        if result is not None and not isinstance(
+            result.error_before_exec or result.error_in_exec, _INTERRUPTIONS
+        ):
             return
         latches = [
             hold
