@@ -21,7 +21,7 @@ test: $(DEV)/.installed-$(CUDA)
 	$(if $(CUDA),$(DEV)/bin/pytest $(ARGS) -m whole_gpu || test $$? = 5)
 
 bench: $(DEV)/.installed-$(CUDA)
-	$(DEV)/bin/python benchmarks/run.py
+	$(DEV)/bin/python benchmarks/run.py $(ARGS)
 
 lint: $(DEV)/.installed-$(CUDA)
 	$(DEV)/bin/ruff check .
