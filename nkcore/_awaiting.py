@@ -29,7 +29,7 @@ from nkcore._lane import Clock, Lane, Timeline
 
 _LINGER_SECONDS = 1.0  # The idle poller waits this long for more work.
 _SHORTEST_NAP, _LONGEST_NAP = 0.00005, 0.002
-_EAGER_SECONDS = 0.0001  # A loop looks for itself this long after a release.
+_EAGER_SECONDS = 0.00025  # A loop looks for itself this long after a release.
 # A pass costs the same however many timelines there are.
 _NEWEST_IN_A_PASS, _OTHERS_IN_A_PASS = 2, 4
 
