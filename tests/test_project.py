@@ -35,7 +35,7 @@ def test_importing_starts_nothing():
 
 
 def test_only_the_declared_names_are_public():
-    assert {name for name in vars(nk) if not name.startswith("_")} - {"kernels"} == set(nk.__all__)
+    assert {name for name in vars(nk) if name[0].isalpha()} - {"kernels"} == set(nk.__all__)
     modules = {path.stem for path in (ROOT / "nkcore").iterdir() if not path.name.startswith("_")}
     assert modules <= {"kernels", "py", "memory", "system", "interop", "testing"}
 

@@ -5,6 +5,7 @@ The user's own dispatchers are never compiled: code they had cached could be old
 in the cache key.
 """
 
+import builtins
 from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -97,7 +98,7 @@ class Translator:
     def _blank_copy(self, function: FunctionType) -> FunctionType:
         namespace = {
             "__name__": function.__module__,
-            "__builtins__": function.__builtins__,
+            "__builtins__": function.__globals__.get("__builtins__", builtins),
             _OWNER: self,
         }
         cells = tuple(CellType() for _ in function.__closure__ or ())
