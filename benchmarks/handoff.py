@@ -90,7 +90,3 @@ def run(device: nk.Device) -> int:
     table.time("`multiprocessing.Queue`", queued, *peer, 1.5 if on_gpu else None)
     table.time("`Channel`, a 1 GiB array", larger, "a 1 MiB array", by_channel, 0.8)
     return table.missed
-
-
-if __name__ == "__main__":
-    raise SystemExit(run(nk.device()))

@@ -138,7 +138,3 @@ def run(device: nk.Device) -> int:
         name = f"peak reserved, {slots:,} arrays of up to {largest // MIB} MiB"
         table.size(name, our_peak(device, trace), peer, theirs, 1 / 1.1)
     return table.missed
-
-
-if __name__ == "__main__":
-    raise SystemExit(1 if run(nk.device()) else 0)

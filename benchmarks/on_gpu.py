@@ -38,6 +38,8 @@ def writing(device: nk.Device, table: Table) -> None:
             ours = rate(lambda part=part, kind=kind: nk.fill_pattern(part, 7, kind=kind))
             table.rate(f"pattern fill, {kind}{name}", ours, "`cuMemsetD32`", memset, 0.9)
             require(nk.verify_pattern(part.copy(), 7, kind=kind), "pattern fill")
+        ramp = torch.arange(7, 7 + 256, device="cuda").to(torch.uint8)
+        require((part.copy().to_torch().view(-1, 256) == ramp).all(), "ramp")
 
 
 def _randomize(tensor: Any, dtype: str) -> None:
@@ -57,20 +59,18 @@ def reading(device: nk.Device, table: Table) -> None:
     def rate(work: Any, nbytes: int = 2 * GIB) -> float:
         return nbytes / device_seconds(device, work)
 
-    def compare(name: str, x: nk.Array, y: nk.Array, goal: float | None, **tolerance: Any) -> float:
+    def compare(name: str, x: nk.Array, y: nk.Array, goal: float | None, **tolerance: Any) -> None:
         ours = rate(lambda: nk.compare(x, y, **tolerance))
         table.rate(f"compare {name}", ours, "device copy", copy, goal)
-        return ours
 
-    exact = compare("float32, exact", a, b, 0.97)
-    close = compare("float32, tolerance", a, b, 0.97, rtol=1e-5, atol=1e-8)
-    require(nk.compare(a, b), "compare")
-    for name, ours, peer, goal in (
-        ("torch.equal", exact, lambda: torch.equal(ta, tb), 1.3),
-        ("torch.testing.assert_close", close, lambda: torch.testing.assert_close(ta, tb), 10),
+    compare("float32, exact", a, b, 0.97)
+    compare("float32, tolerance", a, b, 0.97, rtol=1e-5, atol=1e-8)
+    for name, rtol, peer, goal in (
+        ("torch.equal", 0, lambda: require(torch.equal(ta, tb), "torch.equal"), 1.3),
+        ("torch.testing.assert_close", 1e-5, lambda: torch.testing.assert_close(ta, tb), 10),
     ):
-        theirs = 2 * GIB / device_seconds(device, peer, calls=2)
-        table.rate("compare float32", ours, f"`{name}`", theirs, goal)
+        ours = rate(lambda rtol=rtol: require(nk.compare(a, b, rtol=rtol), "compare"))
+        table.rate("compare float32, result read", ours, f"`{name}`", rate(peer), goal)
 
     bytes_a, bytes_b = a.view("uint8"), b.view("uint8")
     tb.view(torch.uint8)[::4] ^= 1
@@ -126,7 +126,6 @@ def comparing_little(device: nk.Device, table: Table) -> None:
 def transferring(device: nk.Device, table: Table) -> None:
     values = np.random.default_rng().integers(0, 1 << 63, GIB // 8)
     a, theirs = nk.to_device(values, device=device), cupy.asarray(values)
-    require(nk.compare(a, theirs) and np.array_equal(a.to_numpy(), values), "transfers")
     for name, work, peer, peer_work, goal in (
         (
             "`to_device`",
@@ -139,6 +138,8 @@ def transferring(device: nk.Device, table: Table) -> None:
     ):
         ours, other = wall_seconds(device, work, 5), wall_seconds(device, peer_work, 3)
         table.rate(f"{name}, ordinary memory", GIB / ours, peer, GIB / other, goal)
+    require(nk.compare(nk.to_device(values), theirs), "to_device")
+    require(np.array_equal(a.to_numpy(), values), "to_numpy")
 
 
 def run(device: nk.Device) -> int:

@@ -1,7 +1,6 @@
 """Bandwidth at every size, beside CuPy and PyTorch, as a file for `plot_sweep.py` to draw."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from plot_sweep import size_name
 import nkcore as nk
 
 SIZES = [1024 * 4**power for power in range(13)]  # 1 KiB to 16 GiB
-LARGEST_TRANSFER = 1 << 28
+LARGEST_TRANSFER = 1 << 30
 RESULTS = Path(__file__).parent.parent / "build" / "sweep.json"
 
 Contest = dict[str, Work]
@@ -79,7 +78,7 @@ def _seconds(device: nk.Device, work: Work) -> float:
     return wall_seconds(device, run_of_calls, 3) / calls if once < 0.02 else once
 
 
-def run(device: nk.Device, results: Path = RESULTS) -> None:
+def run(device: nk.Device) -> None:
     torch.cuda.empty_cache()
     device.memory.trim()
     sizes = [size for size in SIZES if 3 * size < torch.cuda.mem_get_info()[0]]
@@ -91,10 +90,10 @@ def run(device: nk.Device, results: Path = RESULTS) -> None:
                 for library, work in contest.items():
                     points = rates.setdefault(name, {}).setdefault(library, [])
                     points.append((size, moved / _seconds(device, work)))
-    results.parent.mkdir(exist_ok=True)
-    results.write_text(json.dumps({"model": device.model, "bytes_per_second": rates}))
+    RESULTS.parent.mkdir(exist_ok=True)
+    RESULTS.write_text(json.dumps({"model": device.model, "bytes_per_second": rates}))
     _print_ratios(rates, sizes)
-    print(f"\nTo draw it: python benchmarks/plot_sweep.py {results}")
+    print(f"\nTo draw it: python benchmarks/plot_sweep.py {RESULTS}")
 
 
 def _print_ratios(rates: dict[str, dict[str, list[tuple[int, float]]]], sizes: list[int]) -> None:
@@ -106,7 +105,3 @@ def _print_ratios(rates: dict[str, dict[str, list[tuple[int, float]]]], sizes: l
             ours, *peers = (points[row][1] if row < len(points) else 0 for points in lines.values())
             cells.append(f"{ours / max(peers):.2f}" if ours else "")
         print(f"| {size_name(size)} | {' | '.join(cells)} |")
-
-
-if __name__ == "__main__":
-    run(nk.device("cuda"), *map(Path, sys.argv[1:]))

@@ -94,7 +94,3 @@ def run(device: nk.Device) -> int:
     timing(table)
     scaling(device, table)
     return table.missed + growth(device)
-
-
-if __name__ == "__main__":
-    raise SystemExit(run(nk.device()))

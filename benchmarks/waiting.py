@@ -1,4 +1,4 @@
-"""How promptly and how cheaply awaits and event sets wait. Exits with 1 if a goal is missed."""
+"""How promptly and how cheaply awaits and event sets wait."""
 
 import asyncio
 import contextlib
@@ -190,7 +190,3 @@ async def measure() -> int:
 
 def run() -> int:
     return asyncio.run(measure())
-
-
-if __name__ == "__main__":
-    raise SystemExit(1 if run() else 0)
