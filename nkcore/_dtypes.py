@@ -11,10 +11,15 @@ import numpy.typing as npt
 DType: TypeAlias = np.dtype[Any]
 HostArray: TypeAlias = npt.NDArray[Any]
 
-# By a value's type and a dtype's code: the cases in which `struct` does as NumPy does, faster.
-_PACKERS: dict[tuple[type, str], Callable[[Any], bytes]] = {
-    **{(int, code): struct.Struct(code).pack for code in "bBhHiIlLqQ"},
-    **{(kind, code): struct.Struct("=" + code).pack for kind in (int, float) for code in "fd"},
+# By a value's type and an element's: the cases in which `struct` does as NumPy does, faster.
+# A dtype's character would not do, because other packages' dtypes reuse NumPy's.
+_PACKERS: dict[tuple[type, type], Callable[[Any], bytes]] = {
+    **{(int, np.dtype(code).type): struct.Struct(code).pack for code in "bBhHiIlLqQ"},
+    **{
+        (kind, np.dtype(code).type): struct.Struct("=" + code).pack
+        for kind in (int, float)
+        for code in "fd"
+    },
 }
 
 
@@ -58,7 +63,7 @@ def is_scalar(value: object) -> bool:
 
 def encode(value: Any, dtype: DType) -> bytes:
     """The bytes of `value` as one element. Floats round; an integer must fit."""
-    if pack := _PACKERS.get((type(value), dtype.char)):
+    if pack := _PACKERS.get((type(value), dtype.type)):
         try:
             return pack(value)
         except (struct.error, OverflowError):

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -62,6 +63,11 @@ def test_python_numbers_round_as_in_numpy(dtype, value):
     with np.errstate(over="ignore"):
         expected[()] = value
     assert nk.full(3, value, dtype).to_numpy().tobytes() == expected.tobytes()
+
+
+def test_a_dtype_that_reuses_one_of_numpys_characters_is_not_taken_for_it():
+    dtype = np.dtype(ml_dtypes.float8_e4m3b11fnuz)  # "L", like uint64
+    assert nk.full(9, 1, dtype).to_numpy().tobytes() == np.ones(9, dtype).tobytes()
 
 
 @pytest.mark.parametrize(("dtype", "skew"), [("u1", 0), ("f4", 3), ("c16", 48)])
