@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -113,6 +114,31 @@ def test_a_large_transfer_works_while_the_interpreter_exits():
         atexit.register(lambda: print(chunks.fetch(a, out, a.device._default_lane) or out.min()))
     """
     assert run_script(script) == "7\n"
+
+
+def test_a_copy_for_which_no_thread_can_start_is_not_made_again_later(device, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    a, out = nk.full(2 * chunks.CHUNK, 7, "u1"), np.zeros(2 * chunks.CHUNK, "u1")
+    with ThreadPoolExecutor(1) as threads:
+        monkeypatch.setattr(chunks, "_threads", lambda: threads)
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", refuse)
+            chunks.fetch(a, out, device._default_lane)
+        assert out.min() == 7
+        out[...] = 0
+        threads.submit(int).result()  # The first thread that starts finds the old jobs.
+    assert not out.any()
+
+
+def test_an_upload_of_many_chunks_may_overlap_its_source(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK", 4096)
+    values, shift = random_bytes(100 * 4096, 7), 40 * 4096
+    a = nk.to_device(values, device="cpu")
+    with nk.ordering("strict"):  # Otherwise an idle stream would leave the copy to NumPy.
+        nk.copy(a[shift:], np.asarray(a)[:-shift])
+    assert np.array_equal(np.asarray(a)[shift:], values[:-shift])
 
 
 def test_the_back_end_reads_bytes_into_a_buffer(device, first):

@@ -6,6 +6,7 @@ thread queues all the work, because other libraries' current streams belong to i
 
 import functools
 import os
+import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent import futures
@@ -54,11 +55,20 @@ def _threads() -> futures.Executor:
 
 
 def _begin_copy(dst: HostArray, src: HostArray) -> Copying:
+    lock, left = threading.Lock(), [(dst, src)]
+
+    def copy_once() -> None:
+        with lock:
+            if left:
+                np.copyto(*left.pop())
+
     try:
-        return _threads().submit(np.copyto, dst, src)
-    except RuntimeError:  # The interpreter is exiting, or the system has no more threads.
-        np.copyto(dst, src)
-        return None
+        return _threads().submit(copy_once)
+    except BaseException as error:
+        copy_once()  # The job may be queued all the same, and must not use the memory later.
+        if isinstance(error, RuntimeError):  # The interpreter is exiting, or has no more threads.
+            return None
+        raise
 
 
 def _pieces(data: HostArray, view: View) -> Iterator[tuple[HostArray, View]]:
@@ -70,7 +80,8 @@ def _pieces(data: HostArray, view: View) -> Iterator[tuple[HostArray, View]]:
 def send(dst: View, data: HostArray, lane: Lane) -> None:
     """Queue copying a vector of bytes to a contiguous view. `data` is read before this returns."""
     # Behind a hold no chunk would come back, and between host memories the driver would block.
-    if (_holds.holds and _holds.active()) or dst._allocation().kind != "device":
+    is_whole = (_holds.holds and _holds.active()) or dst._allocation().kind != "device"
+    if is_whole or (data.size > CHUNK and _overlap(dst, data)):
         whole = _Chunk(lane, data.size)
         whole.bytes[...] = data
         copy_views(dst._part(0, whole.view._layout), whole.view, lane)
@@ -89,6 +100,12 @@ def send(dst: View, data: HostArray, lane: Lane) -> None:
             filling.append((_begin_copy(chunk.bytes[: part.size], part), chunk, to))
         while filling:
             _queue(*filling.popleft(), lane)
+
+
+def _overlap(view: View, data: HostArray) -> bool:
+    """An early chunk would then land on bytes that a later one has yet to read."""
+    (low, high), start = view._span(), data.ctypes.data
+    return bool(start < high and low < start + data.size)
 
 
 def send_directly(dst: View, data: HostArray, lane: Lane) -> bool:
