@@ -90,6 +90,11 @@ class _Built:
         self._backend, self._steps = capture.lane.device._backend, capture.lister.steps
         self.reads = [view for view, write in capture.uses.values() if not write]
         self.writes = [view for view, write in capture.uses.values() if write]
+        self.on_peers = [
+            view
+            for view, _ in capture.uses.values()
+            if view._allocation().device is not capture.lane.device
+        ]
         # Each launch of a kernel that can fail or print needs a report of its own.
         self.operations = len(self._steps) if capture.lister.has_reports else 1
         if self._steps and not capture.lister.has_reports:
@@ -160,6 +165,8 @@ class Graph:
             lane = Target(stream).choose({}) if stream != 0 else own.device._default_lane
             same_device("the graph", own.device, "the stream", lane.device)
         _modes.refuse_in_capture("launching a graph")
+        for view in built.on_peers:  # Access may have been revoked since the capture.
+            Target(own).choose({"one of the graph's arrays": view})
         work = functools.partial(built.queue, lane.handle)
         _order.enqueue(lane, built.reads, built.writes, work, built.operations)
 

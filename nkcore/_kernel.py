@@ -72,6 +72,8 @@ class Launch:
         # Another library may move its array, or change its current stream, between calls.
         if len(views) < len(arguments.operands) or any(v._open_anchor().source for v in views):
             return functools.partial(self, *args)
+        if any(view._allocation().device is not lane.device for view in views):
+            return functools.partial(self, *args)  # Access to a peer's memory can be revoked.
         work = self._command(lane, variant, arguments, views), variant.submit
         stream = self._stream or lane.device._default_stream
         return bound.bind(stream, *_split(views, written), work)

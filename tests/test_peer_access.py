@@ -52,6 +52,21 @@ def test_revoking_stops_a_launch_that_was_being_repeated(home, away):
     assert nk.compare(a, 3)
 
 
+def test_revoking_stops_bound_launches_and_graphs(home, away):
+    home.allow_access("cpu:1")
+    a = nk.zeros(8, "i8", memory=home)
+    with nk.capture(away) as graph:
+        increase[1, 8, away](a, 1)
+    prepared = increase[1, 8, away].bind(a, 1), graph.launch
+    for launch in prepared * 2:
+        launch()
+    home.revoke_access("cpu:1")
+    for launch in prepared:
+        with refused():
+            launch()
+    assert nk.compare(a, 4)
+
+
 def test_a_buffer_decides_for_itself_alone_and_the_later_decision_stands(home, away):
     a, neighbour = nk.Buffer(8, memory=home), nk.Buffer(8, memory=home)
     a.allow_access("cpu:1")
