@@ -2,10 +2,11 @@
 
 import os
 import signal
+import textwrap
 import threading
 
 import pytest
-from support import run_script
+from support import PATIENCE, python, run_script
 
 from nkcore._backends import Binary
 from nkcore._compiler import forked
@@ -57,3 +58,34 @@ def test_children_that_fail_die_or_hang_are_left_out_and_reaped(monkeypatch):
     assert results["good"].image == bytes(300_000)
     with pytest.raises(ChildProcessError):
         os.waitpid(int(results["good"].entry), os.WNOHANG)
+
+
+def test_a_child_does_not_run_the_programs_signal_handlers():
+    script = """
+        import signal
+        from concurrent.futures import ThreadPoolExecutor
+        from nkcore._compiler import forked
+
+        signal.signal(signal.SIGTERM, lambda *_: print("handled", flush=True))
+        jobs = {"signalled": lambda: signal.raise_signal(signal.SIGTERM), "good": int}
+        with ThreadPoolExecutor(1) as thread:
+            print(forked.compile_all(jobs), thread.submit(forked.compile_all, jobs).result())
+        signal.raise_signal(signal.SIGTERM)
+    """
+    assert run_script(script) == "{'good': 0} {'good': 0}\nhandled\n"
+
+
+def test_children_end_when_their_parent_has_died():
+    script = """
+        import os, signal
+        from nkcore._compiler import forked
+
+        def large():
+            signal.alarm(100)  # So that a failure of this test leaves nothing behind.
+            return bytes(1 << 20)
+
+        forked._read = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        forked.compile_all({"first": large, "second": large})
+    """
+    # This returns only once the children have closed the output that they inherited.
+    assert python("-c", textwrap.dedent(script), timeout=PATIENCE).returncode == -signal.SIGKILL

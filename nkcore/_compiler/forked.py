@@ -50,10 +50,11 @@ def _start(job: Callable[[], Binary]) -> tuple[int, int]:
     try:
         with global_compiler_lock, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*fork")  # about threads; see PATIENCE_SECONDS
-            pid = os.fork()
+            pid = _fork_without_handlers()
         if not pid:
             try:
                 gc.disable()  # The parent's garbage may hold handles that are not ours to free.
+                os.close(reading)  # Or, should the parent die, a full pipe would block for good.
                 with open(writing, "wb") as pipe:
                     pickle.dump(job(), pipe)
             finally:
@@ -64,6 +65,20 @@ def _start(job: Callable[[], Binary]) -> tuple[int, int]:
     finally:
         os.close(writing)
     return pid, reading
+
+
+def _fork_without_handlers() -> int:
+    """A signal to the process group must not run the program's handlers in each child too."""
+    handled = [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, handled)
+        if not (pid := os.fork()):
+            for number in handled:
+                signal.signal(number, signal.SIG_DFL)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return pid
 
 
 def _read(pipe: int, end: float) -> bytes:
