@@ -187,6 +187,13 @@ class Lane(Timeline):
         self._finish(self.position, self.clock)
         return True
 
+    def refuse_foreign_capture(self, what: str) -> None:
+        """For work that borrows scratch memory, which a replay would find in other use."""
+        if self is not self.device._default_lane and self.backend.is_capturing(self.handle):
+            raise ValueError(
+                f"{what} cannot join another library's graph; do it before or after the capture"
+            )
+
     def wait(self, position: int, deadline: Deadline) -> None:
         while position > self.done:
             with _runtime.lock:

@@ -191,6 +191,19 @@ def test_a_bound_launch_notices_a_close(first, which):
         bound()
 
 
+def test_work_that_borrows_scratch_memory_stays_out_of_a_foreign_graph(device, first, monkeypatch):
+    a = nk.zeros(4, "i4", stream=first)
+    a.synchronize()
+    with monkeypatch.context() as patch:
+        patch.setattr(type(device._backend), "is_capturing", lambda _, at: at == first.handle)
+        for call in (nk.compare, nk.copy):
+            with pytest.raises(ValueError, match="cannot join another library's graph"):
+                call(a, np.ones(4, "i4"), stream=first)
+        with pytest.raises(ValueError, match="a comparison cannot join"):
+            nk.verify_pattern(a, stream=first)
+    assert nk.compare(a, 0, stream=first)
+
+
 @pytest.mark.gpu
 def test_a_kernel_joins_pytorchs_graph(first):
     import torch
@@ -198,9 +211,12 @@ def test_a_kernel_joins_pytorchs_graph(first):
     tensor, ours = torch.zeros(4, dtype=torch.int32, device="cuda"), nk.zeros(4, "i4", stream=first)
     increase[1, 4](tensor, 1)
     assign.compile(ours, tensor)
+    assert nk.compare(tensor, 1)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         increase[1, 4](tensor, 1)
+        with pytest.raises(ValueError, match="cannot join another library's graph"):
+            nk.compare(tensor, 1)
         tensor.mul_(2)
         assign[1, 4](ours, tensor)
     assert tensor.tolist() == [1] * 4

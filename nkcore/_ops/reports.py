@@ -99,6 +99,7 @@ class Receipt:
 
 def queue(lane: Lane, plan: walks.Plan, views: Sequence[View], b: int, values: bytes) -> Receipt:
     _modes.refuse_in_capture("a comparison")
+    lane.refuse_foreign_capture("a comparison")
     scratch: _Scratch = lane.scratch or _Scratch(lane)
     try:
         cell = scratch.cells.pop()

@@ -30,6 +30,7 @@ def _prefers_transpose(layout: Layout) -> bool:
 def upload(dst: View, array: HostArray, lane: Lane) -> None:
     """Queue a copy of `array`, which may change again once this returns."""
     _modes.refuse_in_capture("a copy from ordinary host memory")
+    lane.refuse_foreign_capture("a copy from ordinary host memory")
     # Strict ordering must see the same accesses on every device.
     if (dst._allocation().is_on_host and _modes.ordering_now() is _modes.AUTO) or not array.size:
         with _runtime.lock:
