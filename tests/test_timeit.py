@@ -90,6 +90,28 @@ def test_work_that_cannot_be_held_is_timed_with_the_host_and_says_so(cause, firs
     assert "includes the host's" in repr(timing)
 
 
+def test_a_wait_that_times_out_only_behind_the_latch_is_not_an_error(first):
+    a = nk.empty(4, "i4")
+
+    def work():
+        nk.fill(a, 1, stream=first)
+        first.synchronize(timeout=0 if _holds.active() else None)
+
+    assert nk.timeit(work).includes_host
+
+
+def test_temporaries_that_fit_only_once_the_last_are_done_are_timed():
+    cpu = nk.device("cpu")
+    first, second = cpu.stream(), cpu.stream()
+
+    def work():
+        a = nk.zeros(2 << 20, "u1", memory=pool, stream=first)
+        nk.fill(a[:1], 1, stream=second)
+
+    with nk.Pool(cpu, limit="2MiB") as pool:
+        assert len(nk.timeit(work).samples) >= 5
+
+
 def test_hundreds_of_launches_are_still_held():
     a = nk.empty(4, "i4")
     assert not nk.timeit(lambda: [nk.fill(a, 1) for _ in range(600)]).includes_host
@@ -140,7 +162,10 @@ def test_bad_calls_are_refused(first):
     async def coroutine():
         pass
 
-    for fn in (3, coroutine):
+    def generator():
+        yield
+
+    for fn in (3, coroutine, lambda: coroutine(), generator):
         with pytest.raises(TypeError, match="plain function"):
             nk.timeit(fn)
     with pytest.raises(ValueError, match="negative"):

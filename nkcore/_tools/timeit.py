@@ -35,6 +35,7 @@ _BATCH_HOST_SECONDS = 0.05
 _BATCH_OPERATIONS = _holds.QUEUE_LIMIT // 4  # A wait or a trace may add two events to each.
 _LATCH_SECONDS = 0.3
 _BEYOND_CACHES = 256 * MiB
+_RUNS_LATER = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
 
 _one_at_a_time = threading.RLock()
 _copy_bandwidths: dict[Device, float] = {}
@@ -89,7 +90,8 @@ class _Batch(_Usage):
                 for _ in range(calls):
                     fn()
             ends = [stream.record(timing=True) for stream in self.streams.values()]
-        except LatchError:
+        except (LatchError, TimeoutError, MemoryError):
+            # The latch can cause each. One that it did not comes again when nothing is held.
             if not self._latches:
                 raise
             return None
@@ -118,8 +120,12 @@ class _Subject:
         usage = _Usage(self._named)
         with observing(usage):
             start = time.perf_counter()
-            self._fn()
+            result = self._fn()
             returned = time.perf_counter()
+        if inspect.iscoroutine(result):
+            result.close()
+            raise TypeError("timeit takes a plain function, and this one returns a coroutine")
+        del result
         seen = list(usage.streams.values()) or [default_device().default_stream]
         unseen = [] if self._named else _library_streams({stream.device for stream in seen})
         self.streams = list({s._open_lane(): s for s in (*seen, *unseen)}.values())
@@ -251,7 +257,7 @@ def timeit(
     Raises:
         LatchError: A latch is held, and timing would wait for it.
     """
-    if not callable(fn) or inspect.iscoroutinefunction(fn):
+    if not callable(fn) or any(test(fn) for test in _RUNS_LATER):
         raise TypeError(f"timeit takes a plain function of no arguments, not {fn!r}")
     size = None if nbytes is None else parse_bytes(nbytes, "nbytes")
     chosen = as_stream(stream)
