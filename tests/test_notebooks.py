@@ -1,5 +1,6 @@
 """The notebooks, and the IPython extension in real Jupyter kernels."""
 
+import contextlib
 import os
 import re
 
@@ -111,7 +112,11 @@ def test_two_jupyter_kernels_share_one_array(notebook):
 @pytest.mark.tooling
 @pytest.mark.parametrize(
     ("wait", "error"),
-    [("stream.synchronize()", "KeyboardInterrupt"), ("await stream", "CancelledError")],
+    [
+        ("stream.synchronize()", "KeyboardInterrupt"),
+        ("await stream", "CancelledError"),
+        ("get_ipython().run_cell('pass'); await stream", "CancelledError"),
+    ],
 )
 def test_interrupting_a_cell_releases_its_latches_and_no_others(notebook, wait, error):
     notebook.run("earlier = nk.Latch(nk.device().stream(), timeout=600)")
@@ -122,6 +127,25 @@ def test_interrupting_a_cell_releases_its_latches_and_no_others(notebook, wait, 
     assert "released the latch" in notebook.run(cell, error, interrupt=True)
     assert notebook.run("latch.is_held, earlier.is_held") == "(False, True)"
     assert notebook.run("earlier.release(); x.to_numpy().tolist()") == "[7, 7, 7, 7]"
+
+
+@pytest.mark.tooling
+def test_an_interrupt_counts_when_cleaning_up_raises_something_else(notebook):
+    cell = "latch = nk.Latch(stream, timeout=600)\ntry: raise KeyboardInterrupt\nfinally: 1 / 0"
+    assert "released the latch" in notebook.run(cell, "ZeroDivisionError")
+
+
+@pytest.mark.tooling
+def test_the_cell_that_loads_the_extension_can_be_interrupted():
+    with contextlib.closing(Notebook()) as fresh:
+        fresh.run("import asyncio, nkcore as nk; earlier = nk.Latch(None, timeout=600)")
+        cell = (
+            "%load_ext nkcore\nstream = nk.device().stream(); latch = nk.Latch(stream, timeout=600)"
+            "\nasyncio.get_running_loop().call_soon(lambda: print('held', flush=True))"
+            "\nawait stream"
+        )
+        fresh.run(cell, "CancelledError", interrupt=True)
+        assert fresh.run("latch.is_held, earlier.is_held") == "(False, True)"
 
 
 @pytest.mark.tooling
@@ -160,6 +184,7 @@ def test_nk_trace_draws_the_cell_even_if_it_fails(notebook):
     assert re.search(r"full, .*\ncalled at In\[\d+\], line 3<", shown)
     assert shown.endswith("42")
     assert notebook.run("int(made[0]), 'operations 1,' in repr(kept)") == "(3, True)"
+    assert notebook.run("%%nk_trace\n6 * 7;").endswith("</div>")
     assert "<svg" in notebook.run("%%nk_trace\nnk.fill(made, 1); 1 / 0", "ZeroDivisionError")
 
 

@@ -9,7 +9,7 @@ import weakref
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import needs_local_scope, no_var_expand
+from IPython.core.magic import needs_local_scope, no_var_expand, output_can_be_silenced
 from IPython.display import display
 
 from nkcore import _holds
@@ -20,8 +20,6 @@ from nkcore._ops.latch import _LatchHold
 from nkcore._tools.timing import Timing
 from nkcore._tools.trace import trace
 
-# Interrupting a cell that is in an `await` cancels it.
-_INTERRUPTIONS = KeyboardInterrupt, asyncio.CancelledError
 _guarded: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -64,12 +62,12 @@ def install(shell: Any) -> None:
 
     shell.register_magic_function(nk_memory, "line")
     shell.register_magic_function(no_var_expand(needs_local_scope(nk_timeit)), "line_cell")
-    shell.register_magic_function(no_var_expand(nk_trace), "cell")
+    shell.register_magic_function(no_var_expand(output_can_be_silenced(nk_trace)), "cell")
     if shell not in _guarded:
         _guarded.add(shell)
-        for guard in (_LatchGuard(), _Heartbeat()):
-            shell.events.register("pre_run_cell", guard.begin)
-            shell.events.register("post_run_cell", guard.end)
+        guard = _LatchGuard()
+        shell.events.register("pre_run_cell", guard.begin)
+        shell.events.register("post_run_cell", guard.end)
 
 
 def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
@@ -91,13 +89,21 @@ class _LatchGuard:
 
     def __init__(self) -> None:
         self._earlier: list[list[_holds.Hold]] = []  # A magic may run one cell inside another.
+        # The cell that loads the extension, if it is a cell that does, has already begun.
+        self._at_load = list(_holds.holds)
+        self._heartbeat = _Heartbeat()
+        self._heartbeat.start()
 
     def begin(self, info: Any) -> None:
         self._earlier.append(list(_holds.holds))
+        self._heartbeat.start()
 
     def end(self, result: Any) -> None:
-        earlier = self._earlier.pop() if self._earlier else []
-        if result is not None and not isinstance(result.error_in_exec, _INTERRUPTIONS):
+        earlier = self._earlier.pop() if self._earlier else self._at_load
+        if not self._earlier:
+            self._at_load = []
+            self._heartbeat.stop()
+        if result is not None and not _is_interruption(result.error_in_exec):
             return
         latches = [
             hold
@@ -112,6 +118,19 @@ class _LatchGuard:
             print(f"nkcore released {what} that this cell held.", file=sys.stderr)
 
 
+def _is_interruption(error: BaseException | None) -> bool:
+    # Interrupting an `await` cancels it. So does `asyncio.timeout`, so an earlier one is no proof.
+    if isinstance(error, asyncio.CancelledError):
+        return True
+    seen = set()  # Cleaning up after an interrupt may have raised something else.
+    while error is not None and id(error) not in seen:
+        if isinstance(error, KeyboardInterrupt):
+            return True
+        seen.add(id(error))
+        error = error.__context__
+    return False
+
+
 class _Heartbeat:
     """ipykernel acts on an interrupt during an `await` only when its loop next wakes.
 
@@ -120,11 +139,11 @@ class _Heartbeat:
 
     _timer: asyncio.TimerHandle | None = None
 
-    def begin(self, info: Any = None) -> None:
-        self.end()
+    def start(self) -> None:
+        self.stop()
         with contextlib.suppress(RuntimeError):  # A terminal has no loop.
-            self._timer = asyncio.get_running_loop().call_later(SLICE, self.begin)
+            self._timer = asyncio.get_running_loop().call_later(SLICE, self.start)
 
-    def end(self, result: Any = None) -> None:
+    def stop(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
