@@ -167,6 +167,26 @@ def test_nk_memory_names_tracebacks_and_outputs_and_reclaim_frees_them(notebook)
 
 
 @pytest.mark.tooling
+@pytest.mark.parametrize(
+    ("cell", "error", "later", "later_error", "holder"),
+    [
+        ("make()", None, "%reset -f out", None, "an earlier output"),
+        ("make()", None, "Out.clear()", None, "an earlier output"),
+        ("(lambda a: 1 / 0)(make())", "ZeroDivisionError", "1 +", "SyntaxError", "earlier error"),
+    ],
+)
+def test_what_ipython_keeps_out_of_sight_is_named_and_freed(
+    notebook, cell, error, later, later_error, holder
+):
+    notebook.run("pool = nk.Pool()\ndef make(): return nk.empty(1 << 20, 'u1', memory=pool)")
+    notebook.run(cell, error)
+    notebook.run(later, later_error)
+    assert holder in notebook.run("print(nk.memory_report())")
+    assert notebook.run("nk.reclaim(history=True); pool.stats().reserved") == "0"
+    assert notebook.run("_") == "0"
+
+
+@pytest.mark.tooling
 def test_nk_timeit_takes_options_locals_and_cells(notebook):
     notebook.run("a = nk.zeros(8, 'i4'); calls = []")
     notebook.run("t = %nk_timeit --stream=stream --nbytes a.nbytes nk.fill(a, len({1, 2}))")

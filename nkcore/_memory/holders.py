@@ -30,6 +30,7 @@ _MOST_OBJECTS = 2_000_000
 _DEAD_ENDS = (int, float, str, bytes, type(None), CodeType, ModuleType, Device, Lane, Layout)
 _LAST_ERROR = ("last_exc", "last_value", "last_traceback", "last_type")
 _OUTPUT_ALIAS = re.compile(r"_{1,3}|_\d+|_oh|Out")
+HISTORY = "Out[", "the traceback", "an earlier output"  # How the names from `_history` start.
 
 
 def find(wanted: Collection[Allocation], *, in_libraries: bool) -> dict[Allocation, list[str]]:
@@ -150,15 +151,25 @@ def _variables(of_user: bool) -> Iterator[Root]:
             continue
         module = namespace.get("__name__", "__main__")
         prefix = "" if module == "__main__" else f"{module}."
+        aliases = _output_aliases(shell, namespace) if is_shells else set()
         for name, obj in list(namespace.items()):
-            is_output = is_shells and _OUTPUT_ALIAS.fullmatch(name) and _is_history(shell, obj)
-            if not is_output:
+            if name not in aliases:
                 yield f"`{prefix}{name}`", obj
 
 
-def _is_history(shell: Any, obj: object) -> bool:
+def _output_aliases(shell: Any, namespace: dict[str, Any]) -> set[str]:
+    """The names such as `_` and `_7` that IPython set, and the user did not."""
+    stored = {id(shell.user_ns.get("_oh", {})), *map(id, _outputs(shell))}
+    found = list(namespace.items())
+    return {name for name, obj in found if id(obj) in stored and _OUTPUT_ALIAS.fullmatch(name)}
+
+
+def _outputs(shell: Any) -> list[object]:
+    """IPython keeps some that have left `Out`: after `%reset out`, or when its cache is full."""
+    hidden = [*shell.user_ns_hidden.items(), *vars(shell.displayhook).items()]
     outputs = shell.user_ns.get("_oh", {})
-    return obj is outputs or any(obj is output for output in outputs.values())
+    kept = [obj for name, obj in hidden if _OUTPUT_ALIAS.fullmatch(name) and obj is not outputs]
+    return [*outputs.values(), *kept]
 
 
 def _running_frames() -> list[FrameType]:
@@ -192,8 +203,13 @@ def _history() -> Iterator[Root]:
     if (shell := ipython_shell()) is None:
         yield "`_`", getattr(builtins, "_", None)
         return
-    yield name, getattr(shell.InteractiveTB, "tb", None)
-    yield from ((f"Out[{n}]", obj) for n, obj in list(shell.user_ns.get("_oh", {}).items()))
+    drawn = getattr(shell.InteractiveTB, "tb", None)  # A SyntaxError does not replace this one.
+    is_last = drawn is getattr(sys, "last_traceback", None)
+    yield name if is_last else "the traceback of an earlier error", drawn
+    numbered = dict(shell.user_ns.get("_oh", {}))
+    yield from ((f"Out[{n}]", obj) for n, obj in numbered.items())
+    named = set(map(id, numbered.values()))
+    yield from (("an earlier output", obj) for obj in _outputs(shell) if id(obj) not in named)
 
 
 def forget_history() -> None:
@@ -205,12 +221,11 @@ def forget_history() -> None:
             vars(builtins).pop("_", None)
         return
     shell.InteractiveTB.tb = shell.last_execution_result = None
-    outputs = shell.user_ns.get("_oh", {})
-    for namespace in (shell.user_ns, shell.user_ns_hidden, vars(shell.displayhook), vars(builtins)):
-        for name, obj in list(namespace.items()):
-            if _OUTPUT_ALIAS.fullmatch(name) and obj is not outputs and _is_history(shell, obj):
-                if name.strip("_"):
-                    del namespace[name]
-                else:
-                    namespace[name] = ""  # What `_` is before the first output.
-    outputs.clear()
+    # The user's come first, because the others say which of them are IPython's.
+    for namespace in (vars(builtins), shell.user_ns, shell.user_ns_hidden, vars(shell.displayhook)):
+        for name in _output_aliases(shell, namespace) - {"_oh", "Out"}:
+            if name.strip("_"):
+                del namespace[name]
+            else:
+                namespace[name] = ""  # What `_` is before the first output.
+    shell.user_ns.get("_oh", {}).clear()

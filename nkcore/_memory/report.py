@@ -90,7 +90,7 @@ class MemoryReport:
             nbytes = format_bytes(sum(block.nbytes for block in rest))
             lines.append(f"  and {nbytes} in {len(rest):,} smaller blocks; see .blocks")
         names = {name for block in self.blocks for name in block.holders}
-        if any(name.startswith(("Out[", "the traceback")) for name in names):
+        if any(name.startswith(holders.HISTORY) for name in names):
             lines.append("nk.reclaim(history=True) drops stored tracebacks and outputs.")
         return "\n".join(lines) or "nkcore holds no memory."
 

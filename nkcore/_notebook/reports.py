@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from nkcore._memory.holders import HISTORY
 from nkcore._memory.report import BlockUsage, MemoryReport
 from nkcore._notebook.markup import AMBER, BLUE, GREEN, Markup, bar, card, note, svg, table, tag
 from nkcore._notebook.objects import USAGE_HEAD, usage_bar
@@ -56,7 +57,7 @@ def memory(report: MemoryReport) -> str:
     if rest := blocks[_BLOCKS_SHOWN:]:
         nbytes = format_bytes(sum(block.nbytes for block in rest))
         body.append(note(f"And {nbytes} in {len(rest):,} smaller blocks; see .blocks."))
-    if any(name.startswith(("Out[", "the traceback")) for b in blocks for name in b.holders):
+    if any(name.startswith(HISTORY) for b in blocks for name in b.holders):
         body.append(note("nk.reclaim(history=True) drops stored tracebacks and outputs."))
     return card("Memory", "who holds what" if body else "nkcore holds none", *body)
 
