@@ -53,6 +53,13 @@ def test_every_dtype_is_shown(dtype):
     assert [len(row) for row in cells(a)] == [3, 3]
 
 
+@pytest.mark.parametrize("dtype", ["U1", "U2", [("letter", "U1")]], ids=str)
+def test_bytes_that_are_no_value_of_the_dtype_are_shown_too(dtype):
+    a = done(nk.to_device(np.array([0xD800, 0xFFFFFFFF] * 2, "u4"))).view(dtype)
+    assert len(cells(a)[1]) == len(a)
+    assert cells(a.view("U1")[:1])[1] == ["0x00d80000"]
+
+
 def test_nothing_waits_behind_a_latch(pool, first, second):
     a = nk.zeros(4, "i4", memory=pool)
     with nk.Latch(first):  # Had a display waited, this would time out and raise.

@@ -6,6 +6,7 @@ import numpy as np
 
 from nkcore import _holds, _runtime
 from nkcore._array import Array
+from nkcore._dtypes import DType
 from nkcore._errors import ClosedError, DeviceError
 from nkcore._memory.pool import Pool
 from nkcore._notebook import peek
@@ -46,7 +47,8 @@ def _corners(a: Array) -> list[Markup]:
     rows, columns = _edges(height), _edges(width)
     places = [(i, j) for i in rows if i is not None for j in columns if j is not None]
     data = peek.read(a, [(i * down + j * across, a.dtype.itemsize) for i, j in places])
-    values = dict(zip(places, map(_format, np.frombuffer(data, a.dtype)), strict=True))
+    size = a.dtype.itemsize
+    values = {at: _format(data[n * size :][:size], a.dtype) for n, at in enumerate(places)}
     body = [["…" if i is None or j is None else values[i, j] for j in columns] for i in rows]
     head: list[object] = ["" if j is None else j for j in columns] if a.ndim else []
     if a.ndim >= 2:
@@ -58,10 +60,15 @@ def _corners(a: Array) -> list[Markup]:
     return [shown, note(f"Showing [{'0, ' * (a.ndim - 2)}:, :].")] if a.ndim > 2 else [shown]
 
 
-def _format(value: np.generic) -> str:
-    item = value.item()
-    is_inexact = isinstance(item, (float, complex))
-    text = f"{item:.6g}" if is_inexact else str(item if isinstance(item, bytes) else value)
+def _format(element: bytes, dtype: DType) -> str:
+    try:
+        value = np.frombuffer(element, dtype)[0]
+        item = value.item()
+        is_inexact = isinstance(item, (float, complex))
+        text = f"{item:.6g}" if is_inexact else str(item if isinstance(item, bytes) else value)
+        text = text.encode().decode()  # Jupyter sends UTF-8.
+    except (ValueError, SystemError):  # Memory that nothing has written need not be text or a date.
+        text = f"0x{element.hex()}"
     return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 1] + "…"
 
 
