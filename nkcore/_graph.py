@@ -157,7 +157,7 @@ class Graph:
             raise ValueError("a graph can be launched only after its `with nk.capture` block")
         lane = own._open_lane()
         if stream is not None:
-            lane = Target(stream).choose({}) if stream != 0 else own.device._default_lane
+            lane = Target(stream).lane or own.device._default_lane
             same_device("the graph", own.device, "the stream", lane.device)
         _modes.refuse_in_capture("launching a graph")
         work = functools.partial(built.queue, lane.handle)

@@ -39,6 +39,14 @@ def test_the_default_stream_can_be_captured_and_so_can_nothing():
     assert nk.compare(x, 2)
 
 
+@pytest.mark.parametrize("stream", [False, 0.0, np.zeros(2)], ids=repr)
+def test_a_launch_refuses_what_is_not_a_stream(stream):
+    with nk.capture() as graph:
+        pass
+    with pytest.raises(TypeError, match="expected a Stream"):
+        graph.launch(stream)
+
+
 def test_a_launch_is_ordered_both_ways(device, first, second):
     x, y = nk.zeros(4, "i4"), nk.zeros(4, "i4")
     assign.compile(y, x)
