@@ -10,6 +10,7 @@ from support import increase
 
 import nkcore as nk
 from nkcore import _holds, _modes
+from nkcore._backends import host_memory
 from nkcore._tools import timeit
 
 
@@ -105,10 +106,10 @@ def test_temporaries_that_fit_only_once_the_last_are_done_are_timed():
     first, second = cpu.stream(), cpu.stream()
 
     def work():
-        a = nk.zeros(2 << 20, "u1", memory=pool, stream=first)
+        a = nk.zeros(host_memory.PAGE, "u1", memory=pool, stream=first)
         nk.fill(a[:1], 1, stream=second)
 
-    with nk.Pool(cpu, limit="2MiB") as pool:
+    with nk.Pool(cpu, limit=host_memory.PAGE) as pool:
         assert len(nk.timeit(work).samples) >= 5
 
 
