@@ -162,7 +162,7 @@ class Graph:
             raise ValueError("a graph can be launched only after its `with nk.capture` block")
         lane = own._open_lane()
         if stream is not None:
-            lane = Target(stream).choose({}) if stream != 0 else own.device._default_lane
+            lane = Target(stream).lane or own.device._default_lane
             same_device("the graph", own.device, "the stream", lane.device)
         _modes.refuse_in_capture("launching a graph")
         for view in built.on_peers:  # Access may have been revoked since the capture.

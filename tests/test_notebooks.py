@@ -1,5 +1,6 @@
 """The notebooks, and the IPython extension in real Jupyter kernels."""
 
+import contextlib
 import os
 import re
 
@@ -111,7 +112,11 @@ def test_two_jupyter_kernels_share_one_array(notebook):
 @pytest.mark.tooling
 @pytest.mark.parametrize(
     ("wait", "error"),
-    [("stream.synchronize()", "KeyboardInterrupt"), ("await stream", "CancelledError")],
+    [
+        ("stream.synchronize()", "KeyboardInterrupt"),
+        ("await stream", "CancelledError"),
+        ("get_ipython().run_cell('pass'); await stream", "CancelledError"),
+    ],
 )
 def test_interrupting_a_cell_releases_its_latches_and_no_others(notebook, wait, error):
     notebook.run("earlier = nk.Latch(nk.device().stream(), timeout=600)")
@@ -129,6 +134,25 @@ def test_an_interrupt_between_two_statements_releases_the_latch_too(notebook):
     notebook.run("import sys\ndef hook(*event):\n if compile in event: raise KeyboardInterrupt")
     cell = "latch = nk.Latch(stream); sys.setprofile(hook); latch.release()"
     assert "released the latch" in notebook.run(cell, "KeyboardInterrupt")
+
+
+@pytest.mark.tooling
+def test_an_interrupt_counts_when_cleaning_up_raises_something_else(notebook):
+    cell = "latch = nk.Latch(stream, timeout=600)\ntry: raise KeyboardInterrupt\nfinally: 1 / 0"
+    assert "released the latch" in notebook.run(cell, "ZeroDivisionError")
+
+
+@pytest.mark.tooling
+def test_the_cell_that_loads_the_extension_can_be_interrupted():
+    with contextlib.closing(Notebook()) as fresh:
+        fresh.run("import asyncio, nkcore as nk; earlier = nk.Latch(None, timeout=600)")
+        cell = (
+            "%load_ext nkcore\nstream = nk.device().stream(); latch = nk.Latch(stream, timeout=600)"
+            "\nasyncio.get_running_loop().call_soon(lambda: print('held', flush=True))"
+            "\nawait stream"
+        )
+        fresh.run(cell, "CancelledError", interrupt=True)
+        assert fresh.run("latch.is_held, earlier.is_held") == "(False, True)"
 
 
 @pytest.mark.tooling
@@ -150,6 +174,26 @@ def test_nk_memory_names_tracebacks_and_outputs_and_reclaim_frees_them(notebook)
 
 
 @pytest.mark.tooling
+@pytest.mark.parametrize(
+    ("cell", "error", "later", "later_error", "holder"),
+    [
+        ("make()", None, "%reset -f out", None, "an earlier output"),
+        ("make()", None, "Out.clear()", None, "an earlier output"),
+        ("(lambda a: 1 / 0)(make())", "ZeroDivisionError", "1 +", "SyntaxError", "earlier error"),
+    ],
+)
+def test_what_ipython_keeps_out_of_sight_is_named_and_freed(
+    notebook, cell, error, later, later_error, holder
+):
+    notebook.run("pool = nk.Pool()\ndef make(): return nk.empty(1 << 20, 'u1', memory=pool)")
+    notebook.run(cell, error)
+    notebook.run(later, later_error)
+    assert holder in notebook.run("print(nk.memory_report())")
+    assert notebook.run("nk.reclaim(history=True); pool.stats().reserved") == "0"
+    assert notebook.run("_") == "0"
+
+
+@pytest.mark.tooling
 def test_nk_timeit_takes_options_locals_and_cells(notebook):
     notebook.run("a = nk.zeros(8, 'i4'); calls = []")
     notebook.run("t = %nk_timeit --stream=stream --nbytes a.nbytes nk.fill(a, len({1, 2}))")
@@ -167,6 +211,7 @@ def test_nk_trace_draws_the_cell_even_if_it_fails(notebook):
     assert re.search(r"full, .*\ncalled at In\[\d+\], line 3<", shown)
     assert shown.endswith("42")
     assert notebook.run("int(made[0]), 'operations 1,' in repr(kept)") == "(3, True)"
+    assert notebook.run("%%nk_trace\n6 * 7;").endswith("</div>")
     assert "<svg" in notebook.run("%%nk_trace\nnk.fill(made, 1); 1 / 0", "ZeroDivisionError")
 
 
