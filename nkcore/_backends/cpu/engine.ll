@@ -141,6 +141,8 @@ leave:
 
 define internal void @run(ptr %command) {
   %job = alloca %Job
+  %cores.at = getelementptr %Command, ptr %command, i32 0, i32 5  ; the geometry's spare word
+  store i32 $CORES, ptr %cores.at
   %grid.at = getelementptr %Command, ptr %command, i32 0, i32 2
   %grid = load <3 x i32>, ptr %grid.at, align 4
   %wide = zext <3 x i32> %grid to <3 x i64>

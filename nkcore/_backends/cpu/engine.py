@@ -50,6 +50,7 @@ class Engine:
             Path(__file__).with_name("engine.ll"),
             SYS_FUTEX=_SYS_FUTEX[platform.machine()],
             SHARES=cores * _SHARES_PER_CORE,
+            CORES=cores,
             HELPERS=cores - 1,
             COPY_BLOCK=COPY_BLOCK,
         )

@@ -197,8 +197,8 @@ def to_binary(
 
 
 def scheduler_binary() -> Binary:
-    from nkcore._compiler.cpu.scheduler import run_blocks
+    from nkcore._compiler.cpu.groups import run_blocks
 
     with global_compiler_lock:
-        module = entry.export(_compile(run_blocks, (types.int64,) * 9), SCHEDULER)
+        module = entry.export(_compile(run_blocks, (types.int64,) * 10), SCHEDULER)
     return Binary(_native.target_machine().emit_object(module), SCHEDULER, (), _imports(module))

@@ -15,7 +15,7 @@ from nkcore import _native
 from nkcore._backends import COMMAND_HEAD
 from nkcore._backends.cpu import MAX_SHARED
 from nkcore._compiler import sites
-from nkcore._compiler.cpu import loops, placeholders
+from nkcore._compiler.cpu import guards, loops, placeholders
 from nkcore._compiler.cpu.collectives import STOP
 from nkcore._compiler.cpu.flow import Flow
 from nkcore._compiler.cpu.indices import REGISTERS
@@ -41,15 +41,13 @@ class Thread:
         source = self._place_shared_arrays(str(module))
         _refuse_what_was_not_inlined(source, places)
         self._module = _native.parse(placeholders.fill_in(source, _THREAD), self._machine)
-        self._regions = None if is_tuned else self._cut(source)
+        self._flow = None if is_tuned else self._read_flow()
+        self._regions = None if self._flow is None else _cut(self._flow, source)
         self.needs_heap = self._regions is not None and not self._regions.stack_bytes
 
-    def _cut(self, source: str) -> Regions | None:
-        """`None` if each thread can run from start to end by itself."""
+    def _read_flow(self) -> Flow:
         _optimise(self._module, self._machine, is_final=False)
-        flow = Flow(self._module.get_function(_THREAD))
-        is_scheduled = loops.add_stops(flow) or f"@{STOP}(" in source or f"@{SHARED}(" in source
-        return Regions(flow) if is_scheduled else None
+        return Flow(self._module.get_function(_THREAD))
 
     def _place_shared_arrays(self, source: str) -> str:
         """Static arrays lie one after another, and all dynamic ones start where those end."""
@@ -77,18 +75,26 @@ class Thread:
             "PARAMETERS_AT": struct.calcsize(COMMAND_HEAD),
             "REPORT_AT": report_at,
         }
+        source = str(self._module)
         if self._regions is not None:
-            rest = _THREAD_BODY.sub("", str(self._module))
+            rest = _THREAD_BODY.sub("", source)
             regions = self._regions.source(self.shared_bytes, no_memory_site, layout)
             declared = "" if _UMIN in rest else _UMIN
             module = _native.parse("\n".join([rest, declared, regions]), self._machine)
         else:
             grid = Template(Path(__file__).with_name("grid.ll").read_text()).substitute(layout)
             module = _native.parse(grid, self._machine)
-            module.link_in(self._module)
+            copies = guards.source(self._flow, next(_THREAD_BODY.finditer(source))[0])
+            module.link_in(_native.parse(f"{source}\n{copies}", self._machine))
         _inline_into(ENTRY, module, self._machine)
         _optimise(module, self._machine, is_final=True)
         return module
+
+
+def _cut(flow: Flow, source: str) -> Regions | None:
+    """`None` if each thread can run from start to end by itself."""
+    is_scheduled = loops.add_stops(flow) or f"@{STOP}(" in source or f"@{SHARED}(" in source
+    return Regions(flow) if is_scheduled else None
 
 
 def _rank(nbytes: int, alignment: int) -> tuple[bool, int]:

@@ -130,3 +130,9 @@ class Flow:
             if opcode(line) in _PURE or is_load or _PURE_CALL.search(line):
                 found[name] = line
         return found
+
+    def recomputed(self, names: Iterable[str]) -> list[str]:
+        """The lines that these values depend on, in order. None may be a phi."""
+        definitions = self.definitions()
+        needed = closure(names, lambda name: operands(definitions[name]))
+        return [line for name, line in definitions.items() if name in needed]

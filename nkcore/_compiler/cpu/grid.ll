@@ -5,6 +5,11 @@
 ; parameters, threadIdx, blockDim, blockIdx, gridDim, report, dynamic shared bytes, shared memory
 declare void @nk_thread(ptr, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32,
                         i64, i32, ptr)
+; These two come from guards.py.
+declare i1 @nk_passes(ptr, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32,
+                      i64, i32, ptr)
+declare void @nk_unguarded(ptr, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32, i32,
+                           i64, i32, ptr)
 
 ; These attributes let LLVM hoist the parameters out of the loops, which vectorising needs.
 define void @nk_kernel(ptr noalias readonly nofree align 8 dereferenceable($COMMAND_BYTES) %command,
@@ -39,9 +44,29 @@ plane:
   br label %line
 line:
   %y = phi i32 [ 0, %plane ], [ %y.next, %line.end ]
-  br label %thread
+  br label %test
+test:
+  %t = phi i32 [ 0, %line ], [ %t.next, %test ]
+  %all = phi i1 [ true, %line ], [ %all.next, %test ]
+  %passes = call i1 @nk_passes(ptr %parameters, i32 %t, i32 %y, i32 %z, i32 %dx, i32 %dy, i32 %dz,
+                               i32 %bx, i32 %by, i32 %bz, i32 %gx, i32 %gy, i32 %gz,
+                               i64 %report, i32 0, ptr null)
+  %all.next = and i1 %all, %passes
+  %t.next = add nuw nsw i32 %t, 1
+  %t.more = icmp ult i32 %t.next, %dx
+  br i1 %t.more, label %test, label %tested
+tested:
+  br i1 %all.next, label %unguarded, label %thread
+unguarded:
+  %u = phi i32 [ 0, %tested ], [ %u.next, %unguarded ]
+  call void @nk_unguarded(ptr %parameters, i32 %u, i32 %y, i32 %z, i32 %dx, i32 %dy, i32 %dz,
+                          i32 %bx, i32 %by, i32 %bz, i32 %gx, i32 %gy, i32 %gz,
+                          i64 %report, i32 0, ptr null)
+  %u.next = add nuw nsw i32 %u, 1
+  %u.more = icmp ult i32 %u.next, %dx
+  br i1 %u.more, label %unguarded, label %line.end
 thread:
-  %x = phi i32 [ 0, %line ], [ %x.next, %thread ]
+  %x = phi i32 [ 0, %tested ], [ %x.next, %thread ]
   call void @nk_thread(ptr %parameters, i32 %x, i32 %y, i32 %z, i32 %dx, i32 %dy, i32 %dz,
                        i32 %bx, i32 %by, i32 %bz, i32 %gx, i32 %gy, i32 %gz,
                        i64 %report, i32 0, ptr null)

@@ -3,6 +3,7 @@
 from enum import IntEnum
 
 WARP = 32
+GEOMETRY_AT = 16  # in a command; the engine adds the number of cores as an eighth word
 
 
 class Stop(IntEnum):
@@ -34,6 +35,8 @@ class Stop(IntEnum):
 # A thread's state numbers the place where it stopped. Each state has a row in the kernel's table.
 DONE, START, MIXED = 0, 1, -1
 REGION, KIND, SITE, ROW = range(4)
+
+HEADER_BYTES = 256  # before a block's frames; a multiple of every alignment
 
 # What threads keep between regions lies in columns, so that a loop over threads can be vectorised.
 # Columns are a little longer than a block, or they would all compete for the same cache sets.

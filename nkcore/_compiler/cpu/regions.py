@@ -75,7 +75,8 @@ class Regions:
         self._live = self._live_slots()
         self._threads = [self._thread(place) for place in self._all_places(0)]
         self._frame_bytes = _round_up(self._frame_bytes, MAX_ALIGNMENT)
-        most = MAX_ALIGNMENT + self._frame_bytes + 1024 * self._local_bytes + MAX_SHARED
+        most = MAX_ALIGNMENT + protocol.HEADER_BYTES + self._frame_bytes
+        most += 1024 * self._local_bytes + MAX_SHARED
         self.stack_bytes = most if most <= _MAX_STACK_BYTES else 0
 
     def _all_places(self, first_site: int) -> list[_Place]:
@@ -252,6 +253,7 @@ class Regions:
             FRAME_BYTES=self._frame_bytes,
             LOCAL_BYTES=self._local_bytes,
             SHARED_BYTES=shared_bytes,
+            HAS_LOOP=int(any(place.kind is Stop.LOOP for place in places)),
         )
         return "\n".join([*self._threads, *loops, entry])
 

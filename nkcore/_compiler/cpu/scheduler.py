@@ -1,23 +1,23 @@
-"""Runs the regions of a kernel's threads, block by block, and does what they stopped for.
-
-Numba compiles this once, to an object that all such kernels import.
-"""
+"""Runs the regions of one block's threads, and does what they stopped for."""
 
 from typing import Any, NamedTuple
 
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from nkcore._compiler import sites
-from nkcore._compiler.cpu import protocol
-from nkcore._compiler.cpu.memory import MAX_ALIGNMENT
 from nkcore._compiler.cpu.pipeline import jit
-from nkcore._compiler.cpu.protocol import DONE, KIND, MIXED, REGION, ROW, SITE, START, WARP, Stop
-
-_i32, _i64 = ir.IntType(32), ir.IntType(64)
-_GEOMETRY_AT = 16
+from nkcore._compiler.cpu.protocol import (
+    DONE,
+    GEOMETRY_AT,
+    KIND,
+    MIXED,
+    REGION,
+    ROW,
+    SITE,
+    WARP,
+    Stop,
+)
+from nkcore._compiler.cpu.raw import call_region, claim, halves_at, words_at
 
 
 class Block(NamedTuple):
@@ -38,58 +38,10 @@ class Block(NamedTuple):
     results: Any
 
 
-def _native(signature: Any, emit: Any) -> Any:
-    """An intrinsic that takes one tuple of integers, or one integer."""
-
-    def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        is_tuple = isinstance(signature.args[0], types.BaseTuple)
-        return emit(builder, *(cgutils.unpack_tuple(builder, values[0]) if is_tuple else values))
-
-    return intrinsic(lambda _, arguments: (signature, codegen))
-
-
-def _call_libc(builder: Any, name: str, result: Any, *values: Any) -> Any:
-    signature = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
-
-
-def _emit_malloc(builder: Any, nbytes: Any) -> Any:
-    return builder.ptrtoint(_call_libc(builder, "malloc", cgutils.voidptr_t, nbytes), _i64)
-
-
-def _emit_free(builder: Any, address: Any) -> Any:
-    _call_libc(builder, "free", ir.VoidType(), builder.inttoptr(address, cgutils.voidptr_t))
-    return address
-
-
-def _emit_claim(builder: Any, report: Any, site: Any) -> Any:
-    word, mark = builder.inttoptr(report, _i64.as_pointer()), builder.add(site, _i64(1))
-    return builder.extract_value(builder.cmpxchg(word, _i64(0), mark, "monotonic", "monotonic"), 1)
-
-
-def _emit_region_call(builder: Any, region: Any, *values: Any) -> Any:
-    pointer = cgutils.voidptr_t
-    kinds = [pointer, _i32, _i32, _i32, pointer, pointer, pointer, _i32, _i32, _i64]
-    arguments = [
-        (builder.inttoptr if kind is pointer else builder.trunc)(value, kind)
-        for value, kind in zip(values, kinds, strict=True)
-    ]
-    function = builder.inttoptr(region, ir.FunctionType(_i32, kinds).as_pointer())
-    return builder.sext(builder.call(function, arguments), _i64)
-
-
-_int = types.int64
-_halves = _native(types.CPointer(types.uint32)(_int), lambda b, a: b.inttoptr(a, _i32.as_pointer()))
-_words = _native(types.CPointer(_int)(_int), lambda b, a: b.inttoptr(a, _i64.as_pointer()))
-_malloc, _free = _native(_int(_int), _emit_malloc), _native(_int(_int), _emit_free)
-_claim = _native(types.boolean(types.UniTuple(_int, 2)), _emit_claim)
-_call_region = _native(_int(types.UniTuple(_int, 11)), _emit_region_call)
-
-
 @jit
-def _run(b: Block, state: int, first: int, last: int, iteration: int) -> Any:
+def run_region(b: Block, state: int, first: int, last: int, iteration: int) -> Any:
     region = b.table[ROW * state + REGION]
-    return _call_region(
+    return call_region(
         (region, b.command, b.x, b.y, b.z, b.shared, b.frames, b.locals, first, last, iteration)
     )
 
@@ -126,15 +78,16 @@ def _run_ready(b: Block, iteration: int) -> None:
         if b.ready[first]:
             while last < b.threads and b.ready[last] and b.states[last] == b.states[first]:
                 last += 1
-            _run(b, _state(b, first), first, last, iteration)
+            run_region(b, _state(b, first), first, last, iteration)
         first = last
 
 
 @jit
-def _run_loop(b: Block, state: int) -> None:
-    iteration, common = 0, _common_state(b)
+def finish_loop(b: Block, state: int, iteration: int) -> Any:
+    """Take the threads that are in a grid-stride loop to its end; return the block's state."""
+    common = _common_state(b)
     while common == state:
-        common = _run(b, state, 0, b.threads, iteration)
+        common = run_region(b, state, 0, b.threads, iteration)
         iteration += 1
     while common == MIXED:
         remaining = 0
@@ -145,6 +98,7 @@ def _run_loop(b: Block, state: int) -> None:
             break
         _run_ready(b, iteration)
         iteration += 1
+    return _common_state(b)
 
 
 @jit
@@ -243,9 +197,9 @@ def _release_warp(b: Block, base: int) -> Any:
 
 @jit
 def _fail(b: Block, report: int, thread: int, other: int) -> None:
-    if not _claim((report, _site(b, thread))):
+    if not claim((report, _site(b, thread))):
         return
-    words, sizes = _words(report), _halves(b.command + _GEOMETRY_AT)
+    words, sizes = words_at(report), halves_at(b.command + GEOMETRY_AT)
     words[sites.BLOCK], words[sites.BLOCK + 1], words[sites.BLOCK + 2] = b.x, b.y, b.z
     words[sites.VALUES] = _site(b, other)
     for axis in range(3):
@@ -291,7 +245,7 @@ def _step(b: Block, report: int) -> Any:
     for thread in range(b.threads):
         kind = _kind(b, thread)
         if kind == Stop.LOOP:
-            _run_loop(b, _state(b, thread))
+            finish_loop(b, _state(b, thread), 0)
             return True
         kinds |= 1 << kind
         b.ready[thread] = (kind == Stop.REJOIN) | (kind == Stop.PAUSE)
@@ -306,57 +260,14 @@ def _step(b: Block, report: int) -> Any:
 
 
 @jit
-def _run_block(b: Block, report: int) -> None:
-    common = types.int64(START)
+def advance(b: Block, common: int, report: int) -> Any:
+    """Run until every thread is at the top of one grid-stride loop, or DONE; return that state."""
     while common != DONE:
         kind = Stop.DONE.value if common == MIXED else b.table[ROW * common + KIND]
-        if Stop.START <= kind <= Stop.BARRIER and kind != Stop.LOOP:
-            common = _run(b, common, 0, b.threads, 0)
-        elif _step(b, report):
-            common = _common_state(b)
-        else:
+        if kind == Stop.LOOP:
             break
-
-
-@jit
-def run_blocks(
-    command: int,
-    begin: int,
-    end: int,
-    table: int,
-    frame_bytes: int,
-    local_bytes: int,
-    shared_bytes: int,
-    report: int,
-    stack: int,
-) -> None:
-    sizes = _halves(command + _GEOMETRY_AT)
-    width, height = types.int64(sizes[0]), types.int64(sizes[1])
-    threads = types.int64(sizes[3] * sizes[4] * sizes[5])
-    shared_at = frame_bytes + threads * local_bytes
-    memory = stack or _malloc(MAX_ALIGNMENT + shared_at + shared_bytes + types.int64(sizes[6]))
-    if not memory:
-        _claim((report, _words(table)[ROW * START + SITE]))
-        return
-    frames = (memory + MAX_ALIGNMENT - 1) & -MAX_ALIGNMENT
-    for number in range(begin, end):
-        block = Block(
-            command,
-            number % width,
-            number // width % height,
-            number // width // height,
-            frames + shared_at,
-            frames,
-            frames + frame_bytes,
-            threads,
-            _words(table),
-            _halves(frames + protocol.STATES),
-            _halves(frames + protocol.MASKS),
-            _halves(frames + protocol.LANES),
-            _halves(frames + protocol.READY),
-            _words(frames + protocol.VALUES),
-            _words(frames + protocol.RESULTS),
-        )
-        _run_block(block, report)
-    if not stack:
-        _free(memory)
+        if Stop.START <= kind <= Stop.BARRIER:
+            common = run_region(b, common, 0, b.threads, 0)
+        else:
+            common = _common_state(b) if _step(b, report) else DONE
+    return common
