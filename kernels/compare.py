@@ -8,7 +8,7 @@ from numpy import float32, float64, uint64
 from nkcore.kernels import primitives as op
 from nkcore.kernels.closeness import judge
 from nkcore.kernels.elements import gather, load
-from nkcore.kernels.long_runs import same_prefix
+from nkcore.kernels.long_runs import close_prefix, same_prefix
 from nkcore.kernels.params import ACTUAL, EXPECTED, FLOAT, Bits, Line, Report, Rule, Screen, Walk
 from nkcore.kernels.tally import EMPTY, Tally, end_pass, first_mismatch, note, publish
 from nkcore.kernels.walk import device_function, locate_row, runs, tile
@@ -64,6 +64,9 @@ def _check_vectors(
     if line.b_stride == line.a_stride and at < last:
         offset, nbytes = at * line.a_size, (last - at) * line.a_size
         same = same_prefix(a + offset, b + offset, nbytes, screen.top, screen.nan_bias)
+        if rule.a_kind == FLOAT:
+            rtol, atol = float32(rule.rtol), float32(rule.atol)
+            same += close_prefix(a + offset + same, b + offset + same, nbytes - same, rtol, atol)
         at += same >> line.a_size_log2
     while at <= last:
         x = op.load_vector(a + at * line.a_stride)

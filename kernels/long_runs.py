@@ -4,6 +4,7 @@ Each gives the number of bytes that it dealt with. On a GPU that is always zero:
 vectors are not neighbours.
 """
 
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -12,9 +13,11 @@ from numba.core import cgutils
 
 from nkcore.kernels.primitives import on_gpu, primitive
 
-_i32, _i64 = ir.IntType(32), ir.IntType(64)
+_i32, _i64, _f32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _STEP = 128
 _WORDS = ir.VectorType(_i64, _STEP // 8)
+_LANES = _STEP // 4
+_FLOATS = ir.VectorType(_f32, _LANES)
 _address, _word = types.int64, types.uint64
 
 
@@ -23,6 +26,11 @@ def _repeated(builder: Any, low: Any, high: Any) -> Any:
     pair = builder.insert_element(pair, high, _i32(1))
     picks = ir.Constant(ir.VectorType(_i32, _WORDS.count), [0, 1] * (_WORDS.count // 2))
     return builder.shuffle_vector(pair, pair, picks)
+
+
+def _spread(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.Constant(_FLOATS, None), value, _i32(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_i32, _LANES), None))
 
 
 def _at(builder: Any, address: Any, step: Any) -> Any:
@@ -57,6 +65,30 @@ def same_prefix(builder: Any, a: Any, b: Any, nbytes: Any, top: Any, nan_bias: A
         nans = builder.and_(builder.add(builder.and_(x, below_top), nan_bias), top)
         doubt = builder.bitcast(builder.or_(builder.xor(x, y), nans), ir.IntType(8 * _STEP))
         with builder.if_then(builder.icmp_unsigned("!=", doubt, doubt.type(0))):
+            loop.do_break()
+        builder.store(builder.add(builder.load(clean), _i64(_STEP)), clean)
+    return builder.load(clean)
+
+
+@primitive(types.int64(_address, _address, types.int64, types.float32, types.float32))
+def close_prefix(builder: Any, a: Any, b: Any, nbytes: Any, rtol: Any, atol: Any) -> Any:
+    """Bytes of float32 that are within the tolerance of a finite `b`."""
+    if on_gpu(builder):
+        return _i64(0)
+    rtol, atol, infinity = (_spread(builder, value) for value in (rtol, atol, _f32(math.inf)))
+    signature = ir.FunctionType(_FLOATS, [_FLOATS])
+    fabs = cgutils.get_or_insert_function(builder.module, signature, f"llvm.fabs.v{_LANES}f32")
+    clean = cgutils.alloca_once_value(builder, _i64(0))
+    with cgutils.for_range(builder, builder.sdiv(nbytes, _i64(_STEP))) as loop:
+        words = (builder.load(_at(builder, start, loop.index), align=1) for start in (a, b))
+        x, y = (builder.bitcast(loaded, _FLOATS) for loaded in words)
+        error, scale = builder.call(fabs, [builder.fsub(x, y)]), builder.call(fabs, [y])
+        close = builder.and_(
+            builder.fcmp_ordered("<=", error, builder.fadd(atol, builder.fmul(rtol, scale))),
+            builder.fcmp_ordered("<", scale, infinity),
+        )
+        lanes = builder.bitcast(close, ir.IntType(_LANES))
+        with builder.if_then(builder.icmp_unsigned("!=", lanes, lanes.type(-1))):
             loop.do_break()
         builder.store(builder.add(builder.load(clean), _i64(_STEP)), clean)
     return builder.load(clean)

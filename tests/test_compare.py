@@ -106,10 +106,11 @@ def test_transposed_operands_of_many_tiles(dtype, shape, share):
 
 @pytest.mark.parametrize("equal_nan", [False, True])
 @pytest.mark.parametrize("tolerance", [(0, 0), (0.5, 0), (0, 2), (3, 1e38)])
-def test_every_pair_of_special_float32_is_judged_rightly(tolerance, equal_nan):
+@pytest.mark.parametrize("size", [4, 100])  # The CPU device takes long runs in wider vectors.
+def test_every_pair_of_special_float32_is_judged_rightly(size, tolerance, equal_nan):
     with np.errstate(all="ignore"):
         for pair in itertools.product([*SPECIALS, 3e38, -3e38], repeat=2):
-            actual, expected = (np.float32([5, 5, value, 5]) for value in pair)
+            actual, expected = (np.float32([5, 5, value] + [5] * (size - 3)) for value in pair)
             options = dict(zip(("rtol", "atol"), tolerance, strict=True), equal_nan=equal_nan)
             check_against_numpy(
                 nk.compare(actual, expected, **options), actual, expected, **options
@@ -125,6 +126,20 @@ def test_one_mismatch_is_found_wherever_it_is_in_a_run(dtype, other):
         found = nk.compare(a, b)
         assert (found.mismatches, found.first_index) == (1, (index,))
         a[index] = b[index] = 1
+
+
+def test_the_edge_of_the_tolerance_in_a_run_of_near_float32():
+    expected = np.random.default_rng(0).uniform(-2, 2, 200).astype("f4")
+    edges = expected + np.float32(0.01) + np.float32(0.3) * abs(expected)
+    outcomes = set()
+    for index, edge in enumerate(edges):
+        for value in (np.nextafter(edge, -9), edge, np.nextafter(edge, 9)):
+            actual = np.nextafter(expected, 9)
+            actual[index] = value
+            found = nk.compare(actual, expected, rtol=0.3, atol=0.01)
+            check_against_numpy(found, actual, expected, 0.3, 0.01)
+            outcomes.add(found.equal)
+    assert outcomes == {True, False}
 
 
 def test_each_comparison_keeps_its_own_result_whenever_it_is_read():
