@@ -35,13 +35,16 @@ def modes(device: nk.Device, table: Table) -> None:
     table.time("launch, traced", traced / 100, "launch", plain / 100, None)
 
 
-def timing(table: Table) -> None:
+def timing(device: nk.Device, table: Table) -> None:
     """`nk.timeit` must keep the host out of the device's time."""
     y, x = nk.zeros(32, "f4"), nk.full(32, 1, "f4")
     launch = KERNEL[1, 32].bind(y, x, A)
     plain, slept = nk.timeit(launch), nk.timeit(lambda: (time.sleep(0.001), launch()))
     require(slept.host >= 0.001 and not slept.includes_host, "the host's time")
-    table.time("device time after a 1 ms host sleep", slept.device, "without", plain.device, 0.8)
+    require(slept.device < 0.0001, "a device time without the sleep")
+    # On the CPU device this figure varies by a microsecond, which is as much as the kernel takes.
+    goal = 0.8 if device.kind == "cuda" else None
+    table.time("device time after a 1 ms host sleep", slept.device, "without", plain.device, goal)
 
 
 def scaling(device: nk.Device, table: Table) -> None:
@@ -91,6 +94,6 @@ def growth(device: nk.Device) -> int:
 def run(device: nk.Device) -> int:
     table = Table(f"Tracking on {device.model}")
     modes(device, table)
-    timing(table)
+    timing(device, table)
     scaling(device, table)
     return table.missed + growth(device)
