@@ -5,6 +5,7 @@ vectors are not neighbours.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -39,6 +40,17 @@ def _at(builder: Any, address: Any, step: Any) -> Any:
     )
 
 
+def _prefix(builder: Any, a: Any, b: Any, nbytes: Any, doubts: Callable[[Any, Any], Any]) -> Any:
+    """The bytes before the first step for which `doubts(x, y)` is not zero."""
+    clean = cgutils.alloca_once_value(builder, _i64(0))
+    with cgutils.for_range(builder, builder.sdiv(nbytes, _i64(_STEP))) as loop:
+        x, y = (builder.load(_at(builder, start, loop.index), align=1) for start in (a, b))
+        with builder.if_then(cgutils.is_not_null(builder, doubts(x, y))):
+            loop.do_break()
+        builder.store(builder.add(builder.load(clean), _i64(_STEP)), clean)
+    return builder.load(clean)
+
+
 @primitive(types.int64(_address, types.int64, _word, _word))
 def fill_past_cache(builder: Any, address: Any, nbytes: Any, low: Any, high: Any) -> Any:
     """Stores that do not first read the line that they replace. `address` is aligned to 16."""
@@ -59,15 +71,12 @@ def same_prefix(builder: Any, a: Any, b: Any, nbytes: Any, top: Any, nan_bias: A
         return _i64(0)
     top, nan_bias = _repeated(builder, top, top), _repeated(builder, nan_bias, nan_bias)
     below_top = builder.xor(top, ir.Constant(_WORDS, [-1] * _WORDS.count))
-    clean = cgutils.alloca_once_value(builder, _i64(0))
-    with cgutils.for_range(builder, builder.sdiv(nbytes, _i64(_STEP))) as loop:
-        x, y = (builder.load(_at(builder, start, loop.index), align=1) for start in (a, b))
+
+    def doubts(x: Any, y: Any) -> Any:
         nans = builder.and_(builder.add(builder.and_(x, below_top), nan_bias), top)
-        doubt = builder.bitcast(builder.or_(builder.xor(x, y), nans), ir.IntType(8 * _STEP))
-        with builder.if_then(builder.icmp_unsigned("!=", doubt, doubt.type(0))):
-            loop.do_break()
-        builder.store(builder.add(builder.load(clean), _i64(_STEP)), clean)
-    return builder.load(clean)
+        return builder.bitcast(builder.or_(builder.xor(x, y), nans), ir.IntType(8 * _STEP))
+
+    return _prefix(builder, a, b, nbytes, doubts)
 
 
 @primitive(types.int64(_address, _address, types.int64, types.float32, types.float32))
@@ -78,17 +87,14 @@ def close_prefix(builder: Any, a: Any, b: Any, nbytes: Any, rtol: Any, atol: Any
     rtol, atol, infinity = (_spread(builder, value) for value in (rtol, atol, _f32(math.inf)))
     signature = ir.FunctionType(_FLOATS, [_FLOATS])
     fabs = cgutils.get_or_insert_function(builder.module, signature, f"llvm.fabs.v{_LANES}f32")
-    clean = cgutils.alloca_once_value(builder, _i64(0))
-    with cgutils.for_range(builder, builder.sdiv(nbytes, _i64(_STEP))) as loop:
-        words = (builder.load(_at(builder, start, loop.index), align=1) for start in (a, b))
+
+    def doubts(*words: Any) -> Any:
         x, y = (builder.bitcast(loaded, _FLOATS) for loaded in words)
         error, scale = builder.call(fabs, [builder.fsub(x, y)]), builder.call(fabs, [y])
         close = builder.and_(
             builder.fcmp_ordered("<=", error, builder.fadd(atol, builder.fmul(rtol, scale))),
             builder.fcmp_ordered("<", scale, infinity),
         )
-        lanes = builder.bitcast(close, ir.IntType(_LANES))
-        with builder.if_then(builder.icmp_unsigned("!=", lanes, lanes.type(-1))):
-            loop.do_break()
-        builder.store(builder.add(builder.load(clean), _i64(_STEP)), clean)
-    return builder.load(clean)
+        return builder.not_(builder.bitcast(close, ir.IntType(_LANES)))
+
+    return _prefix(builder, a, b, nbytes, doubts)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 from nkcore import _modes, _order, _runtime
-from nkcore._backends import Backend
+from nkcore._backends import STREAM_AT, Backend
 from nkcore._errors import closed
 from nkcore._lane import Lane
 from nkcore._ops.operands import Target
@@ -17,7 +17,6 @@ from nkcore._stream import Stream, same_device
 from nkcore._view import View
 
 _STREAM = struct.Struct("@Q")
-_STREAM_AT = 8  # in a command
 
 Step = Callable[[int], None]  # queues one operation on the stream with this handle
 
@@ -34,7 +33,7 @@ class _Lister:
         backend = self._backend
         chosen = submit or backend.submit
         self.has_reports |= chosen is not backend.submit
-        before, after = command[:_STREAM_AT], command[_STREAM_AT + _STREAM.size :]
+        before, after = command[:STREAM_AT], command[STREAM_AT + _STREAM.size :]
 
         def step(stream: int) -> None:
             if status := chosen(before + _STREAM.pack(stream) + after):

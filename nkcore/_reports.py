@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nkcore import _faults
-from nkcore._backends import Binary
+from nkcore._backends import STREAM_AT, Binary
 from nkcore._compiler import sites
 from nkcore._compiler.sites import Site
 from nkcore._device import Device
@@ -20,7 +20,6 @@ from nkcore._ops.device_copy import pinned_bytes
 from nkcore._units import MiB
 
 _ADDRESS = struct.Struct("@Q")
-_STREAM_AT = 8  # in a command
 _SPARE_BYTES = MiB
 
 
@@ -52,7 +51,7 @@ class _Reporter:
 
     def submit(self, command: bytes) -> int:
         """The caller holds the lock, and has advanced the lane to this launch's position."""
-        (handle,), lane = _ADDRESS.unpack_from(command, _STREAM_AT), self._device._default_lane
+        (handle,), lane = _ADDRESS.unpack_from(command, STREAM_AT), self._device._default_lane
         if handle != lane.handle:
             lane = self._device._lane_for(handle)
         if lane.backend.is_capturing(lane.handle):

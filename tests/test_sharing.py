@@ -149,14 +149,19 @@ def test_a_normal_exit_waits_for_work_on_shared_memory():
     assert nk.compare(a, 50)
 
 
-def test_the_owner_sees_a_write_by_a_process_that_it_never_sent_to(peer):
-    a = nk.zeros(4, "i4")
+def pass_on_and_exit(a, peer):
+    """The peer gets the array from a third process, which then exits."""
     with Peer() as middle:
         middle(there.keep, a)
         middle.start(there.take)
         assert middle.connection.poll(PATIENCE)
         peer(there.keep_reply, middle.connection.recv_bytes())
         middle.exit()
+
+
+def test_the_owner_sees_a_write_by_a_process_that_it_never_sent_to(peer):
+    a = nk.zeros(4, "i4")
+    pass_on_and_exit(a, peer)
     peer(there.fill_kept_and_synchronize, 3)
     assert nk.compare(a, 3)
 
@@ -251,12 +256,7 @@ def test_a_new_stream_does_not_inherit_a_dropped_ones_dead_peer(device):
 
 def test_a_lease_outlives_the_process_that_passed_it_on(peer, pool):
     a = nk.full(4, 1, memory=pool)
-    with Peer() as middle:
-        middle(there.keep, a)
-        middle.start(there.take)
-        assert middle.connection.poll(PATIENCE)
-        peer(there.keep_reply, middle.connection.recv_bytes())
-        middle.exit()
+    pass_on_and_exit(a, peer)
     del a
     nk.full(4, 2, memory=pool).synchronize()
     assert peer(there.kept_values) == [[1] * 4]

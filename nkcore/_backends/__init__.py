@@ -13,6 +13,7 @@ from nkcore._deadline import Deadline
 # A launch is one byte string: function, stream, GEOMETRY, then the kernel's parameters.
 GEOMETRY = struct.Struct("@7I4x")  # grid x y z, block x y z, dynamic shared bytes
 COMMAND_HEAD = f"@QQ{GEOMETRY.size}s"
+STREAM_AT = 8
 
 
 @dataclass(eq=False, slots=True)

@@ -6,6 +6,8 @@ gets a report in host memory, where threads leave a place's number and the value
 
 from typing import NamedTuple
 
+from nkcore._units import round_up
+
 # A report, in 64-bit words. FAILED is zero, or the first failure's site number plus one.
 FAILED, BLOCK, THREAD, PRINTED, VALUES = 0, 1, 4, 7, 8
 OUTPUT = VALUES + 128  # An index and a shape, of 64 axes at most. Printed lines follow.
@@ -31,7 +33,7 @@ class Site(NamedTuple):
 
 def report_offset(command_bytes: int) -> int:
     """The report's address follows the kernel's own parameters."""
-    return -(-command_bytes // 8) * 8
+    return round_up(command_bytes, 8)
 
 
 def literal(text: str) -> str:

@@ -14,7 +14,7 @@ from nkcore._memory.heap import Heap, capacity, heaps
 from nkcore._memory.neighbours import LibraryUsage
 from nkcore._units import format_bytes
 
-_BLOCKS_SHOWN = 20
+BLOCKS_SHOWN = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +70,17 @@ class MemoryReport:
     libraries: tuple[LibraryUsage, ...]
     blocks: tuple[BlockUsage, ...]
 
+    def _by_library(self) -> Counter[tuple[str, str]]:
+        """The bytes that other libraries took from our pools, by device and library."""
+        pooled: Counter[tuple[str, str]] = Counter()
+        for block in self.blocks:
+            if block.library is not None:
+                pooled[block.device, block.library] += block.nbytes
+        return pooled
+
+    def _is_held_by_history(self) -> bool:
+        return any(name.startswith(holders.HISTORY) for b in self.blocks for name in b.holders)
+
     def __repr__(self) -> str:
         lines = [*map(str, self.pools)]
         lines += [
@@ -77,20 +88,15 @@ class MemoryReport:
             f"{format_bytes(library.cached)} cached"
             for library in self.libraries
         ]
-        pooled: Counter[tuple[str, str]] = Counter()
-        for block in self.blocks:
-            if block.library is not None:
-                pooled[block.device, block.library] += block.nbytes
         lines += [
             f"{device}, {library} in nkcore's memory: {format_bytes(nbytes)}"
-            for (device, library), nbytes in sorted(pooled.items())
+            for (device, library), nbytes in sorted(self._by_library().items())
         ]
-        lines += [f"  {block}" for block in self.blocks[:_BLOCKS_SHOWN]]
-        if rest := self.blocks[_BLOCKS_SHOWN:]:
+        lines += [f"  {block}" for block in self.blocks[:BLOCKS_SHOWN]]
+        if rest := self.blocks[BLOCKS_SHOWN:]:
             nbytes = format_bytes(sum(block.nbytes for block in rest))
             lines.append(f"  and {nbytes} in {len(rest):,} smaller blocks; see .blocks")
-        names = {name for block in self.blocks for name in block.holders}
-        if any(name.startswith(holders.HISTORY) for name in names):
+        if self._is_held_by_history():
             lines.append("nk.reclaim(history=True) drops stored tracebacks and outputs.")
         return "\n".join(lines) or "nkcore holds no memory."
 

@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 PACKAGE = f"{Path(__file__).parent.parent}/"
-_OURS = PACKAGE, "<launch>"  # The second is generated code.
+OUR_FILES = PACKAGE, "<launch>"  # The second is generated code.
 
 
 class Site(NamedTuple):
@@ -22,7 +22,7 @@ class Site(NamedTuple):
 def calling_frame() -> FrameType:
     """The nearest one outside nkcore."""
     frame: FrameType = sys._getframe(3)  # The frames before this are ours, and each look costs.
-    while frame.f_code.co_filename.startswith(_OURS) and frame.f_back is not None:
+    while frame.f_code.co_filename.startswith(OUR_FILES) and frame.f_back is not None:
         frame = frame.f_back
     return frame
 

@@ -1,15 +1,11 @@
 """Timings and the memory report as HTML."""
 
-from collections import Counter
-
-from nkcore._memory.holders import HISTORY
-from nkcore._memory.report import BlockUsage, MemoryReport
+from nkcore._memory.report import BLOCKS_SHOWN, BlockUsage, MemoryReport
 from nkcore._notebook.markup import AMBER, BLUE, GREEN, Markup, bar, card, note, svg, table, tag
 from nkcore._notebook.objects import USAGE_HEAD, usage_bar
 from nkcore._tools.timing import Timing, remark, rows
 from nkcore._units import format_bytes
 
-_BLOCKS_SHOWN = 20
 _STRIP = 160
 
 
@@ -45,19 +41,16 @@ def memory(report: MemoryReport) -> str:
     if report.pools or report.libraries:
         head = ["", *USAGE_HEAD, "", "free"]
         body.append(table(_usage_rows(report), head, (1, 2, 3)))
-    pooled: Counter[tuple[str, str]] = Counter()
-    for block in report.blocks:
-        if block.library is not None:
-            pooled[block.library, block.device] += block.nbytes
-    for (library, device), size in sorted(pooled.items()):
+    pooled = report._by_library().items()
+    for library, device, size in sorted((name, where, size) for (where, name), size in pooled):
         body.append(note(f"{library} has {format_bytes(size)} of nkcore's memory on {device}."))
     if blocks := report.blocks:
-        lines = [_block_row(block, blocks[0].nbytes) for block in blocks[:_BLOCKS_SHOWN]]
+        lines = [_block_row(block, blocks[0].nbytes) for block in blocks[:BLOCKS_SHOWN]]
         body.append(table(lines, ["block", "", "where", "held by", "made at"], [0]))
-    if rest := blocks[_BLOCKS_SHOWN:]:
+    if rest := blocks[BLOCKS_SHOWN:]:
         nbytes = format_bytes(sum(block.nbytes for block in rest))
         body.append(note(f"And {nbytes} in {len(rest):,} smaller blocks; see .blocks."))
-    if any(name.startswith(HISTORY) for b in blocks for name in b.holders):
+    if report._is_held_by_history():
         body.append(note("nk.reclaim(history=True) drops stored tracebacks and outputs."))
     return card("Memory", "who holds what" if body else "nkcore holds none", *body)
 

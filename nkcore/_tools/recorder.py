@@ -19,13 +19,12 @@ from nkcore._device import Device
 from nkcore._lane import Lane
 from nkcore._memory.allocation import Allocation
 from nkcore._memory.heap import heaps
-from nkcore._memory.sites import PACKAGE, Site
+from nkcore._memory.sites import OUR_FILES, Site
 from nkcore._observers import Issue, Observer
 from nkcore._tools.timeline import Allocated, Row, Span, Timeline, Wait
 
 MOST_RECORDS = 200_000
 _READ_AFTER = 64  # Unread operations on a stream, past which their events are used again.
-_OURS = PACKAGE, "<launch>"
 _TOOLS = f"{Path(__file__).parent}/"
 
 
@@ -239,7 +238,7 @@ def _call() -> tuple[str, Site]:
     """The function of nkcore's that the program called, and the line that called it."""
     name, is_named = "", False
     frame: FrameType = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(_OURS) and frame.f_back is not None:
+    while frame.f_code.co_filename.startswith(OUR_FILES) and frame.f_back is not None:
         is_named = is_named or frame.f_code.co_filename.startswith(_TOOLS)
         if not is_named:
             name = frame.f_code.co_qualname

@@ -113,12 +113,7 @@ def _free(native: NativeSet) -> None:
     try:
         native.free()
     except Exception as error:
-        # A warning can be set to raise, and that must not end the thread that other sets need.
-        try:
-            warn_cleanup("an NVML event set", error)
-        except Warning as warning:
-            details = (type(warning), warning, warning.__traceback__, threading.current_thread())
-            threading.excepthook(threading.ExceptHookArgs(details))
+        warn_cleanup("an NVML event set", error)
 
 
 def _after_fork() -> None:

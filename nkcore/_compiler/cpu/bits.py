@@ -8,6 +8,8 @@ from numba.core import cgutils
 from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload_method
 
+from nkcore._compiler.cpu.maths import real_type
+
 _i32 = ir.IntType(32)
 
 
@@ -33,8 +35,7 @@ def _unsigned(kind: Any) -> Any:
 
 
 def fma(context: Any, a: Any, b: Any, c: Any) -> tuple[Any, Any]:
-    is_single = all(isinstance(k, types.Float) and k.bitwidth == 32 for k in (a, b, c))
-    real = types.float32 if is_single else types.float64
+    real = real_type(a, b, c)
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind = values[0].type

@@ -21,6 +21,7 @@ from nkcore._compiler.cpu.flow import Flow
 from nkcore._compiler.cpu.indices import REGISTERS
 from nkcore._compiler.cpu.memory import DECLARED_AT, SHARED
 from nkcore._compiler.cpu.regions import Regions
+from nkcore._units import round_up
 
 ENTRY = "nk_kernel"
 ADDRESS = "numba.dynamic.globals"  # Left unfolded, so that one which is really used can be seen.
@@ -55,7 +56,7 @@ class Thread:
         arrays = {m[1]: (int(m[2]), int(m[3])) for m in _SHARED_CALL.finditer(body)}
         offsets, self.shared_bytes = {}, 0
         for name, (nbytes, alignment) in sorted(arrays.items(), key=lambda a: _rank(*a[1])):
-            offsets[name] = -(-self.shared_bytes // alignment) * alignment
+            offsets[name] = round_up(self.shared_bytes, alignment)
             self.shared_bytes = offsets[name] + nbytes
         if self.shared_bytes > MAX_SHARED:
             raise TypingError(

@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 
-def _real_type(*kinds: Any) -> Any:
+def real_type(*kinds: Any) -> Any:
     is_single = all(isinstance(kind, types.Float) and kind.bitwidth == 32 for kind in kinds)
     return types.float32 if is_single else types.float64
 
@@ -26,7 +26,7 @@ def _call(builder: Any, name: str, values: list[Any]) -> Any:
 
 def _from_libm(name: str, arity: int) -> Any:
     def typed(*kinds: Any) -> tuple[Any, Any]:
-        real = _real_type(*kinds)
+        real = real_type(*kinds)
         return real(*[real] * arity), lambda _, builder, __, values: _call(builder, name, values)
 
     typer: Callable[..., Any] = (
@@ -42,7 +42,7 @@ def _modf(context: Any, x: Any) -> tuple[Any, Any]:
         fraction = _call(builder, "modf", [values[0], whole])
         return cgutils.pack_array(builder, [fraction, builder.load(whole)])
 
-    return types.UniTuple(_real_type(x), 2)(_real_type(x)), codegen
+    return types.UniTuple(real_type(x), 2)(real_type(x)), codegen
 
 
 # On a GPU, floor, ceil and trunc return floats.

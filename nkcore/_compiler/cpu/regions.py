@@ -21,7 +21,7 @@ from nkcore._compiler.cpu.flow import VALUE, Flow, closure, defined_by, opcode, 
 from nkcore._compiler.cpu.indices import REGISTERS
 from nkcore._compiler.cpu.memory import MAX_ALIGNMENT
 from nkcore._compiler.cpu.protocol import Stop
-from nkcore._units import MiB
+from nkcore._units import MiB, round_up
 
 _MAX_STACK_BYTES = MiB  # A block that may need more takes it from the heap, which can fail.
 _STOP_CALL = re.compile(rf"@{re.escape(STOP)}\((.*)\)")
@@ -55,10 +55,6 @@ def _size_of(kind: str) -> int:
     return int(machine.target_data.get_abi_size(value_type))
 
 
-def _round_up(nbytes: int, alignment: int) -> int:
-    return -(-nbytes // alignment) * alignment
-
-
 class Regions:
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
@@ -74,7 +70,7 @@ class Regions:
         self._keep_in_slots()
         self._live = self._live_slots()
         self._threads = [self._thread(place) for place in self._all_places(0)]
-        self._frame_bytes = _round_up(self._frame_bytes, MAX_ALIGNMENT)
+        self._frame_bytes = round_up(self._frame_bytes, MAX_ALIGNMENT)
         most = MAX_ALIGNMENT + protocol.HEADER_BYTES + self._frame_bytes
         most += 1024 * self._local_bytes + MAX_SHARED
         self.stack_bytes = most if most <= _MAX_STACK_BYTES else 0
@@ -88,7 +84,7 @@ class Regions:
         for lines in self._flow.blocks.values():
             for line in lines:
                 if match := _ALLOCA.search(line):
-                    offset = _round_up(self._local_bytes, int(match[3]))
+                    offset = round_up(self._local_bytes, int(match[3]))
                     self._local_bytes = offset + _size_of(match[1]) * int(match[2] or 1)
                     name = defined_by(line)
                     self._prologue[name] = f"{name} = getelementptr i8, ptr %own, i64 {offset}"
@@ -97,7 +93,7 @@ class Regions:
                 for line in lines
                 if defined_by(line) not in self._prologue and "@llvm.lifetime." not in line
             ]
-        self._local_bytes = _round_up(self._local_bytes, MAX_ALIGNMENT)
+        self._local_bytes = round_up(self._local_bytes, MAX_ALIGNMENT)
 
     def _replace_phis(self) -> None:
         flow = self._flow
