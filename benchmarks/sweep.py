@@ -1,19 +1,22 @@
 """Bandwidth at every size, beside CuPy and PyTorch, as a file for `plot_sweep.py` to draw."""
 
 import json
+import os
+import statistics
+import time
 from pathlib import Path
 from typing import Any
 
 import cupy
 import numpy as np
 import torch
-from measure import Work, require, wall_seconds
+from measure import ROUNDS, Work, require, wall_seconds
 from plot_sweep import size_name
 
 import nkcore as nk
 
 SIZES = [1024 * 4**power for power in range(13)]  # 1 KiB to 16 GiB
-LARGEST_TRANSFER = 1 << 30
+LARGEST_TRANSFER = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 6
 RESULTS = Path(__file__).parent.parent / "build" / "sweep.json"
 
 Contest = dict[str, Work]
@@ -66,30 +69,45 @@ def _contests(a: nk.Array, b: nk.Array) -> dict[str, tuple[int, Contest]]:
     return contests
 
 
-def _seconds(device: nk.Device, work: Work) -> float:
-    """The time of one call in a run of about 5 ms, until the device has finished."""
-    once = wall_seconds(device, work, 1)
-    calls = max(1, int(0.005 / once))
+def _seconds(device: nk.Device, contest: Contest) -> dict[str, float]:
+    """Each library's time for a call, until the device has finished, in alternating rounds."""
+    once = {}
+    for library, work in contest.items():
+        once[library] = wall_seconds(device, work, 1)
+        if once[library] > 0.2:  # The card may have no room for three libraries' copies.
+            _empty_caches(device)
+    if max(once.values()) > 0.5:
+        return once
+    samples: dict[str, list[float]] = {library: [] for library in contest}
+    for _ in range(3 if max(once.values()) > 0.02 else ROUNDS):
+        for library, work in contest.items():
+            calls, start = max(1, int(0.005 / once[library])), time.perf_counter()
+            for _ in range(calls):
+                work()
+            torch.cuda.synchronize()
+            samples[library].append((time.perf_counter() - start) / calls)
+    return {library: statistics.median(found) for library, found in samples.items()}
 
-    def run_of_calls() -> None:
-        for _ in range(calls):
-            work()
 
-    return wall_seconds(device, run_of_calls, 3) / calls if once < 0.02 else once
+def _empty_caches(device: nk.Device) -> None:
+    torch.cuda.empty_cache()
+    cupy.get_default_memory_pool().free_all_blocks()
+    cupy.get_default_pinned_memory_pool().free_all_blocks()
+    device.memory.trim()
 
 
 def run(device: nk.Device) -> None:
-    torch.cuda.empty_cache()
-    device.memory.trim()
-    sizes = [size for size in SIZES if 3 * size < torch.cuda.mem_get_info()[0]]
+    _empty_caches(device)
+    sizes = [size for size in SIZES if 4.2 * size < torch.cuda.mem_get_info()[0]]
     rates: dict[str, dict[str, list[tuple[int, float]]]] = {}
     with nk.Pool(device) as pool:
         a, b = (nk.empty(sizes[-1] // 4, "float32", memory=pool) for _ in range(2))
         for size in sizes:
             for name, (moved, contest) in _contests(a[: size // 4], b[: size // 4]).items():
-                for library, work in contest.items():
+                for library, seconds in _seconds(device, contest).items():
                     points = rates.setdefault(name, {}).setdefault(library, [])
-                    points.append((size, moved / _seconds(device, work)))
+                    points.append((size, moved / seconds))
+            _empty_caches(device)
     RESULTS.parent.mkdir(exist_ok=True)
     RESULTS.write_text(json.dumps({"model": device.model, "bytes_per_second": rates}))
     _print_ratios(rates, sizes)

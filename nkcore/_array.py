@@ -22,7 +22,7 @@ from nkcore._layout import Layout, as_shape, dense_layout
 from nkcore._memory import access
 from nkcore._memory.pool import as_peer
 from nkcore._memory.resource import MemoryResource, allocate, place
-from nkcore._ops import small_read, transfer
+from nkcore._ops import transfer
 from nkcore._ops.copy import check_match, copy_operands, to_host
 from nkcore._ops.fill import fill
 from nkcore._ops.operands import Target, library_lane
@@ -158,10 +158,7 @@ class Array(Handle):
                 f"only an array of one element has a value, and this has shape {self.shape}; "
                 "use nk.compare or .to_numpy()"
             )
-        element = bytearray(self._layout.nbytes)
-        if len(element) <= small_read.LIMIT and small_read.read(self, element):
-            return np.frombuffer(element, self._layout.dtype).item()
-        return self.to_numpy().item()
+        return to_host(self).item()
 
     def __bool__(self) -> bool:
         return bool(self.item())

@@ -105,8 +105,7 @@ def to_device(
         memory, lane = place(device, memory, stream)
         anchor = allocate(memory, layout.nbytes, lane)
         array = Array(anchor, anchor.allocation.ptr, layout)
-        is_plain = anchor.allocation.kind == "device" and obj.dtype.isbuiltin == 1
-        if not (is_plain and chunks.send_directly(array, obj, lane)):
+        if not chunks.send_at_once(array, obj, lane):
             transfer.upload(array, obj, lane)
         return array
     return copy_of(operand_or_values(obj, Target(stream).lane), device, memory, stream)

@@ -192,6 +192,11 @@ class Device:
         finally:
             _runtime.collect()
 
+    def _take_event(self, timing: bool) -> Any:
+        """The caller holds the lock, and puts it back among the spares."""
+        spares = self._spare_events[timing]
+        return spares.pop() if spares else self._backend.create_event(timing)
+
     def _check(self) -> None:
         if self._backend.failure is not None:
             raise DeviceError(self._backend.failure)

@@ -93,6 +93,15 @@ class History(Generic[T]):
         self._starts, self._segments = [0, low, high], [{}, {timeline: use}, {}]
         return use
 
+    def sole_use(self) -> tuple[T, Use] | None:
+        """For a history that knows of one timeline and one range alone."""
+        if len(self._segments) == 3:
+            before, segment, after = self._segments
+            if len(segment) == 1 and not (before or after):
+                (only,) = segment.items()
+                return only
+        return None
+
     def uses(self, low: int, high: int, write: bool) -> Iterator[tuple[int, int, T, int, bool]]:
         """Each remembered conflict: its bytes, timeline and position, and whether it wrote."""
         first, end = bisect_right(self._starts, low) - 1, bisect_left(self._starts, high)

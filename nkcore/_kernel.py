@@ -109,7 +109,7 @@ class Launch:
         command = self._command(lane, variant, arguments, views)
         _order.enqueue(lane, *_split(views, written), (command, variant.submit))
         arguments.staging.copy_back()
-        kinds = tuple(map(type, args))
+        kinds = tuple(map(type, (*args, *arguments.operands.values())))  # A tensor may be a Host.
         if kinds not in variant.shortcuts_tried and len(args) == len(variant.signature):
             variant.shortcuts_tried.add(kinds)
             if made := shortcut.generate(variant, args):

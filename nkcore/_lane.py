@@ -114,9 +114,8 @@ class Lane(Timeline):
         """Record an event at the current position, which must not have one yet."""
         if len(self._marks) > _MANY_MARKS:
             self._poll()
-        spares = self.device._spare_events[timing]
-        event = spares.pop() if spares else self.backend.create_event(timing)
-        mark = Mark(event, self.position, self.clock, spares)
+        event = self.device._take_event(timing)
+        mark = Mark(event, self.position, self.clock, self.device._spare_events[timing])
         self.backend.record(event, self.handle)
         self._marks.append(mark)
         return mark

@@ -20,7 +20,7 @@ _MAX_BYTES = (1 << 63) - 1
 class Layout:
     """Where an array's elements lie, relative to its first. `low:high` covers all its bytes."""
 
-    __slots__ = ("dtype", "high", "low", "nbytes", "packed", "shape", "size", "strides")
+    __slots__ = ("_is_c", "dtype", "high", "low", "nbytes", "packed", "shape", "size", "strides")
 
     def __init__(
         self, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None = None
@@ -30,6 +30,7 @@ class Layout:
         self.dtype = dtype
         self.shape = shape
         self.strides = c_strides(shape, dtype.itemsize) if strides is None else strides
+        self._is_c = True if strides is None else None  # until somebody asks
         self.size = math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
         self.packed: Any = None  # The launcher keeps its form of this layout here.
@@ -61,7 +62,9 @@ class Layout:
 
     @property
     def is_c_contiguous(self) -> bool:
-        return self._is_dense(zip(self.shape[::-1], self.strides[::-1], strict=True))
+        if self._is_c is None:
+            self._is_c = self._is_dense(zip(self.shape[::-1], self.strides[::-1], strict=True))
+        return self._is_c
 
     @property
     def is_f_contiguous(self) -> bool:

@@ -14,7 +14,6 @@ from nkcore._modes import detours
 if TYPE_CHECKING:
     from nkcore._lane import Lane, Timeline
     from nkcore._memory.allocation import Allocation
-    from nkcore._order import Work
 
 Issue = Callable[[], None]
 
@@ -54,22 +53,12 @@ def observing(observer: Observer) -> Iterator[None]:
         detours.remove(observer)
 
 
-def around(lane: Lane, work: Work, operations: int) -> tuple[Issue, int]:
+def around(lane: Lane, issue: Issue, kernel: int | None, operations: int) -> tuple[Issue, int]:
     """The work as the observers want it queued, and the slots that it then takes."""
-    kernel = None
-    if isinstance(work, tuple):
-        command, submit = work
-        kernel = int.from_bytes(command[:8], "little")
-
-        def issue() -> None:
-            if status := submit(command):
-                lane.backend.launch_failed(status)
-
-        work = issue
     for observer in tuple(observers):
-        work = observer.around(lane, work, kernel)
+        issue = observer.around(lane, issue, kernel)
         operations += observer.queue_slots
-    return work, operations
+    return issue, operations
 
 
 def issue_latch(lane: Lane, issue: Issue) -> int:

@@ -80,7 +80,9 @@ def enqueue(
             capture.add(lane, reads, writes, work)
             return 0
         if _observers.observers and operations:
-            work, operations = _observers.around(lane, work, operations)
+            kernel = int.from_bytes(work[0][:8], "little") if isinstance(work, tuple) else None
+            issue = functools.partial(_issue, lane, work)
+            work, operations = _observers.around(lane, issue, kernel, operations)
     with _runtime.lock:
         if not holds and _repeats(lane, reads, writes):
             position = lane.position = lane.position + 1
@@ -234,7 +236,7 @@ def _spread_suspects(lane: Lane, accesses: list[tuple[View, Anchor, bool]]) -> N
         suspects.update(hold for hold in _holds.ahead_of([lane.clock]) if hold.taints_stream)
     for _, anchor, _ in accesses:
         if (allocation := anchor.allocation).suspects:
-            allocation.suspects = frozenset(s for s in allocation.suspects if not s.is_settled())
+            allocation.forget_settled()
             suspects |= allocation.suspects
     if suspects:
         for _, anchor, write in accesses:
@@ -298,26 +300,33 @@ def pending(view: View, write: bool) -> Pending:
 
 def wait(view: View, write: bool, timeout: float | None = None) -> None:
     """Block until the host may read the view, or write it."""
-    if timeout is not None or not _is_known_done(view, write):
+    if timeout is not None or not is_known_done(view, view._allocation(), write):
         deadline = Deadline(timeout)
         pending(view, write).block(deadline)
 
 
-def _is_known_done(view: View, write: bool) -> bool:
+def is_known_done(view: View, allocation: Allocation, write: bool) -> bool:
     """Whether a wait would have nothing to ask, check or release. It is then noted as made."""
-    anchor = view._open_anchor()
-    allocation = anchor.allocation
+    anchor, layout = view._anchor, view._layout
     with _runtime.lock:
-        if anchor.source is not None or allocation.exports or allocation.suspects or setting():
+        if anchor is None or anchor.source is not None or allocation.exports or allocation.suspects:
             return False
-        if _faults.watched or _faults.output or _runtime.discarded or _runtime.deferred:
+        if (
+            _faults.watched
+            or _faults.output
+            or _runtime.discarded
+            or _runtime.deferred
+            or setting()
+        ):
             return False
         if allocation.birth is not None and allocation.birth[1] > allocation.birth[0].done:
             return False
-        for timeline, position in _conflicts(view, allocation, write).items():
-            if position > timeline.done:
-                return False
-            timeline.observe(position)
+        if allocation.history is not None and layout.size:
+            low, high = view._ptr + layout.low, view._ptr + layout.high
+            for timeline, position in allocation.history.conflicts(low, high, write, True).items():
+                if position > timeline.done:
+                    return False
+                timeline.observe(position)
     return True
 
 

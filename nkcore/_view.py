@@ -54,7 +54,8 @@ class View:
         anchor = self._anchor
         if anchor is None:
             raise closed(type(self).__name__)
-        anchor.allocation.device._check()
+        if anchor.allocation.device._backend.failure is not None:
+            anchor.allocation.device._check()
         return anchor
 
     def _allocation(self) -> Allocation:

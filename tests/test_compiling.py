@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import numpy as np
 import pytest
+from llvmlite import ir
 from numba import cuda
+from numba.cuda import extending
 from support import assign, run_script
 
 import nkcore as nk
@@ -180,6 +182,36 @@ def test_the_builtins_use_the_instructions_they_are_meant_to():
     latch = builtin_ptx("latch")
     assert "ld.acquire.sys" in latch
     assert "%globaltimer" in latch
+
+
+@extending.intrinsic
+def load_read_only(context, address):
+    def lower(context, builder, signature, args):
+        kind = ir.FunctionType(ir.IntType(32), [ir.IntType(64)])
+        return builder.asm(kind, "ld.global.nc.u32 $0, [$1];", "=r,l", args, False)
+
+    return numba.int32(numba.int64), lower
+
+
+def test_a_kernel_waits_on_entry_only_where_no_load_can_pass_the_wait():
+    def plain(x):
+        x[0] = x[1]
+
+    def through_the_cache(x):
+        x[0] = load_read_only(x[1])
+
+    signature, options = (ArrayType(np.dtype("i8"), 1, "C"),), _compiler.Options()
+    for function, arch, waits in [
+        (plain, "sm_90", True),
+        (plain, "sm_89", False),
+        (through_the_cache, "sm_90", False),
+    ]:
+        binary = _compiler.compile_kernel(function, signature, options, arch, use_cache=False)
+        before, wait, _ = _compiler.compile_ptx(function, signature, options, arch).partition(
+            "griddepcontrol.wait"
+        )
+        assert binary.waits_on_entry == bool(wait) == waits
+        assert bool(re.search(r"(ld|st)\.global", before)) != waits
 
 
 def test_code_for_the_cpu_device_also_compiles_for_arm(monkeypatch):

@@ -1,4 +1,3 @@
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -17,6 +16,7 @@ from support import (
 )
 
 import nkcore as nk
+from nkcore._native import host_copy
 from nkcore._ops import chunks, device_copy
 
 
@@ -116,20 +116,50 @@ def test_a_large_transfer_works_while_the_interpreter_exits():
     assert run_script(script) == "7\n"
 
 
-def test_a_copy_for_which_no_thread_can_start_is_not_made_again_later(device, monkeypatch):
-    def refuse(thread):
-        raise RuntimeError("can't start new thread")
+@pytest.mark.parametrize("nbytes", [0, 1, host_copy.LARGE - 1, host_copy.LARGE, (5 << 20) + 3])
+def test_host_copies_from_many_threads_move_exactly_their_bytes(nbytes):
+    def there_and_back(seed):
+        values, between = random_bytes(nbytes, seed), np.zeros(nbytes + 2, "u1")
+        back = np.zeros_like(between)
+        host_copy.store(between.ctypes.data + 1, values)
+        host_copy.load(between.ctypes.data + 1, back[1:-1])
+        return np.array_equal(between, np.pad(values, 1)) and np.array_equal(back, between)
 
-    a, out = nk.full(2 * chunks.CHUNK, 7, "u1"), np.zeros(2 * chunks.CHUNK, "u1")
-    with ThreadPoolExecutor(1) as threads:
-        monkeypatch.setattr(chunks, "_threads", lambda: threads)
-        with monkeypatch.context() as patch:
-            patch.setattr(threading.Thread, "start", refuse)
-            chunks.fetch(a, out, device._default_lane)
-        assert out.min() == 7
-        out[...] = 0
-        threads.submit(int).result()  # The first thread that starts finds the old jobs.
-    assert not out.any()
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(there_and_back, range(24)))
+
+
+def test_a_host_copy_refuses_a_buffer_that_it_would_spoil():
+    memory = np.zeros(8, "u1")
+    with pytest.raises(ValueError, match="contiguous"):
+        host_copy.store(memory.ctypes.data, np.ones(8, "u1")[::-1])
+    with pytest.raises(ValueError, match="read-only"):
+        host_copy.load(memory.ctypes.data, np.frombuffer(bytes(8), "u1"))
+    assert not memory.any()
+
+
+def test_a_large_host_copy_works_when_no_thread_can_start():
+    script = """
+        import errno, numpy as np
+        from nkcore._native import crew, host_copy
+        crew.start_thread = lambda function: errno.EAGAIN
+        out = np.zeros(8 << 20, "u1")
+        host_copy.store(out.ctypes.data, np.full_like(out, 7))
+        print(out.min())
+    """
+    assert run_script(script) == "7\n"
+
+
+@pytest.mark.parametrize("dtype", ["M8[s]", "U3", "?", np.dtype("u1, f8", align=True)])
+@pytest.mark.parametrize("shape", [(), (3, 5), (3, 1_500_001)])
+def test_transfers_keep_every_byte_of_any_dtype(device, dtype, shape):
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    values = random_bytes(nbytes, 8).view(dtype).reshape(shape)
+    assert nk.to_device(values).to_numpy().tobytes() == values.tobytes()
+    a, back = nk.empty(shape, dtype), np.empty(shape, dtype)
+    chunks.send(a, values, device._default_lane)
+    chunks.fetch(a, back, device._default_lane)
+    assert back.tobytes() == values.tobytes()
 
 
 def test_an_upload_of_many_chunks_may_overlap_its_source(monkeypatch):
@@ -141,11 +171,11 @@ def test_an_upload_of_many_chunks_may_overlap_its_source(monkeypatch):
     assert np.array_equal(np.asarray(a)[shift:], values[:-shift])
 
 
-def test_the_back_end_reads_bytes_into_a_buffer(device, first):
-    a, out = nk.to_device(np.arange(50, dtype="u1")), bytearray(6)
-    a.synchronize()
-    device._backend.read(first.handle, out, a.ptr + 3, 5)
-    assert list(out) == [3, 4, 5, 6, 7, 0]
+def test_the_back_end_reads_bytes_into_pinned_memory(device, first):
+    a, out = nk.to_device(np.arange(50, dtype="u1")), nk.zeros(6, "u1", memory=device.pinned_memory)
+    device.synchronize()
+    device._backend.read(first.handle, out.ptr, a.ptr + 3, 5)
+    assert np.asarray(out).tolist() == [3, 4, 5, 6, 7, 0]
 
 
 @pytest.mark.parametrize("size", [10, 300_000])

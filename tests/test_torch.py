@@ -94,6 +94,15 @@ def test_read_only_arrays_are_not_handed_over():
         nk.zeros(1).as_readonly().to_torch()
 
 
+@pytest.mark.gpu
+def test_a_launch_with_cpu_tensors_does_not_slow_those_with_cuda_tensors():
+    kernel = nk.kernel(assign.py_func)
+    for where, shortcuts in (("cpu", 0), ("cuda", 1)):
+        out = torch.zeros(4, device=where)
+        kernel[1, 4](out, torch.ones(4, device=where))
+        assert (out.tolist(), len(kernel._shortcuts)) == ([1] * 4, shortcuts)
+
+
 def test_a_cpu_tensor_is_copied_in_and_out():
     tensor = torch.zeros(4, dtype=torch.bfloat16)
     nk.fill(tensor[1:], 2)

@@ -42,6 +42,7 @@ class Binary:
     sites: tuple[Any, ...] = ()  # If there are any, it takes a report; see _compiler/sites.py.
     shared_bytes: int = 0  # static; a cubin knows its own
     library: Binary | None = None  # It defines one of `imports`.
+    waits_on_entry: bool = False  # for the kernel before it; see _compiler/gpu_entry.py
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +70,6 @@ class Tuning:
     cross_reduce_threads: int  # and those in a comparison.
     launched_copy_bytes: int  # Up to here a kernel copies: it costs the host less than `copy`.
     latch_nap_ns: int
-    inline_bytes: int = 0  # The driver queues a copy of this much ordinary memory without waiting.
 
 
 class Backend(Protocol):
@@ -92,14 +92,8 @@ class Backend(Protocol):
     def launch_failed(self, status: int) -> NoReturn: ...
     def load(self, binary: Binary) -> Function: ...
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None: ...
-    def read(self, stream: int, out: Any, src: int, nbytes: int) -> None:
-        """Copy to a writable buffer of bytes by way of an idle stream, and wait for that."""
-
-    def reads_at_once(self, src: int) -> bool:
-        """Whether `write` would be done with this host memory when it returns."""
-
-    def write(self, stream: int, dst: int, src: int, nbytes: int) -> None:
-        """Copy from ordinary host memory. Beyond `inline_bytes`, the stream is idle."""
+    def read(self, stream: int, dst: int, src: int, nbytes: int) -> None:
+        """Copy to pinned memory by way of an idle stream, and wait for that."""
 
     def create_graph(self, queue: Callable[[int], None]) -> Any:
         """What `queue(stream)` queues, as one operation; `None` if that would be no quicker."""

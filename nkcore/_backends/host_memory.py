@@ -7,7 +7,6 @@ import functools
 import mmap
 import os
 from pathlib import Path
-from typing import Any
 
 from nkcore._backends import Slab
 from nkcore._errors import DeviceError
@@ -103,10 +102,6 @@ def attach(kind: str, fd: int, nbytes: int) -> Slab:
         raise OSError(errno.EINVAL, f"the shared memory is shorter than {nbytes} bytes")
     ptr = _mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
     return Slab(kind, _checked(ptr), nbytes, fd)
-
-
-def read(out: Any, ptr: int, nbytes: int) -> None:
-    ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(out)), ptr, nbytes)
 
 
 def _checked(result: int) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from nkcore._backends import Binary
 from nkcore._backends.cuda.driver import install_command
-from nkcore._compiler import gpu_reports
+from nkcore._compiler import gpu_entry, gpu_reports
 from nkcore._compiler.numba_types import to_numba
 from nkcore._compiler.options import Options
 from nkcore._compiler.references import is_builtin
@@ -109,7 +109,8 @@ def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
 
 def _lower(
     function: FunctionType, signature: Signature, options: Options, translator: Translator, cc: Any
-) -> Any:
+) -> tuple[Any, bool]:
+    """What Numba compiled, and whether it waits on entry."""
     cuda = _cuda()
     compiled = cuda.compiler.compile_cuda(
         translator.kernel(function),
@@ -128,13 +129,13 @@ def _lower(
         gpu_reports.pass_report_down(entry, compiled.library.modules)
     cuda.compiler.kernel_fixup(entry, False)
     cuda.cudadrv.nvvm.set_launch_bounds(entry, options.launch_bounds)
-    return compiled
+    return compiled, gpu_entry.add_wait(entry, compiled.library, cc)
 
 
 def to_ptx(function: FunctionType, signature: Signature, options: Options, arch: str) -> str:
     cc = _capability(arch)
     with _compiling_for(cc):
-        compiled = _lower(function, signature, options, GpuTranslator(options.checked), cc)
+        compiled, _ = _lower(function, signature, options, GpuTranslator(options.checked), cc)
         return str(compiled.library.get_asm_str(cc))
 
 
@@ -148,7 +149,7 @@ def to_binary(
     """A cubin, because a driver refuses PTX from a compiler that is newer than itself."""
     cc = _capability(arch)
     with _compiling_for(cc):
-        compiled = _lower(function, signature, options, translator, cc)
+        compiled, waits = _lower(function, signature, options, translator, cc)
         library = compiled.library
         if library.use_cooperative:
             raise TypeError(
@@ -158,4 +159,4 @@ def to_binary(
             library.add_linking_file(str(Path(_cuda().__file__).with_name("reshape_funcs.cu")))
         cubin = bytes(library.get_cubin(cc).code)
     name, written = compiled.fndesc.llvm_func_name, written_arguments(compiled)
-    return Binary(cubin, name, written, sites=tuple(translator.sites))
+    return Binary(cubin, name, written, sites=tuple(translator.sites), waits_on_entry=waits)

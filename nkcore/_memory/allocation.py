@@ -76,6 +76,9 @@ class Allocation:
     def last_uses(self) -> dict[Timeline, int]:
         return self.unfinished(self.ptr, self.ptr + self.nbytes, write=True)
 
+    def forget_settled(self) -> None:
+        self.suspects = frozenset(hold for hold in self.suspects if not hold.is_settled())
+
     def revive(self) -> None:
         """Count one more anchor. The memory may be pending, but must not have been freed."""
         if not self.anchors:

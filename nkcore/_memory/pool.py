@@ -9,9 +9,10 @@ from nkcore import _device, _runtime
 from nkcore._closing import Closing
 from nkcore._device import Device
 from nkcore._errors import OutOfMemoryError, closed
-from nkcore._lane import Lane
+from nkcore._history import History
+from nkcore._lane import Lane, Timeline
 from nkcore._memory import pressure, releases
-from nkcore._memory.allocation import Allocation, owned
+from nkcore._memory.allocation import Allocation, exported, owned
 from nkcore._memory.arena import Block
 from nkcore._memory.heap import Heap
 from nkcore._stream import as_stream, same_device
@@ -50,14 +51,30 @@ class PoolAllocation(Allocation):
         return self.heap.is_internal
 
     def drop_anchor(self) -> None:
-        if self.history is None and self.anchors == 1 and not (self.lent or self.is_logged):
-            self.anchors, self.is_freed = 0, True  # Never used: the block is as it was.
+        """Most temporaries were used on one stream or none, and need no general way out."""
+        is_simple = self.anchors == 1 and not (self.lent or self.is_logged)
+        if is_simple and (self.history is None or self._tag_block(self.history)):
+            self.anchors, self.is_freed = 0, True
             del owned[self]
             heap, block = self.heap, self.block
             heap.live -= block.size
             heap.recent[block.size].append(block)
         else:
             super().drop_anchor()
+
+    def _tag_block(self, history: History[Timeline]) -> bool:
+        if (only := history.sole_use()) is None or self.heap.backend.failure is not None:
+            return False
+        lane, use = only
+        position = use.wrote if use.wrote > use.read else use.read
+        if type(lane) is not Lane or lane.device is not self.device or position <= lane.done:
+            return False
+        if self.birth is not None and (self.birth[0] is not lane or self.birth[1] > position):
+            return False
+        use.may_read = use.may_write = None
+        exported.discard(self)
+        self.block.lane, self.block.position = lane, position
+        return True
 
     def count_as_live(self, live: bool) -> None:
         change = self.block.size if live else -self.block.size

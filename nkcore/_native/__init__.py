@@ -9,7 +9,7 @@ from typing import Any
 
 libc = ctypes.CDLL(None, use_errno=True)
 
-_METH_O = 0x0008
+_METH_O, _METH_FASTCALL = 0x0008, 0x0080
 _library_numbers = itertools.count()
 
 
@@ -65,9 +65,9 @@ def link(image: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> di
     return {name: library[name] for name in exports}
 
 
-def load_source(path: Path, **constants: int) -> dict[str, int]:
-    """Compile an IR file, with `$NAME` replaced, and return the addresses of what it defines."""
-    source = path.read_text()
+def load_source(*paths: Path, **constants: int) -> dict[str, int]:
+    """Compile IR files as one, with `$NAME` replaced; return the addresses of what they define."""
+    source = "".join(path.read_text() for path in paths)
     for name, value in constants.items():
         source = source.replace(f"${name}", str(value))
     machine = target_machine()
@@ -89,13 +89,16 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def builtin(address: int, state: bytes = b"") -> Callable[[bytes], int]:
-    """Wrap `PyObject *f(state, argument)` as a builtin, which is far cheaper than a ctypes call."""
-    definition = _MethodDef(b"submit", address, _METH_O, None)
+def builtin(address: int, state: bytes = b"", *, variadic: bool = False) -> Callable[..., int]:
+    """Wrap `PyObject *f(state, argument)` as a builtin, which is far cheaper than a ctypes call.
+
+    A variadic one is `f(state, arguments, count)`.
+    """
+    definition = _MethodDef(b"native", address, _METH_FASTCALL if variadic else _METH_O, None)
     leak(definition)
     signature = ctypes.PYFUNCTYPE(
         ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )
     create = signature(("PyCFunction_NewEx", ctypes.pythonapi))
-    function: Callable[[bytes], int] = create(ctypes.addressof(definition), state, None)
+    function: Callable[..., int] = create(ctypes.addressof(definition), state, None)
     return function

@@ -68,6 +68,7 @@ def check_match(dst: Operand, src: Operand) -> None:
 
 
 def to_host(view: View) -> Any:
-    out = np.empty(view._layout.shape, view._layout.dtype)
+    layout = view._layout
+    out = np.empty(layout.shape, layout.dtype)
     transfer.download(view, out)
     return out

@@ -1,36 +1,52 @@
-"""Reads contiguous bytes back with one call of the driver, on a stream that is kept for that."""
+"""Reads contiguous bytes back with one copy, on a stream that is kept for that."""
 
 from collections import defaultdict
 
 from nkcore import _holds, _order
-from nkcore._backends import host_memory
+from nkcore._deadline import Deadline
 from nkcore._device import Device
 from nkcore._dtypes import HostArray
-from nkcore._stream import Stream
-from nkcore._units import MiB
+from nkcore._native import host_copy
+from nkcore._ops.chunks import CHUNK
+from nkcore._ops.device_copy import pinned_bytes
+from nkcore._units import KiB
 from nkcore._view import View
 
-# Ctrl-C cannot reach that call, and above this size threads are quicker.
-LIMIT = 8 * MiB
-
-_idle: defaultdict[Device, list[Stream]] = defaultdict(list)  # One for each concurrent caller.
+LIMIT = CHUNK  # Ctrl-C cannot reach the wait for this copy.
+_KEPT = 256 * KiB
 
 
-def read(src: View, out: HostArray | bytearray) -> bool:
-    """Copy a contiguous view of at most `LIMIT` after the work that writes it, if that is safe."""
+class _Reader:
+    def __init__(self, device: Device) -> None:
+        self.stream = device.stream()
+        self.handle = self.stream.handle
+        self.pinned = pinned_bytes(device, _KEPT)
+
+
+_idle: defaultdict[Device, list[_Reader]] = defaultdict(list)  # One for each concurrent caller.
+
+
+def read(src: View, out: HostArray) -> bool:
+    """Copy at most `LIMIT`, in C order, after the work that writes it, if that is safe."""
     anchor = src._open_anchor()  # Keeps the memory, should another thread close the view.
-    device = anchor.allocation.device
-    _order.wait(src, write=False)
-    if anchor.allocation.is_on_host:
-        host_memory.read(out, src._ptr, len(out))
+    allocation, nbytes = anchor.allocation, out.nbytes
+    device = allocation.device
+    if not _order.is_known_done(src, allocation, False):
+        _order.pending(src, False).block(Deadline())
+    if allocation.is_on_host:
+        if nbytes >= host_copy.LARGE:
+            return False
+        host_copy.load(src._ptr, out)
         return True
     if _holds.holds and _holds.active():  # The stream may share a hardware queue with a held one.
         return False
-    streams = _idle[device]
+    readers = _idle[device]
     try:
-        stream = streams.pop()
+        reader = readers.pop()
     except IndexError:
-        stream = device.stream()
-    device._backend.read(stream.handle, out, src._ptr, src._layout.nbytes)
-    streams.append(stream)
+        reader = _Reader(device)
+    pinned = reader.pinned if nbytes <= _KEPT else pinned_bytes(device, nbytes)
+    device._backend.read(reader.handle, pinned._ptr, src._ptr, nbytes)
+    host_copy.load(pinned._ptr, out)
+    readers.append(reader)
     return True

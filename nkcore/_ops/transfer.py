@@ -1,6 +1,6 @@
 """Copies to and from ordinary host memory.
 
-Most go through pinned chunks. The driver would accept the ordinary memory, but then blocks until
+They go through pinned memory. The driver would accept the ordinary memory, but then blocks until
 the stream gets there, where Ctrl-C cannot reach.
 """
 
@@ -13,10 +13,6 @@ from nkcore._layout import Layout
 from nkcore._ops import chunks, small_read
 from nkcore._ops.device_copy import copy_views, dense, temporary
 from nkcore._view import View
-
-
-def _as_bytes(array: HostArray) -> HostArray:
-    return array.reshape(-1).view(np.uint8)
 
 
 def _transposed(view: View) -> View:
@@ -49,15 +45,14 @@ def upload(dst: View, array: HostArray, lane: Lane) -> None:
         upload(between, array, lane)
         copy_views(dst, between, lane)
         return
-    data = _as_bytes(np.ascontiguousarray(array))
-    chunks.send(dst, data, lane)
+    chunks.send(dst, np.ascontiguousarray(array), lane)
 
 
 def download(src: View, out: HostArray) -> None:
     """Wait for the work that `src` needs, and for nothing else, then copy it into `out`."""
     layout = src._layout
     is_small = 0 < layout.nbytes <= small_read.LIMIT and layout.is_c_contiguous
-    if is_small and out.flags.c_contiguous and small_read.read(src, _as_bytes(out)):
+    if is_small and out.flags.c_contiguous and small_read.read(src, out):
         return
     _order.wait(src, write=False)
     allocation = src._allocation()
@@ -73,7 +68,7 @@ def download(src: View, out: HostArray) -> None:
             between = temporary(lane, dense(src))
             copy_views(between, src, lane)
             src = between
-        chunks.fetch(src, _as_bytes(target), lane)
+        chunks.fetch(src, target, lane)
         stream.synchronize()  # So that strict ordering knows these reads to be over.
     if target is not out:
         _copy_on_host(out, target)

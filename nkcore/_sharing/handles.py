@@ -238,7 +238,7 @@ def _as_view(
             if position > timeline.done:
                 allocation.open_history().note(*array._span(), timeline, position, write=True)
         if allocation.suspects:  # Or an array that is received again and again would collect them.
-            allocation.suspects = frozenset(s for s in allocation.suspects if not s.is_settled())
+            allocation.forget_settled()
         if suspects:
             _order.add_suspects(allocation, suspects)
     return Buffer._over(array, array._ptr, layout.nbytes) if handle["type"] == "buffer" else array

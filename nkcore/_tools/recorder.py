@@ -93,7 +93,8 @@ class Recorder(Observer):
         if lane.backend.is_capturing(lane.handle) or not self._admit():
             issue()
             return
-        track, start, end = self._track(lane), _event(lane.device), _event(lane.device)
+        track = self._track(lane)
+        start, end = lane.device._take_event(timing=True), lane.device._take_event(timing=True)
         operation = _Operation(name, site, is_latch, lane.position, self._now())
         if is_latch:
             self._latches[id(lane), lane.position] = operation
@@ -194,11 +195,6 @@ class Recorder(Observer):
             made = [Allocated(*made[:3], describe(made[3])) for made in self._allocations]
             memory = {device.name: list(curve) for device, curve in self._memory.items()}
             return Timeline(rows, waits, made, memory, max(0, self._records - MOST_RECORDS))
-
-
-def _event(device: Device) -> Any:
-    spares = device._spare_events[True]
-    return spares.pop() if spares else device._backend.create_event(True)
 
 
 def _last_not_held(track: _Track) -> _Operation | None:

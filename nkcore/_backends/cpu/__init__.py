@@ -9,13 +9,14 @@ import platform
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from nkcore import _native
 from nkcore._backends import Binary, Function, Slab, Tuning, host_memory
-from nkcore._backends.cpu.engine import COPY_BLOCK, Queue, core_count, engine
+from nkcore._backends.cpu.engine import COPY_BLOCK, Queue, engine
 from nkcore._deadline import Deadline
 from nkcore._errors import DeviceError, OutOfMemoryError
+from nkcore._native.crew import core_count
 from nkcore._units import KiB
 
 _COUNTER_LOOK_NS = 20_000_000
@@ -78,13 +79,7 @@ class CpuBackend:
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         self._queue("nk_copy", stream, dst, src, nbytes, blocks=-(-nbytes // COPY_BLOCK))
 
-    def read(self, stream: int, out: Any, src: int, nbytes: int) -> None:
-        host_memory.read(out, src, nbytes)
-
-    def reads_at_once(self, src: int) -> bool:
-        return True
-
-    def write(self, stream: int, dst: int, src: int, nbytes: int) -> None:
+    def read(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         ctypes.memmove(dst, src, nbytes)
 
     def create_graph(self, queue: Callable[[int], None]) -> None:

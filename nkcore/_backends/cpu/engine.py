@@ -3,26 +3,22 @@
 import ctypes
 import functools
 import os
-import platform
 import struct
 from pathlib import Path
 
 from nkcore import _native
 from nkcore._backends import COMMAND_HEAD, GEOMETRY
 from nkcore._errors import DeviceError
+from nkcore._native import crew
 from nkcore._units import MiB
 
 COPY_BLOCK = MiB
 
-_SYS_FUTEX = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "loongarch64": 98, "ppc64le": 221}
 _SHARES_PER_CORE = 16
 _COMMAND = struct.Struct(COMMAND_HEAD + "3q")
 
 _calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
     ("calloc", _native.libc)
-)
-_pthread_create = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(
-    ("pthread_create", _native.libc)
 )
 
 
@@ -35,25 +31,10 @@ class Queue(ctypes.Structure):
     )
 
 
-def core_count() -> int:
-    return len(os.sched_getaffinity(0))
-
-
 class Engine:
     def __init__(self) -> None:
-        if platform.machine() not in _SYS_FUTEX:
-            raise DeviceError(
-                f"the CPU device runs on {', '.join(_SYS_FUTEX)}, not on this machine"
-            )
-        cores = core_count()
-        self._symbols = _native.load_source(
-            Path(__file__).with_name("engine.ll"),
-            SYS_FUTEX=_SYS_FUTEX[platform.machine()],
-            SHARES=cores * _SHARES_PER_CORE,
-            CORES=cores,
-            HELPERS=cores - 1,
-            COPY_BLOCK=COPY_BLOCK,
-        )
+        cores, source = crew.core_count(), Path(__file__).with_name("engine.ll")
+        self._symbols = crew.load(source, cores, shares=_SHARES_PER_CORE, copy_block=COPY_BLOCK)
         self.submit = _native.builtin(self._symbols["nk_submit"])
         sleep_on = (ctypes.c_int, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int64)
         self.sleep_on = ctypes.CFUNCTYPE(*sleep_on)(self._symbols["nk_sleep_on"])
@@ -74,9 +55,7 @@ class Engine:
         return _COMMAND.pack(self._symbols[name], queue, geometry, a, b, c)
 
     def _start(self, name: str, argument: int) -> None:
-        thread = ctypes.c_ulong()
-        status = _pthread_create(ctypes.addressof(thread), None, self._symbols[name], argument)
-        if status:
+        if status := crew.start_thread(self._symbols[name], argument):
             raise DeviceError(
                 f"cannot start a thread for the CPU device: {os.strerror(status)}; "
                 "close streams that are no longer needed"

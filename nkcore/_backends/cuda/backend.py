@@ -1,18 +1,13 @@
 """The GPU back end, over the CUDA driver API."""
 
-import ctypes
 import functools
-import struct
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn
 
 from cuda.bindings import driver as cu
 
-from nkcore import _native
 from nkcore._backends import Binary, Function, Tuning
-from nkcore._backends.cuda import driver
-from nkcore._backends.cuda.context import NOT_READY
+from nkcore._backends.cuda import driver, graph_edges
 from nkcore._backends.cuda.recent import GRAPH
 from nkcore._backends.cuda.slabs import SlabContext
 from nkcore._deadline import Deadline
@@ -22,21 +17,8 @@ _LEGACY_STREAM = 1
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _AT_LEAST = 0
-_INVALID_VALUE = 1
-_MEMORY_TYPE = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-_LIMITS = ("NUM_REGS", "SHARED_SIZE_BYTES", "LOCAL_SIZE_BYTES", "MAX_THREADS_PER_BLOCK")
 _UNLOADABLE = (200, 209, 218, 222)  # The driver does not understand the image.
-
-
-@functools.cache
-def _submit_address() -> int:
-    return _native.load_source(Path(__file__).with_name("launch.ll"))["nk_submit"]
-
-
-def _read_and_wait(dst: int, src: int, nbytes: int, stream: int) -> Any:
-    answer = cu.cuMemcpyDtoHAsync(dst, src, nbytes, stream)
-    return answer if answer[0] else cu.cuStreamSynchronize(stream)
 
 
 class CudaBackend(SlabContext):
@@ -60,15 +42,10 @@ class CudaBackend(SlabContext):
             cross_threads=4,
             cross_reduce_threads=8,
             cross_runs=32,
-            launched_copy_bytes=16 << 20,
+            launched_copy_bytes=8 << 20,
             latch_nap_ns=256,
-            inline_bytes=1 << 15,
         )
-        names = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
-        calls = (ctypes.cast(getattr(driver.library(), name), ctypes.c_void_p) for name in names)
-        addresses = int(self.context), *(call.value for call in calls), self.recent.address
-        state = struct.pack("@6P", *addresses)
-        self.submit = _native.builtin(_submit_address(), state)
+        self._waiting_on_entry: set[int] = set()
 
     def launch_failed(self, status: int) -> NoReturn:
         self.fail("cuLaunchKernel", status)
@@ -99,22 +76,21 @@ class CudaBackend(SlabContext):
         )
         dynamic = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - shared
         self.call(cu.cuFuncSetAttribute, function, named("MAX_DYNAMIC_SHARED_SIZE_BYTES"), dynamic)
+        if binary.waits_on_entry:
+            self._waiting_on_entry.add(int(function))
         return Function(int(function), registers, shared, local, threads, dynamic)
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
-        self.call(cu.cuMemcpyAsync, dst, src, nbytes, stream)
+        self.call_quickly("cuMemcpyAsync", dst, src, nbytes, stream)
 
-    def read(self, stream: int, out: Any, src: int, nbytes: int) -> None:
-        # Given the buffer itself, the bindings would first try to read it as an address.
-        dst = ctypes.addressof(ctypes.c_char.from_buffer(out))
-        self.call(_read_and_wait, dst, src, nbytes, stream)
-
-    def reads_at_once(self, src: int) -> bool:
-        # From pinned or managed memory, which the driver knows, it would copy later.
-        return bool(cu.cuPointerGetAttribute(_MEMORY_TYPE, src)[0] == _INVALID_VALUE)
-
-    def write(self, stream: int, dst: int, src: int, nbytes: int) -> None:
-        self.call(cu.cuMemcpyHtoDAsync, dst, src, nbytes, stream)
+    def read(self, stream: int, dst: int, src: int, nbytes: int) -> None:
+        try:
+            self.call_quickly("cuMemcpyDtoHAsync_v2", dst, src, nbytes, stream)
+            self.call_quickly("cuStreamSynchronize", stream)
+        except BaseException:  # After Ctrl-C between the two, `dst` is soon put to other use.
+            if self.failure is None:
+                self.attempt(cu.cuStreamSynchronize, stream)
+            raise
 
     def create_graph(self, queue: Callable[[int], None]) -> Any:
         stream = self._capturing_stream
@@ -124,7 +100,8 @@ class CudaBackend(SlabContext):
         finally:
             graph = self.call(cu.cuStreamEndCapture, stream)
         try:
-            return self.call(cu.cuGraphInstantiate, graph, 0)
+            graph_edges.loosen(self, int(graph), self._waiting_on_entry)
+            return int(self.call(cu.cuGraphInstantiate, graph, 0))
         finally:
             self.attempt(cu.cuGraphDestroy, graph)
 
@@ -134,7 +111,7 @@ class CudaBackend(SlabContext):
 
     def launch_graph(self, graph: Any, stream: int) -> None:
         self.recent.note(GRAPH)
-        self.call(cu.cuGraphLaunch, graph, stream)
+        self.call_quickly("cuGraphLaunch", graph, stream)
 
     def destroy_graph(self, graph: Any) -> None:
         if self.failure is None:  # The driver frees it once its launches have finished.
@@ -147,7 +124,7 @@ class CudaBackend(SlabContext):
         return int(self.call(cu.cuStreamGetCtx, stream)) == int(self.context)
 
     def is_idle(self, stream: int) -> bool:
-        return bool(self.call_unless(NOT_READY, cu.cuStreamQuery, stream))
+        return self.call_quickly("cuStreamQuery", stream)
 
     def is_capturing(self, stream: int) -> bool:
         # The legacy stream answers with an error while a blocking stream is being captured.
@@ -158,25 +135,25 @@ class CudaBackend(SlabContext):
         self.call(cu.cuThreadExchangeStreamCaptureMode, _RELAXED)
 
     def create_event(self, timing: bool) -> Any:
-        return self.call(cu.cuEventCreate, 0 if timing else _DISABLE_TIMING)
+        return int(self.call(cu.cuEventCreate, 0 if timing else _DISABLE_TIMING))
 
     def record(self, event: Any, stream: int) -> None:
-        self.call(cu.cuEventRecord, event, stream)
+        self.call_quickly("cuEventRecord", event, stream)
 
     def is_reached(self, event: Any) -> bool:
-        return bool(self.call_unless(NOT_READY, cu.cuEventQuery, event))
+        return self.call_quickly("cuEventQuery", event)
 
     def wait_on_host(self, event: Any, deadline: Deadline) -> None:
         deadline.poll(lambda: self.is_reached(event))
 
     def wait_on_stream(self, event: Any, stream: int) -> None:
-        self.call(cu.cuStreamWaitEvent, stream, event, 0)
+        self.call_quickly("cuStreamWaitEvent", stream, event, 0)
 
     def elapsed(self, start: Any, end: Any) -> float:
         return float(self.call(cu.cuEventElapsedTime, start, end)) / 1000
 
     def write_counter(self, stream: int, address: int, value: int) -> None:
-        self.call(cu.cuStreamWriteValue64, stream, address, value, 0)
+        self.call_quickly("cuStreamWriteValue64_v2", stream, address, value, 0)
 
     def wait_counter(self, stream: int, address: int, value: int) -> None:
-        self.call(cu.cuStreamWaitValue64, stream, address, value, _AT_LEAST)
+        self.call_quickly("cuStreamWaitValue64_v2", stream, address, value, _AT_LEAST)

@@ -1,16 +1,26 @@
 """Checked driver calls in one GPU's primary context."""
 
+import functools
+import struct
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from cuda.bindings import driver as cu
 
+from nkcore import _native
+from nkcore._backends.cuda.driver import address_of
 from nkcore._backends.cuda.recent import RecentLaunches
 from nkcore._errors import DeviceError
 
 OUT_OF_MEMORY = 2
-NOT_READY = 600
+_NOT_READY = 600
 _STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721})
+
+
+@functools.cache
+def _symbols() -> dict[str, int]:
+    return _native.load_source(Path(__file__).with_name("launch.ll"))
 
 
 class Context:
@@ -24,6 +34,10 @@ class Context:
         retain = cu.cuDevicePrimaryCtxRetain
         self.context = self._result(retain, retain(self.device))
         self._address = int(self.context)
+        names = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+        state = struct.pack("@6P", self._address, *map(address_of, names), self.recent.address)
+        self.submit = _native.builtin(_symbols()["nk_submit"], state)
+        self._call = _native.builtin(_symbols()["nk_call"], state, variadic=True)
 
     def attempt(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call the driver and return `(status, *results)`, leaving any current context alone."""
@@ -52,6 +66,15 @@ class Context:
             return None
         result = self._result(function, answer)
         return True if result is None else result
+
+    def call_quickly(self, name: str, a: int, b: int = 0, c: int = 0, d: int = 0) -> bool:
+        """Call a function of integers without the bindings' cost. False means "not ready"."""
+        if self.failure is not None:
+            raise DeviceError(self.failure)
+        status = self._call(address_of(name), a, b, c, d)
+        if status and status != _NOT_READY:
+            self.fail(name, status)
+        return not status
 
     def attribute(self, name: str) -> int:
         which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

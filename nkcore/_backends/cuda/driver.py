@@ -20,6 +20,11 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
+@functools.cache
+def address_of(function: str) -> int:
+    return ctypes.cast(getattr(library(), function), ctypes.c_void_p).value or 0
+
+
 def version() -> tuple[int, int] | None:
     """The newest CUDA version that the driver supports. This does not start the driver."""
     driver, number = library(), ctypes.c_int()

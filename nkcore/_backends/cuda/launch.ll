@@ -1,5 +1,7 @@
-; submit(command: bytes) -> CUresult, as a Python builtin. The command is the byte string described
-; in _backends/__init__.py; its parameters go to the driver as they lie.
+; Driver calls in one context, as Python builtins that give the CUresult.
+;
+; submit(command) takes the byte string described in _backends/__init__.py; its parameters go to the
+; driver as they lie. call(function, ...) takes a function's address and up to four integers.
 
 %Command = type { ptr, ptr, [6 x i32], i32, i32, [0 x i8] }
 ; context, cuLaunchKernel, cuCtxGetCurrent, push, pop, and the ring of recent.py
@@ -9,6 +11,8 @@
 declare ptr @PyBytes_AsString(ptr)
 declare i64 @PyBytes_Size(ptr)
 declare ptr @PyLong_FromLong(i64)
+declare i64 @PyLong_AsUnsignedLongLong(ptr)
+declare ptr @PyErr_Occurred()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 
@@ -52,37 +56,88 @@ define internal void @remember(ptr %ring, ptr %bytes) {
   ret void
 }
 
-define ptr @nk_submit(ptr %self, ptr %command) {
+; Gives up the GIL, because a full queue blocks, and makes the context current. Returns the thread's
+; state and whether the context was pushed.
+define internal { ptr, i1 } @enter(%State %state) {
   %current.at = alloca ptr
-  %state.at = call ptr @PyBytes_AsString(ptr %self)
-  %state = load %State, ptr %state.at, align 8
   %context = extractvalue %State %state, 0
-  %cuLaunchKernel = extractvalue %State %state, 1
   %cuCtxGetCurrent = extractvalue %State %state, 2
-  %bytes = call ptr @PyBytes_AsString(ptr %command)
-  %length = call i64 @PyBytes_Size(ptr %command)
-  %ring = extractvalue %State %state, 5
-  call void @remember(ptr %ring, ptr %bytes)
-  %thread = call ptr @PyEval_SaveThread()  ; A full launch queue blocks.
+  %thread = call ptr @PyEval_SaveThread()
   store ptr null, ptr %current.at
   call i32 %cuCtxGetCurrent(ptr %current.at)
   %current = load ptr, ptr %current.at
-  %ours = icmp eq ptr %current, %context
-  br i1 %ours, label %direct, label %switched
-direct:
-  %direct.status = call i32 @launch(ptr %cuLaunchKernel, ptr %bytes, i64 %length)
-  br label %done
-switched:
+  %is.other = icmp ne ptr %current, %context
+  br i1 %is.other, label %switch, label %done
+switch:
   %push = extractvalue %State %state, 3
-  %pop = extractvalue %State %state, 4
   call i32 %push(ptr %context)
-  %switched.status = call i32 @launch(ptr %cuLaunchKernel, ptr %bytes, i64 %length)
-  call i32 %pop(ptr %current.at)
   br label %done
 done:
-  %status = phi i32 [ %direct.status, %direct ], [ %switched.status, %switched ]
+  %visit.1 = insertvalue { ptr, i1 } zeroinitializer, ptr %thread, 0
+  %visit.2 = insertvalue { ptr, i1 } %visit.1, i1 %is.other, 1
+  ret { ptr, i1 } %visit.2
+}
+
+define internal ptr @leave(%State %state, { ptr, i1 } %visit, i32 %status) {
+  %popped = alloca ptr
+  %thread = extractvalue { ptr, i1 } %visit, 0
+  %was.pushed = extractvalue { ptr, i1 } %visit, 1
+  br i1 %was.pushed, label %switch, label %done
+switch:
+  %pop = extractvalue %State %state, 4
+  call i32 %pop(ptr %popped)
+  br label %done
+done:
   call void @PyEval_RestoreThread(ptr %thread)
   %wide = zext i32 %status to i64
   %result = call ptr @PyLong_FromLong(i64 %wide)
   ret ptr %result
+}
+
+define ptr @nk_submit(ptr %self, ptr %command) {
+  %state.at = call ptr @PyBytes_AsString(ptr %self)
+  %state = load %State, ptr %state.at, align 8
+  %cuLaunchKernel = extractvalue %State %state, 1
+  %bytes = call ptr @PyBytes_AsString(ptr %command)
+  %length = call i64 @PyBytes_Size(ptr %command)
+  %ring = extractvalue %State %state, 5
+  call void @remember(ptr %ring, ptr %bytes)
+  %visit = call { ptr, i1 } @enter(%State %state)
+  %status = call i32 @launch(ptr %cuLaunchKernel, ptr %bytes, i64 %length)
+  %result = call ptr @leave(%State %state, { ptr, i1 } %visit, i32 %status)
+  ret ptr %result
+}
+
+define internal i64 @integer(ptr %arguments, i64 %count, i64 %index) {
+  %is.given = icmp ult i64 %index, %count
+  br i1 %is.given, label %given, label %absent
+given:
+  %at = getelementptr ptr, ptr %arguments, i64 %index
+  %object = load ptr, ptr %at
+  %value = call i64 @PyLong_AsUnsignedLongLong(ptr %object)
+  ret i64 %value
+absent:
+  ret i64 0
+}
+
+; Four integers travel in registers, so a function that takes fewer does not see the rest.
+define ptr @nk_call(ptr %self, ptr %arguments, i64 %count) {
+  %address = call i64 @integer(ptr %arguments, i64 %count, i64 0)
+  %a = call i64 @integer(ptr %arguments, i64 %count, i64 1)
+  %b = call i64 @integer(ptr %arguments, i64 %count, i64 2)
+  %c = call i64 @integer(ptr %arguments, i64 %count, i64 3)
+  %d = call i64 @integer(ptr %arguments, i64 %count, i64 4)
+  %error = call ptr @PyErr_Occurred()
+  %are.integers = icmp eq ptr %error, null
+  br i1 %are.integers, label %ask, label %failed
+ask:
+  %state.at = call ptr @PyBytes_AsString(ptr %self)
+  %state = load %State, ptr %state.at, align 8
+  %function = inttoptr i64 %address to ptr
+  %visit = call { ptr, i1 } @enter(%State %state)
+  %status = call i32 %function(i64 %a, i64 %b, i64 %c, i64 %d)
+  %result = call ptr @leave(%State %state, { ptr, i1 } %visit, i32 %status)
+  ret ptr %result
+failed:
+  ret ptr null
 }

@@ -1,0 +1,50 @@
+"""Copies between a C-contiguous array and a host address. Only small ones may overlap.
+
+One core copies at a fraction of the bus's rate, so native threads help with a large copy. They
+are done when the call returns.
+"""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from nkcore import _native
+from nkcore._dtypes import HostArray
+from nkcore._native import crew
+from nkcore._units import KiB, MiB
+
+LARGE = MiB  # Below this, the copy is over before a helper has woken.
+_MOST_THREADS = 8
+
+
+def _thread_count() -> int:
+    return min(_MOST_THREADS, crew.core_count())
+
+
+@functools.cache
+def _symbols() -> dict[str, int]:
+    source = Path(__file__).with_name("host_copy.ll")
+    return crew.load(
+        source, _thread_count(), shares=2, copy_block=64 * KiB, looks=200_000, LARGE=LARGE
+    )
+
+
+@functools.cache
+def _copier(name: str, is_large: bool) -> Callable[[int, HostArray], int]:
+    if is_large:
+        _start_helpers()
+    return _native.builtin(_symbols()[name], variadic=True)
+
+
+@functools.cache
+def _start_helpers() -> None:
+    for _ in range(_thread_count() - 1):
+        crew.start_thread(_symbols()["nk_helper_thread"])  # With fewer, a copy only takes longer.
+
+
+def store(address: int, data: HostArray) -> None:
+    _copier("nk_store", data.nbytes >= LARGE)(address, data)
+
+
+def load(address: int, out: HostArray) -> None:
+    _copier("nk_load", out.nbytes >= LARGE)(address, out)
