@@ -19,6 +19,7 @@ from nkcore._memory.resource import MemoryResource, allocate, place
 from nkcore._ops import chunks, transfer
 from nkcore._ops.fill import fill_view
 from nkcore._ops.operands import Target
+from nkcore._stream import as_stream
 
 DeviceLike = Device | str | None
 
@@ -101,11 +102,10 @@ def to_device(
 ) -> Array:
     """A C-contiguous copy of any array or nested list. A host array may change afterwards."""
     if type(obj) is np.ndarray and 0 < obj.nbytes <= chunks.CHUNK and obj.flags.c_contiguous:
-        layout = dense_layout(obj.shape, obj.dtype)
-        memory, lane = place(device, memory, stream)
-        anchor = allocate(memory, layout.nbytes, lane)
-        array = Array(anchor, anchor.allocation.ptr, layout)
-        if not chunks.send_at_once(array, obj, lane):
+        stream = None if stream is None else as_stream(stream)
+        array = empty(obj.shape, obj.dtype, device=device, memory=memory, stream=stream)
+        lane = array._allocation().device._default_lane if stream is None else stream._open_lane()
+        if not chunks.send_fresh(array, obj, lane):
             transfer.upload(array, obj, lane)
         return array
     return copy_of(operand_or_values(obj, Target(stream).lane), device, memory, stream)

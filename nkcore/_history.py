@@ -60,9 +60,10 @@ class History(Generic[T]):
 
     __slots__ = ("_compact_at", "_segments", "_starts")
 
-    def __init__(self) -> None:
-        self._starts = [0]
-        self._segments: list[dict[T, Use]] = [{}]
+    def __init__(self, low: int = 0, high: int = 0, first: dict[T, Use] | None = None) -> None:
+        """Empty, or with its first access."""
+        self._starts = [0, low, high] if first else [0]
+        self._segments: list[dict[T, Use]] = [{}, first, {}] if first else [{}]
         self._compact_at = _SMALL
 
     def __len__(self) -> int:
@@ -86,12 +87,6 @@ class History(Generic[T]):
                 if (finished or position > timeline.done) and position > needs.get(timeline, 0):
                     needs[timeline] = position
         return needs
-
-    def begin(self, low: int, high: int, timeline: T) -> Use:
-        """For an empty history: the `Use` in which to store the first write of a range."""
-        use = Use()
-        self._starts, self._segments = [0, low, high], [{}, {timeline: use}, {}]
-        return use
 
     def sole_use(self) -> tuple[T, Use] | None:
         """For a history that knows of one timeline and one range alone."""

@@ -9,7 +9,7 @@ from typing import Any
 from nkcore import _builtins, _faults, _holds, _modes, _observers, _runtime, _strict
 from nkcore._deadline import Deadline
 from nkcore._errors import LatchError
-from nkcore._history import NO_USE, History
+from nkcore._history import NO_USE, History, Use
 from nkcore._holds import Hold, holds
 from nkcore._lane import Clock, Lane, Timeline
 from nkcore._memory import allocation as allocations
@@ -115,12 +115,12 @@ def _repeats(lane: Lane, reads: Sequence[View], writes: Sequence[View]) -> bool:
         if view._use.may_read is not lane:
             return False
     for view in writes:
-        if view._use.may_write is not lane and not _take_fresh(lane, view):
+        if view._use.may_write is not lane and not take_fresh(lane, view):
             return False
     return True
 
 
-def _take_fresh(lane: Lane, view: View) -> bool:
+def take_fresh(lane: Lane, view: View) -> bool:
     """Give the lane memory that nothing has used yet, if its last tenant needs no wait there."""
     anchor = view._anchor
     if anchor is None or anchor.source is not None or not view._layout.size:
@@ -132,10 +132,9 @@ def _take_fresh(lane: Lane, view: View) -> bool:
         return False
     if allocation.suspects or lane.backend.failure is not None:
         return False
-    history = allocation.open_history()
-    view._use = use = history.begin(
-        view._ptr + view._layout.low, view._ptr + view._layout.high, lane
-    )
+    view._use = use = Use()
+    layout = view._layout
+    allocation.history = History(view._ptr + layout.low, view._ptr + layout.high, {lane: use})
     use.may_read = use.may_write = lane
     if view._anchor is None:  # Another thread has just closed it.
         view._use = NO_USE

@@ -119,11 +119,13 @@ def test_a_large_transfer_works_while_the_interpreter_exits():
 @pytest.mark.parametrize("nbytes", [0, 1, host_copy.LARGE - 1, host_copy.LARGE, (5 << 20) + 3])
 def test_host_copies_from_many_threads_move_exactly_their_bytes(nbytes):
     def there_and_back(seed):
-        values, between = random_bytes(nbytes, seed), np.zeros(nbytes + 2, "u1")
+        values, between = random_bytes(nbytes, seed), np.zeros(nbytes + 200, "u1")
+        start = -between.ctypes.data % 64 + 64 + seed % 2
         back = np.zeros_like(between)
-        host_copy.store(between.ctypes.data + 1, values)
-        host_copy.load(between.ctypes.data + 1, back[1:-1])
-        return np.array_equal(between, np.pad(values, 1)) and np.array_equal(back, between)
+        host_copy.store(between.ctypes.data + start, values)
+        host_copy.load(between.ctypes.data + start, back[start : start + nbytes])
+        expected = np.pad(values, (start, 200 - start))
+        return np.array_equal(between, expected) and np.array_equal(back, expected)
 
     with ThreadPoolExecutor(4) as threads:
         assert all(threads.map(there_and_back, range(24)))
@@ -186,6 +188,17 @@ def test_no_chunk_is_used_again_before_the_device_has_read_it(first, size):
     for number, row in enumerate(rows):
         chunks.send(row, np.full(size, number, "u1"), first._open_lane())
     assert (rows.to_numpy() == np.arange(200)[:, None]).all()
+
+
+@pytest.mark.parametrize("size", [10, 200_000])
+def test_new_arrays_keep_their_values_while_the_device_lags(second, size):
+    busy, arrays = nk.empty(1 << 27, "u1"), []
+    for number in range(250):
+        if number % 50 == 49:
+            nk.fill_pattern(busy)
+        arrays.append(nk.to_device(np.full(size, number, "u1")))
+        arrays[-1] = arrays[-1].copy(stream=second) if number % 2 else arrays[-1]
+    assert all(nk.compare(array, number) for number, array in enumerate(arrays))
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8", "c16"])

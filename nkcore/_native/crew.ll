@@ -187,7 +187,7 @@ define internal ptr @address(ptr %command, i64 %index) {
 }
 
 ; (destination, source, bytes), with one block for each COPY_BLOCK bytes
-define void @nk_copy(ptr %command, i64 %begin, i64 %end) {
+define internal void @copy_blocks(ptr %command, i64 %begin, i64 %end, ptr %copy) {
   %destination = call ptr @address(ptr %command, i64 0)
   %source = call ptr @address(ptr %command, i64 1)
   %bytes = call i64 @number(ptr %command, i64 2)
@@ -197,6 +197,11 @@ define void @nk_copy(ptr %command, i64 %begin, i64 %end) {
   %length = sub i64 %stop, %start
   %to = getelementptr i8, ptr %destination, i64 %start
   %from = getelementptr i8, ptr %source, i64 %start
-  call ptr @memcpy(ptr %to, ptr %from, i64 %length)
+  call ptr %copy(ptr %to, ptr %from, i64 %length)
+  ret void
+}
+
+define void @nk_copy(ptr %command, i64 %begin, i64 %end) {
+  call void @copy_blocks(ptr %command, i64 %begin, i64 %end, ptr @memcpy)
   ret void
 }

@@ -11,7 +11,41 @@ declare ptr @PyErr_Occurred()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 
-define internal void @copy_with_crew(ptr %to, ptr %from, i64 %bytes) {
+!0 = !{i32 1}
+
+; memcpy for bytes that only a device will read: the lines are not fetched before they are written.
+define internal ptr @copy_past_cache(ptr %to, ptr %from, i64 %bytes) {
+entry:
+  %address = ptrtoint ptr %to to i64
+  %skew = and i64 %address, 63
+  %is.aligned = icmp eq i64 %skew, 0
+  %lines = and i64 %bytes, -64
+  %end = select i1 %is.aligned, i64 %lines, i64 0
+  br label %next
+next:
+  %at = phi i64 [ 0, %entry ], [ %following, %line ]
+  %target = getelementptr i8, ptr %to, i64 %at
+  %source = getelementptr i8, ptr %from, i64 %at
+  %more = icmp ult i64 %at, %end
+  br i1 %more, label %line, label %rest
+line:
+  %words = load <8 x i64>, ptr %source, align 1
+  store <8 x i64> %words, ptr %target, align 64, !nontemporal !0
+  %following = add i64 %at, 64
+  br label %next
+rest:
+  %left = sub i64 %bytes, %at
+  call ptr @memcpy(ptr %target, ptr %source, i64 %left)
+  fence seq_cst
+  ret ptr %to
+}
+
+define internal void @store_blocks(ptr %command, i64 %begin, i64 %end) {
+  call void @copy_blocks(ptr %command, i64 %begin, i64 %end, ptr @copy_past_cache)
+  ret void
+}
+
+define internal void @copy_with_crew(ptr %function, ptr %to, ptr %from, i64 %bytes) {
   %command = alloca %Command
   %last.byte = sub i64 %bytes, 1
   %last.block = udiv i64 %last.byte, $COPY_BLOCK
@@ -20,7 +54,7 @@ define internal void @copy_with_crew(ptr %to, ptr %from, i64 %bytes) {
   %grid = insertvalue [3 x i32] [i32 0, i32 1, i32 1], i32 %blocks, 0
   %destination = ptrtoint ptr %to to i64
   %source = ptrtoint ptr %from to i64
-  %command.1 = insertvalue %Command zeroinitializer, ptr @nk_copy, 0
+  %command.1 = insertvalue %Command zeroinitializer, ptr %function, 0
   %command.2 = insertvalue %Command %command.1, [3 x i32] %grid, 2
   %command.3 = insertvalue %Command %command.2, i64 %destination, 6, 0
   %command.4 = insertvalue %Command %command.3, i64 %source, 6, 1
@@ -55,10 +89,14 @@ choose:
   %is.small = icmp ult i64 %bytes, $LARGE
   br i1 %is.small, label %alone, label %together
 alone:
-  call ptr @memmove(ptr %to, ptr %from, i64 %bytes)
+  %fits.cache = icmp ult i64 %bytes, $CACHED
+  %is.plain = or i1 %into.buffer, %fits.cache
+  %copy = select i1 %is.plain, ptr @memmove, ptr @copy_past_cache
+  call ptr %copy(ptr %to, ptr %from, i64 %bytes)
   br label %done
 together:
-  call void @copy_with_crew(ptr %to, ptr %from, i64 %bytes)
+  %function = select i1 %into.buffer, ptr @nk_copy, ptr @store_blocks
+  call void @copy_with_crew(ptr %function, ptr %to, ptr %from, i64 %bytes)
   br label %done
 done:
   call void @PyBuffer_Release(ptr %buffer)

@@ -1,4 +1,4 @@
-"""Copies between a C-contiguous array and a host address. Only small ones may overlap.
+"""Copies between a C-contiguous array and a host address. Only a small load may overlap.
 
 One core copies at a fraction of the bus's rate, so native threads help with a large copy. They
 are done when the call returns.
@@ -14,6 +14,8 @@ from nkcore._native import crew
 from nkcore._units import KiB, MiB
 
 LARGE = MiB  # Below this, the copy is over before a helper has woken.
+HUGE_PAGE = 2 * MiB
+_CACHED = 64 * KiB  # A smaller store goes through the processor's cache.
 _MOST_THREADS = 8
 
 
@@ -25,7 +27,13 @@ def _thread_count() -> int:
 def _symbols() -> dict[str, int]:
     source = Path(__file__).with_name("host_copy.ll")
     return crew.load(
-        source, _thread_count(), shares=2, copy_block=64 * KiB, looks=200_000, LARGE=LARGE
+        source,
+        _thread_count(),
+        shares=1,
+        copy_block=64 * KiB,
+        looks=200_000,
+        LARGE=LARGE,
+        CACHED=_CACHED,
     )
 
 

@@ -22,7 +22,7 @@ from nkcore._view import View
 CHUNK = 16 * MiB  # The copying threads are woken once for each.
 ON_BUS = 3
 _SMALLEST = 4 * KiB
-_SMALL, _PILE = 128 * KiB, 16  # So many small chunks pile up before the driver is asked about them.
+_SMALL = 256 * KiB
 _IDLE_STAGING = 128 * MiB
 
 
@@ -42,9 +42,11 @@ _sent: defaultdict[tuple[Lane, int], deque[_Chunk]] = defaultdict(deque)
 
 
 def _pieces(data: HostArray, view: View) -> Iterator[tuple[HostArray, View]]:
+    """Cut at the edges of huge pages: threads that touch a new one together would each clear it."""
     flat = data.reshape(-1).view(np.uint8)
-    for start in range(0, flat.size, CHUNK):
-        part = flat[start : start + CHUNK]
+    for edge in range(-(flat.ctypes.data % min(host_copy.HUGE_PAGE, CHUNK)), flat.size, CHUNK):
+        start = max(edge, 0)
+        part = flat[start : edge + CHUNK]
         yield part, view._part(start, dense_layout(part.size, np.uint8))
 
 
@@ -64,21 +66,36 @@ def send(dst: View, data: HostArray, lane: Lane) -> None:
             _send_chunk(to, part, lane, CHUNK)
 
 
-def send_at_once(dst: View, data: HostArray, lane: Lane) -> bool:
-    """`send` for at most a chunk, if nothing about the call needs the checks of an upload."""
-    anchor = dst._anchor
-    if anchor is None or anchor.allocation.kind != "device" or lane.backend.is_host:
+def send_fresh(dst: View, data: HostArray, lane: Lane) -> bool:
+    """`send` to a new array of at most a chunk, unless the call needs the checks of an upload."""
+    anchor, backend, nbytes = dst._anchor, lane.device._backend, data.nbytes
+    if anchor is None or anchor.allocation.kind != "device" or backend.is_host:
         return False
-    if _holds.holds or _modes.setting():
+    if _holds.holds or _modes.detours or _modes.setting():
         return False
-    if lane is not lane.device._default_lane and lane.backend.is_capturing(lane.handle):
+    if lane is not lane.device._default_lane and backend.is_capturing(lane.handle):
         return False
-    _send_chunk(dst, data, lane, _fitting(data.nbytes))
+    size = _fitting(nbytes)
+    with _runtime.lock:  # The usual case of `_send_chunk`, in half of its time.
+        sent = _sent[lane, size]
+        chunk = sent[0] if sent and size <= _SMALL and not _holds.holds else None
+        if chunk and chunk.position <= lane.done and _order.take_fresh(lane, dst):
+            host_copy.store(chunk.ptr, data)
+            lane.position = dst._use.wrote = chunk.position = lane.position + 1
+            sent.rotate(-1)
+            backend.copy(lane.handle, dst._ptr, chunk.ptr, nbytes)
+            return True
+    _send_chunk(dst, data, lane, size)
     return True
 
 
 def _fitting(nbytes: int) -> int:
     return _SMALLEST if nbytes <= _SMALLEST else 1 << (nbytes - 1).bit_length()
+
+
+def _pile(size: int) -> int:
+    """How many chunks of a size are sent before the driver is asked about the first."""
+    return 0 if size > _SMALL else min(32, 4 * MiB // size)
 
 
 def _overlap(view: View, data: HostArray) -> bool:
@@ -109,7 +126,7 @@ def _idle_chunk(lane: Lane, nbytes: int) -> _Chunk:
             position = sent[0].position
             if position <= lane.done:
                 return sent.popleft()
-            if (nbytes > _SMALL or len(sent) > _PILE) and lane.is_done(position):
+            if len(sent) >= _pile(nbytes) and lane.is_done(position):
                 return sent.popleft()
             if len(sent) * nbytes < ON_BUS * CHUNK or _holds.is_held(lane, position):
                 break
@@ -127,10 +144,11 @@ def fetch(src: View, data: HostArray, lane: Lane) -> None:
         host_copy.load(chunk.ptr, part)
         return chunk
 
+    size = min(data.nbytes, CHUNK)
     if data.nbytes > CHUNK:
         _release_sent()  # Or a download straight after an upload would double the pinned memory.
     for part, source in _pieces(data, src):
-        chunk = empty_oldest() if len(arriving) == ON_BUS else _Chunk(lane, part.size)
+        chunk = empty_oldest() if len(arriving) == ON_BUS else _Chunk(lane, size)
         chunk.position = copy_views(chunk.view._part(0, source._layout), source, lane)
         with _runtime.lock:
             lane.seal()
@@ -142,7 +160,9 @@ def fetch(src: View, data: HostArray, lane: Lane) -> None:
 def _release_sent() -> None:
     with _runtime.lock:
         for (lane, nbytes), sent in list(_sent.items()):
-            while sent and lane.backend.failure is None and lane.is_done(sent[0].position):
+            kept = _pile(nbytes) if lane is lane.device._default_lane else 0
+            is_sound = lane.backend.failure is None
+            while len(sent) > kept and is_sound and lane.is_done(sent[0].position):
                 sent.popleft()
             if not sent:
                 del _sent[lane, nbytes]
