@@ -2,7 +2,7 @@ import json
 import threading
 
 import pytest
-from support import in_use, increase
+from support import in_use, increase, run_script
 
 import nkcore as nk
 from nkcore import _modes
@@ -86,6 +86,20 @@ def test_the_memory_curve_follows_allocations_and_frees(pool, events):
     assert (max(sizes) - sizes[0], sizes[-1] - sizes[0]) == (12288, 0)
     assert [e["args"]["nbytes"] for e in events(trace, "i") if e["cat"] == "memory"] == [4096, 8192]
     assert in_use(pool) == 0
+
+
+def test_the_memory_curve_starts_at_zero_if_the_service_thread_sees_an_allocation_first():
+    script = """
+        import nkcore as nk
+        from nkcore import _runtime
+        from nkcore._memory import resource
+        announce = resource.announce
+        resource.announce = lambda allocation: (_runtime.collect(), announce(allocation))
+        with nk.trace() as trace:
+            a = nk.empty(4096, "u1")
+        print([nbytes for _, nbytes in trace._timeline().memory[a.device.name]])
+    """
+    assert run_script(script) == "[0, 4096]\n"
 
 
 def test_work_behind_a_latch_is_not_waited_for_and_appears_once_it_is_done(first, events):

@@ -60,7 +60,7 @@ class Recorder(Observer):
         self._latches: dict[tuple[int, int], _Operation] = {}  # by the lane's id and position
         self._waits: list[tuple[float, _Track, int, _Track | None, int]] = []
         self._allocations: list[tuple[float, str, int, Site]] = []
-        self._memory: dict[Device, list[tuple[float, int]]] = {}
+        self._memory = {device: [(0.0, nbytes)] for device, nbytes in _in_use().items()}
         self._records = 0
 
     def _now(self) -> float:
@@ -127,21 +127,15 @@ class Recorder(Observer):
             if not allocation.is_internal and self._admit():
                 made = self._now(), allocation.device.name, allocation.nbytes, _call()[1]
                 self._allocations.append(made)
-                self._memory.setdefault(allocation.device, [(0.0, 0)])
                 self.sample_memory()
 
     def sample_memory(self) -> None:
         with _runtime.lock:
             if not self.is_recording or self._records > MOST_RECORDS:
                 return
-            _runtime.drain()
-            in_use = dict.fromkeys(self._memory, 0)
-            for heap in heaps():
-                if (nbytes := heap.live + heap.pending) and not heap.is_internal:
-                    in_use[heap.device] = in_use.get(heap.device, 0) + nbytes
-            for device, nbytes in in_use.items():
-                curve = self._memory.setdefault(device, [])
-                if not curve or curve[-1][1] != nbytes:
+            for device, nbytes in (dict.fromkeys(self._memory, 0) | _in_use()).items():
+                curve = self._memory.setdefault(device, [(0.0, 0)])
+                if curve[-1][1] != nbytes:
                     curve.append((self._now(), nbytes))
 
     def _read(self, track: _Track) -> None:
@@ -195,6 +189,16 @@ class Recorder(Observer):
             made = [Allocated(*made[:3], describe(made[3])) for made in self._allocations]
             memory = {device.name: list(curve) for device, curve in self._memory.items()}
             return Timeline(rows, waits, made, memory, max(0, self._records - MOST_RECORDS))
+
+
+def _in_use() -> dict[Device, int]:
+    """The caller holds the lock."""
+    _runtime.drain()
+    in_use: dict[Device, int] = {}
+    for heap in heaps():
+        if (nbytes := heap.live + heap.pending) and not heap.is_internal:
+            in_use[heap.device] = in_use.get(heap.device, 0) + nbytes
+    return in_use
 
 
 def _last_not_held(track: _Track) -> _Operation | None:

@@ -25,7 +25,6 @@ class Trace:
             if self._recorder is not None:
                 raise ValueError("a trace records one block; call nk.trace() again for another")
             recorder = self._recorder = Recorder()
-            recorder.sample_memory()
             _runtime.collectors.append(recorder.sample_memory)  # For frees in an idle program.
             self._block.enter_context(observing(recorder))
         return self
