@@ -140,6 +140,35 @@ def test_a_host_copy_refuses_a_buffer_that_it_would_spoil():
     assert not memory.any()
 
 
+def test_threads_that_race_to_the_first_host_copy_share_one_crew():
+    script = """
+        import threading, numpy as np
+        from nkcore._native import crew, host_copy
+        load, loads, start = crew.load, [], threading.Barrier(4)
+        crew.load = lambda *args, **options: loads.append(1) or load(*args, **options)
+        def copy():
+            out = np.zeros(host_copy.LARGE, "u1")
+            start.wait()
+            host_copy.store(out.ctypes.data, out.copy())
+        threads = [threading.Thread(target=copy) for _ in range(4)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        print(len(loads))
+    """
+    assert run_script(script) == "1\n"
+
+
+def test_reclaiming_frees_the_chunks_that_small_uploads_keep(device):
+    a = nk.empty(100_000, "u1")
+    nk.reclaim()
+    before = device._staging.stats().live
+    for _ in range(8):
+        chunks.send(a, np.ones(a.size, "u1"), device._default_lane)
+    a.synchronize()
+    assert device._staging.stats().live > before
+    nk.reclaim()
+    assert device._staging.stats().live <= before
+
+
 def test_a_large_host_copy_works_when_no_thread_can_start():
     script = """
         import errno, numpy as np

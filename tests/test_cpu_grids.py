@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 from numba import cuda, int64
+from support import run_script
 
 import nkcore as nk
 from nkcore import _compiler
@@ -60,6 +61,34 @@ def test_a_guard_that_reads_memory_sees_what_earlier_threads_wrote(stream):
     left, taken = nk.full(1, 5, "i4", stream=stream), nk.zeros(64, "i4", stream=stream)
     take[1, 64, stream](left, taken)
     assert (left[0].item(), taken.to_numpy().sum()) == (0, 5)
+
+
+def test_a_block_may_wait_for_an_earlier_one_through_shared_memory():
+    script = f"""
+        import nkcore as nk
+        from numba import cuda, int32
+
+        @nk.kernel
+        def relay(finished, x):
+            news, block = cuda.shared.array(1, int32), cuda.blockIdx.x
+            while block > 0:
+                if cuda.threadIdx.x == 0:
+                    news[0] = cuda.atomic.add(finished, block - 1, 0)
+                cuda.syncthreads()
+                if news[0]:
+                    break
+                cuda.syncthreads()
+            for i in range(cuda.grid(1), x.size, cuda.gridsize(1)):
+                x[i] += 1
+            cuda.syncthreads()
+            cuda.atomic.exch(finished, block, 1)
+
+        x = nk.zeros(100_000, "i4")
+        relay[{32 * CORES}, 32](nk.zeros({32 * CORES}, "i4"), x)
+        x.synchronize(timeout=30)
+        print(bool(nk.compare(x, 1)))
+    """
+    assert run_script(script, NKCORE_DEVICE="cpu") == "True\n"
 
 
 def test_the_usual_guards_are_all_found(monkeypatch):

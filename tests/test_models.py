@@ -1,8 +1,10 @@
 """The pure models, each against a brute-force one."""
 
 import itertools
+import sys
 from dataclasses import dataclass
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -10,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from nkcore._backends import Slab
 from nkcore._causality import Track
 from nkcore._history import History
-from nkcore._memory.arena import Arena
+from nkcore._memory.arena import Arena, Block
 
 
 @dataclass(eq=False)
@@ -198,3 +200,44 @@ class ArenaModel(RuleBasedStateMachine):
 
 
 TestArena = ArenaModel.TestCase
+
+
+def interrupted_at(step, work, *args):
+    """The result, or `KeyboardInterrupt`. Ctrl-C comes on entering or leaving a call."""
+    steps = itertools.count()
+
+    def interrupt(frame, event, argument):
+        is_arena = frame.f_globals is sys.modules[Arena.__module__].__dict__
+        if is_arena and event in ("call", "c_return") and next(steps) == step:
+            raise KeyboardInterrupt
+
+    sys.setprofile(interrupt)
+    try:
+        return work(*args)
+    except KeyboardInterrupt:
+        return KeyboardInterrupt
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.parametrize("action", ["take", "take_joined", "give", "settle"])
+def test_ctrl_c_anywhere_in_the_arena_loses_and_doubles_nothing(action):
+    for step in itertools.count():
+        arena, slab, lane = Arena(), Slab("device", 0, 16), Timeline()
+        arena.add_slab(slab)
+        idle, busy, middle, last = (arena.take(3, None) for _ in range(4))
+        busy.lane, middle.lane, last.lane = lane, lane, lane
+        for block in (idle, busy, last):
+            arena.give(block)
+        args = {"take": (2, lane), "take_joined": (5, lane), "give": (middle,), "settle": ()}
+        taken = interrupted_at(step, getattr(arena, action), *args[action])
+        arena.recover()
+        if isinstance(taken, Block):
+            arena.give(taken)
+        if action != "give" or step == 0:
+            arena.give(middle)
+        arena.settle()
+        assert arena._free == {None: [(16, 0, idle)]}
+        if taken is not KeyboardInterrupt:
+            break
+    assert step > 5

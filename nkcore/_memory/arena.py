@@ -1,8 +1,11 @@
-"""Best fit with split and merge over slabs. A pure model: it never calls a device."""
+"""Best fit with split and merge over slabs. A pure model: it never calls a device.
+
+Python raises Ctrl-C only at a call or a loop, so each change of links or lists is made without one.
+"""
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,11 +30,17 @@ class Arena:
     def __init__(self) -> None:
         # Sorted (size, ptr, block) for each lane; the idle blocks are under None.
         self._free: dict[Any, list[tuple[int, int, Block]]] = {}
+        self._loose: dict[Block, None] = {}  # Free, but out of the lists while they are changed.
         self.nbytes = 0
 
     def add_slab(self, slab: Slab) -> None:
         self.nbytes += slab.nbytes
-        self._insert(Block(slab, slab.ptr, slab.nbytes))
+        self.give(Block(slab, slab.ptr, slab.nbytes))
+
+    def recover(self) -> None:
+        """List again what an interrupted call left loose."""
+        while self._loose:
+            self.give(next(iter(self._loose)))
 
     def take(self, size: int, lane: Any) -> Block | None:
         """The smallest block that is idle or was last used on `lane`, cut to size."""
@@ -44,7 +53,7 @@ class Arena:
             return None
         block = min(fits)[2]
         self._remove(block)
-        return self._cut(block, size)
+        return self._hand_out(block, size)
 
     def take_joined(self, size: int, lane: Any) -> Block | None:
         """Like `take`, but from a run of idle blocks and the lane's own.
@@ -63,10 +72,11 @@ class Arena:
                 while first.size < size:
                     self._remove(rest[0])
                     self._absorb(first, self._cut(rest.pop(0), size - first.size))
-                return self._cut(first, size)
+                return self._hand_out(first, size)
         return None
 
     def give(self, block: Block) -> None:
+        self._loose[block] = None
         before, after = block.before, block.after
         if after is not None and after.is_free and after.lane is block.lane:
             self._remove(after)
@@ -97,8 +107,13 @@ class Arena:
         entries = self._free.get(None, [])
         index = bisect_left(entries, (slab.nbytes, slab.ptr))
         if index < len(entries) and entries[index][:2] == (slab.nbytes, slab.ptr):
-            self._remove(entries[index][2])
+            self._remove(block := entries[index][2])
+            del self._loose[block]
             self.nbytes -= slab.nbytes
+
+    def _hand_out(self, block: Block, size: int) -> Block:
+        del self._loose[self._cut(block, size)]
+        return block
 
     def _cut(self, block: Block, size: int) -> Block:
         if block.size > size:
@@ -109,6 +124,7 @@ class Arena:
             if block.after is not None:
                 block.after.before = rest
             block.after, block.size = rest, size
+            self._loose[rest] = None
             self.give(rest)
         return block
 
@@ -121,22 +137,26 @@ class Arena:
             run.append(after)
         return run
 
-    @staticmethod
-    def _absorb(block: Block, after: Block) -> None:
+    def _absorb(self, block: Block, after: Block) -> None:
+        position = max(block.position, after.position)
+        del self._loose[after]
         block.size += after.size
-        block.lane = block.lane or after.lane
-        block.position = max(block.position, after.position)
+        block.lane, block.position = block.lane or after.lane, position
         block.after = after.after
         if after.after is not None:
             after.after.before = block
 
     def _insert(self, block: Block) -> None:
+        entries = self._free.setdefault(block.lane, [])
+        index = bisect_left(entries, (block.size, block.ptr))
+        entries[index:index] = [(block.size, block.ptr, block)]
         block.is_free = True
-        insort(self._free.setdefault(block.lane, []), (block.size, block.ptr, block))
+        del self._loose[block]
 
     def _remove(self, block: Block) -> None:
-        block.is_free = False
         entries = self._free[block.lane]
         del entries[bisect_left(entries, (block.size, block.ptr))]
+        block.is_free = False
+        self._loose[block] = None
         if not entries:
             del self._free[block.lane]

@@ -67,10 +67,12 @@ class Heap:
             yield from arena.busy()
 
     def _merge_recent(self) -> None:
-        while self.recent:
-            size, blocks = self.recent.popitem()
-            for block in blocks:
-                self._arenas[size > _SMALL].give(block)
+        for arena in self._arenas:
+            arena.recover()
+        for size, blocks in self.recent.items():
+            while blocks:
+                self._arenas[size > _SMALL].give(blocks.pop())
+        self.recent.clear()
 
     def _settle(self) -> None:
         latest: dict[Lane, int] = {}

@@ -12,6 +12,8 @@ from nkcore._memory import allocation, holders, neighbours, releases
 from nkcore._memory.heap import capacity, heaps, source_of
 from nkcore._units import format_bytes
 
+own_caches: list[_runtime.Chore] = []  # Each lets go of blocks that were kept only for speed.
+
 
 def efforts(device: Device, kind: str, could_fit: Callable[[], bool]) -> Iterator[bool]:
     """Yields after each step that may have made room, cheapest first.
@@ -68,6 +70,9 @@ def _will_finish(timeline: Timeline, position: int) -> bool:
 
 def _trim(source: Device | None) -> None:
     with _runtime.lock:
+        for release in own_caches:
+            release()
+        _runtime.drain()
         for heap in heaps():
             if heap.source is source:
                 heap.trim()

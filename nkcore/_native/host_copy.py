@@ -5,6 +5,7 @@ are done when the call returns.
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,6 +18,8 @@ LARGE = MiB  # Below this, the copy is over before a helper has woken.
 HUGE_PAGE = 2 * MiB
 _CACHED = 64 * KiB  # A smaller store goes through the processor's cache.
 _MOST_THREADS = 8
+
+_loading = threading.RLock()  # Or racing threads would each make a crew.
 
 
 def _thread_count() -> int:
@@ -39,9 +42,10 @@ def _symbols() -> dict[str, int]:
 
 @functools.cache
 def _copier(name: str, is_large: bool) -> Callable[[int, HostArray], int]:
-    if is_large:
-        _start_helpers()
-    return _native.builtin(_symbols()[name], variadic=True)
+    with _loading:
+        if is_large:
+            _start_helpers()
+        return _native.builtin(_symbols()[name], variadic=True)
 
 
 @functools.cache

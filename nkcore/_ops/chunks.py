@@ -14,6 +14,7 @@ from nkcore._device import opened
 from nkcore._dtypes import HostArray
 from nkcore._lane import Lane
 from nkcore._layout import dense_layout
+from nkcore._memory import pressure
 from nkcore._native import host_copy
 from nkcore._ops.device_copy import copy_views, pinned_bytes
 from nkcore._units import KiB, MiB
@@ -157,10 +158,10 @@ def fetch(src: View, data: HostArray, lane: Lane) -> None:
         empty_oldest()
 
 
-def _release_sent() -> None:
+def _release_sent(keep_small: bool = True) -> None:
     with _runtime.lock:
         for (lane, nbytes), sent in list(_sent.items()):
-            kept = _pile(nbytes) if lane is lane.device._default_lane else 0
+            kept = _pile(nbytes) if keep_small and lane is lane.device._default_lane else 0
             is_sound = lane.backend.failure is None
             while len(sent) > kept and is_sound and lane.is_done(sent[0].position):
                 sent.popleft()
@@ -176,3 +177,4 @@ def _trim() -> None:
 
 
 _runtime.tickers.append(_trim)
+pressure.own_caches.append(lambda: _release_sent(keep_small=False))

@@ -56,7 +56,8 @@ def _polls(flow: Flow, loop: Loop, definitions: dict[str, str]) -> bool:
     exits = [block for block in loop.body if not loop.body.issuperset(flow.successors(block))]
     if finds(causes(exits)):
         return True
-    if not finds(causes(loop.body)) and "fence" not in map(opcode, lines):
+    used = inside.intersection(name for line in lines for name in operands(line))
+    if not finds(used) and "fence" not in map(opcode, lines):
         return False
     # The news can also reach the exit through memory or a flag. A loop that counts ends by itself.
     counters = _counters(flow, loop, definitions)
