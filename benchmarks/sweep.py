@@ -78,15 +78,23 @@ def _seconds(device: nk.Device, contest: Contest) -> dict[str, float]:
             _empty_caches(device)
     if max(once.values()) > 0.5:
         return once
-    samples: dict[str, list[float]] = {library: [] for library in contest}
-    for _ in range(3 if max(once.values()) > 0.02 else ROUNDS):
-        for library, work in contest.items():
-            calls, start = max(1, int(0.005 / once[library])), time.perf_counter()
-            for _ in range(calls):
-                work()
-            torch.cuda.synchronize()
-            samples[library].append((time.perf_counter() - start) / calls)
-    return {library: statistics.median(found) for library, found in samples.items()}
+    calls = dict.fromkeys(contest, 1)
+    for library, work in contest.items():
+        while (seconds := _run_seconds(work, calls[library])) < 0.004:
+            calls[library] = int(calls[library] * 0.005 / seconds) + 1
+    rounds = [
+        [_run_seconds(work, calls[library]) / calls[library] for library, work in contest.items()]
+        for _ in range(3 if max(once.values()) > 0.02 else ROUNDS)
+    ]
+    return dict(zip(contest, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def _run_seconds(work: Work, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
 def _empty_caches(device: nk.Device) -> None:

@@ -65,7 +65,7 @@ def scaling(device: nk.Device, table: Table) -> None:
         ("live arrays", lambda count: [nk.zeros(32, "f4") for _ in range(count)]),
         ("disjoint views of one array", lambda count: list(nk.zeros((count, 32), "f4"))),
     ):
-        rounds = [[seconds_each(make(count)) for count in (10_000, 100_000)] for _ in range(5)]
+        rounds = [[seconds_each(make(count)) for count in (10_000, 100_000)] for _ in range(3)]
         few, many = map(statistics.median, zip(*rounds, strict=True))
         table.time(f"launch on each of 100,000 {name}", many, "of 10,000", few, 0.75)
 

@@ -17,7 +17,7 @@ def add_wait(kernel: Any, library: Any, capability: tuple[int, int]) -> bool:
     """Returns whether it could. Linked code cannot be searched for such loads."""
     if capability < _FIRST_CAPABILITY or library._linking_files:
         return False
-    if any(_READ_ONLY_LOAD.search(str(module)) for module in library.modules):
+    if any(_READ_ONLY_LOAD.search(str(module)) for module in set(library.modules)):
         return False
     builder = ir.IRBuilder()
     builder.position_at_start(kernel.entry_basic_block)

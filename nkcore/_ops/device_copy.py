@@ -37,10 +37,12 @@ def copy_views(dst: View, src: View, lane: Lane) -> int:
     """Equal shapes and item sizes, in any layouts. Returns the copy's position on the lane."""
     to, source, a, b = dst._layout, src._layout, dst._ptr, src._ptr
     device = lane.device
-    if to.nbytes <= device._backend.tuning.launched_copy_bytes:
-        one, other = dst._anchor, src._anchor
-        is_inside = one and other and one.allocation.kind == other.allocation.kind == "device"
-        if is_inside and (command := _small_copy(device, lane.handle, a, to, b, source)):
+    one, other = dst._anchor, src._anchor
+    if one and other and one.allocation.kind == other.allocation.kind == "device":
+        if to.nbytes > device._backend.tuning.launched_copy_bytes:
+            if to.is_c_contiguous and source.is_c_contiguous and abs(a - b) >= to.nbytes:
+                return _order.enqueue(lane, (src,), (dst,), partial(_run, lane, a, b, to.nbytes))
+        elif command := _small_copy(device, lane.handle, a, to, b, source):
             return _order.enqueue(lane, (src,), (dst,), (command, device._backend.submit))
     if not to.size or (a == b and to.strides == source.strides):
         return _order.enqueue(lane, (src,), (dst,), lambda: None)
@@ -56,12 +58,16 @@ def copy_views(dst: View, src: View, lane: Lane) -> int:
     if is_one_run and (
         lane.backend.is_host or not (dst._allocation().is_on_host and src._allocation().is_on_host)
     ):
-        run = a + to.low, b + to.low, to.nbytes
-        # A capture replaces `lane.backend`, so it is looked up only when the copy is queued.
-        return _order.enqueue(lane, (src,), (dst,), lambda: lane.backend.copy(lane.handle, *run))
+        run = partial(_run, lane, a + to.low, b + to.low, to.nbytes)
+        return _order.enqueue(lane, (src,), (dst,), run)
     plan = _plan(device, to.shape, itemsize, a % LINE, to.strides, b % LINE, source.strides)
     issue = partial(plan.queue, lane, a, b, b"")
     return _order.enqueue(lane, (src,), (dst,), issue, len(plan.passes))
+
+
+def _run(lane: Lane, dst: int, src: int, nbytes: int) -> None:
+    # A capture replaces `lane.backend`, so it is looked up only when the copy is queued.
+    lane.backend.copy(lane.handle, dst, src, nbytes)
 
 
 def _overlap(a: int, to: Layout, b: int, source: Layout) -> bool:

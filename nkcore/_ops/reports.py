@@ -19,7 +19,7 @@ from nkcore._view import View
 from nkcore.kernels.params import COUNT, OUTCOME_WORDS, TOTALS_WORDS
 
 _REPORT = struct.Struct("@2q")  # kernels.params.Report
-_WATCH_SECONDS = 2e-4
+_WATCH_SECONDS = 1e-3
 _SPARE_CELLS = 8
 
 
