@@ -79,7 +79,7 @@ def _modulus(real: Any, imaginary: Any) -> Any:
 @device_function
 def judge(
     rule: Rule, a_size: int, a: tuple[uint64, uint64], b_size: int, b: tuple[uint64, uint64]
-) -> tuple[Any, Any, Any]:
+) -> tuple[bool, float, float]:
     """Whether `a` is close to `b`; if not, their distance and the magnitude of `b`."""
     x, x_imaginary = _number(rule.a_kind, a_size, a[0], a[1])
     y, y_imaginary = _number(rule.b_kind, b_size, b[0], b[1])

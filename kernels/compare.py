@@ -87,6 +87,10 @@ def _check_vectors(
     return tally, at
 
 
+# With an empty cache, other processes compile these. Their annotations must be exact.
+SLOW_TO_COMPILE = judge, _check_vectors, publish, first_mismatch
+
+
 def compare(
     walk: Walk, rule: Rule, screen: Screen, scalar: Bits, repeated: Bits, report: Report
 ) -> None:

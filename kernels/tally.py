@@ -36,7 +36,7 @@ def note(tally: Tally, index: int, error: float, scale: float) -> Tally:
 
 
 @device_function
-def publish(tally: Tally, totals: int) -> Any:
+def publish(tally: Tally, totals: int) -> bool:
     """Every thread calls this. It is true for one of them, once all the others have published."""
     count, not_first, max_abs, max_rel = tally
     thread = cuda.threadIdx.y * cuda.blockDim.x + cuda.threadIdx.x
@@ -54,7 +54,8 @@ def publish(tally: Tally, totals: int) -> Any:
             op.atomic_max(totals + 8 * MAX_ABS, max_abs)
             op.atomic_max(totals + 8 * MAX_REL, max_rel)
     op.wait_for_block()
-    return thread == 0 and op.take_ticket(totals + 8 * BLOCKS_DONE) == cuda.gridDim.x - 1
+    is_last: bool = thread == 0 and op.take_ticket(totals + 8 * BLOCKS_DONE) == cuda.gridDim.x - 1
+    return is_last
 
 
 @device_function

@@ -18,8 +18,9 @@ from nkcore._backends.cpu import SCHEDULER
 from nkcore._compiler import cache, diagnostics
 from nkcore._compiler.fingerprint import fingerprint
 from nkcore._compiler.options import Options
-from nkcore._compiler.signature import Signature, from_annotation
+from nkcore._compiler.signature import Signature, parameters_of
 from nkcore._errors import DeviceError
+from nkcore._native import crew
 
 BUILTINS = {
     "latch": "latch",
@@ -76,15 +77,18 @@ def compile_ptx(function: FunctionType, signature: Signature, options: Options, 
 
 def builtin_source(name: str) -> tuple[FunctionType, Signature]:
     function = getattr(importlib.import_module(f"nkcore.kernels.{BUILTINS[name]}"), name)
-    annotations = [kind for key, kind in function.__annotations__.items() if key != "return"]
-    return function, tuple(map(from_annotation, annotations))
+    return function, parameters_of(function)
 
 
-def compile_builtin(name: str, arch: str) -> Binary:
+def compile_builtin(name: str, arch: str, in_parts: bool = False) -> Binary:
     def build() -> Binary:
-        translator = _builtin_translator(arch)
-        source = builtin_source(name)
-        binary: Binary = _target(arch).to_binary(*source, _BUILTIN_OPTIONS, arch, translator)
+        function, signature = builtin_source(name)
+        if in_parts and (slow := function.__globals__.get("SLOW_TO_COMPILE")):
+            from nkcore._compiler import gpu_parts
+
+            return gpu_parts.to_binary(function, signature, _BUILTIN_OPTIONS, arch, slow)
+        target, translator = _target(arch), _builtin_translator(arch)
+        binary: Binary = target.to_binary(function, signature, _BUILTIN_OPTIONS, arch, translator)
         return binary
 
     return _cached(build, arch, name, _source_digest("kernels"))
@@ -94,14 +98,14 @@ def compile_builtins_at_once(names: Iterable[str], arch: str) -> dict[str, Binar
     """Some of those that the cache lacks, if there are the cores to compile them side by side."""
     keys = {name: _key(arch, name, _source_digest("kernels")) for name in names}
     missing = [name for name, key in keys.items() if cache.read(key) is None]
-    if len(missing) < 2 or len(os.sched_getaffinity(0)) < _CORES_WORTH_FORKING:
+    if len(missing) < 2 or crew.core_count() < _CORES_WORTH_FORKING:
         return {}
     from nkcore._compiler import forked
 
     _builtin_translator(arch)  # Loads the compiler once for all the children.
-    made = forked.compile_all({n: functools.partial(compile_builtin, n, arch) for n in missing})
+    jobs = {n: functools.partial(compile_builtin, n, arch, arch != "host") for n in missing}
     # What cannot be cached holds addresses, which mean nothing outside the child.
-    return {name: binary for name, binary in made.items() if binary.cacheable}
+    return {name: binary for name, binary in forked.compile_all(jobs).items() if binary.cacheable}
 
 
 def _target(arch: str) -> Any:

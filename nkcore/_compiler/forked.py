@@ -12,26 +12,38 @@ import select
 import signal
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
-from nkcore._backends import Binary
+T = TypeVar("T")
 
 # Only a child that needs a lock which another thread held at the fork takes this long.
 PATIENCE_SECONDS = 30.0
 
 
-def compile_all(jobs: Mapping[str, Callable[[], Binary]]) -> dict[str, Binary]:
+def compile_all(jobs: Mapping[str, Callable[[], T]]) -> dict[str, T]:
     """The results of those jobs that succeeded."""
+    with running(jobs) as results:
+        return results()
+
+
+@contextlib.contextmanager
+def running(jobs: Mapping[str, Callable[[], T]]) -> Iterator[Callable[[], dict[str, T]]]:
+    """Start the jobs, and give a function that waits for what `compile_all` would return."""
     children: dict[str, tuple[int, int]] = {}
-    results = {}
+
+    def results() -> dict[str, T]:
+        found, end = {}, time.monotonic() + PATIENCE_SECONDS
+        for name, (_, pipe) in children.items():
+            with contextlib.suppress(EOFError, pickle.UnpicklingError):
+                found[name] = pickle.loads(_read(pipe, end))
+        return found
+
     try:
         with contextlib.suppress(OSError, RuntimeError):  # No memory or processes left, or exiting.
             for name, job in jobs.items():
                 children[name] = _start(job)
-        end = time.monotonic() + PATIENCE_SECONDS
-        for name, (_, pipe) in children.items():
-            with contextlib.suppress(EOFError, pickle.UnpicklingError):
-                results[name] = pickle.loads(_read(pipe, end))
+        yield results
     finally:
         for pid, pipe in children.values():
             os.close(pipe)
@@ -40,10 +52,9 @@ def compile_all(jobs: Mapping[str, Callable[[], Binary]]) -> dict[str, Binary]:
                 if not os.waitpid(pid, os.WNOHANG)[0]:
                     os.kill(pid, signal.SIGKILL)
                     os.waitpid(pid, 0)
-    return results
 
 
-def _start(job: Callable[[], Binary]) -> tuple[int, int]:
+def _start(job: Callable[[], object]) -> tuple[int, int]:
     from numba.core.compiler_lock import global_compiler_lock
 
     reading, writing = os.pipe()
@@ -55,6 +66,7 @@ def _start(job: Callable[[], Binary]) -> tuple[int, int]:
             try:
                 gc.disable()  # The parent's garbage may hold handles that are not ours to free.
                 os.close(reading)  # Or, should the parent die, a full pipe would block for good.
+                _end_in_time()
                 with open(writing, "wb") as pipe:
                     pickle.dump(job(), pipe)
             finally:
@@ -65,6 +77,13 @@ def _start(job: Callable[[], Binary]) -> tuple[int, int]:
     finally:
         os.close(writing)
     return pid, reading
+
+
+def _end_in_time() -> None:
+    """A child that is stuck must go even if its parent was killed first."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.setitimer(signal.ITIMER_REAL, PATIENCE_SECONDS)
 
 
 def _fork_without_handlers() -> int:

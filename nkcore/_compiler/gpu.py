@@ -16,7 +16,7 @@ from nkcore._compiler import gpu_entry, gpu_reports
 from nkcore._compiler.numba_types import to_numba
 from nkcore._compiler.options import Options
 from nkcore._compiler.references import is_builtin
-from nkcore._compiler.signature import Signature
+from nkcore._compiler.signature import ArgType, Signature
 from nkcore._compiler.translate import Translator
 from nkcore._compiler.writes import written_arguments
 from nkcore._dtypes import DType, is_bfloat16
@@ -24,7 +24,7 @@ from nkcore._errors import DeviceError
 
 
 @functools.cache
-def _cuda() -> Any:
+def numba_cuda() -> Any:
     """`numba.cuda`, with its registries loaded."""
     # numba-cuda 0.30 looks up numpy.row_stack as they load, and NumPy 2.5 has removed it.
     stand_in = "row_stack" not in vars(np)
@@ -54,7 +54,7 @@ class GpuTranslator(Translator):
     def jit(self, function: FunctionType, options: dict[str, Any]) -> Any:
         kept = ("fastmath", "lineinfo", "inline", "forceinline")
         chosen = {name: options[name] for name in kept if options.get(name)}
-        return _cuda().jit(device=True, **chosen)(function)
+        return numba_cuda().jit(device=True, **chosen)(function)
 
     def options_if_jitable(self, value: Any) -> dict[str, Any] | None:
         return super().options_if_jitable(value) if self.checked else None
@@ -62,26 +62,33 @@ class GpuTranslator(Translator):
     def declare(self, dispatcher: Any, signature: Any) -> None:
         dispatcher.compile_device(signature.args, signature.return_type)
 
+    def complete(self, library: Any) -> None:
+        """Add the code of any helpers that were compiled elsewhere."""
+
 
 def prepare() -> None:
     """After this, plain `@cuda.jit` kernels compile on NumPy 2.5 too."""
-    _cuda()
+    numba_cuda()
 
 
-def new_translator(checked: bool) -> Translator:
-    _cuda()
+def new_translator(checked: bool) -> GpuTranslator:
+    numba_cuda()
     return GpuTranslator(checked)
 
 
 def _element_type(dtype: DType) -> Any:
     if is_bfloat16(dtype):
-        return _cuda().types.bfloat16
+        return numba_cuda().types.bfloat16
     return importlib.import_module("numba.cuda.np.numpy_support").from_dtype(dtype)
+
+
+def numba_type(kind: ArgType) -> Any:
+    return to_numba(kind, _element_type)
 
 
 def _capability(arch: str) -> tuple[int, int]:
     # Left to itself, numba-cuda would compile for the nearest one that it knows.
-    known = {f"sm_{cc[0]}{cc[1]}": cc for cc in _cuda().cudadrv.nvrtc.get_supported_ccs()}
+    known = {f"sm_{cc[0]}{cc[1]}": cc for cc in numba_cuda().cudadrv.nvrtc.get_supported_ccs()}
     if arch not in known:
         raise ValueError(f"this CUDA compiler has no {arch!r}; it knows {', '.join(known)}")
     capability: tuple[int, int] = known[arch]
@@ -89,33 +96,38 @@ def _capability(arch: str) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
+def compiling_for(arch: str) -> Iterator[tuple[int, int]]:
     """Answer for the current device, which numba-cuda asks for when it meets a helper.
 
     It has no way to pass in a lowering class either, so ours stands in meanwhile.
     """
     from numba.core.compiler_lock import global_compiler_lock
 
-    module, step = _cuda().dispatcher, _cuda().compiler.CUDANativeLowering
-    with global_compiler_lock, _cuda().compiler.global_compiler_lock:
+    capability = _capability(arch)
+    module, step = numba_cuda().dispatcher, numba_cuda().compiler.CUDANativeLowering
+    with global_compiler_lock, numba_cuda().compiler.global_compiler_lock:
         real = module.get_current_device, step.lowering_class
-        step.lowering_class = gpu_reports.with_checks(_cuda().lowering.CUDALower)
+        step.lowering_class = gpu_reports.with_checks(numba_cuda().lowering.CUDALower)
         module.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
         try:
-            yield
+            yield capability
         finally:
             module.get_current_device, step.lowering_class = real
 
 
 def _lower(
-    function: FunctionType, signature: Signature, options: Options, translator: Translator, cc: Any
+    function: FunctionType,
+    signature: Signature,
+    options: Options,
+    translator: GpuTranslator,
+    cc: Any,
 ) -> tuple[Any, bool]:
     """What Numba compiled, and whether it waits on entry."""
-    cuda = _cuda()
+    cuda = numba_cuda()
     compiled = cuda.compiler.compile_cuda(
         translator.kernel(function),
         cuda.types.void,
-        tuple(to_numba(kind, _element_type) for kind in signature),
+        tuple(map(numba_type, signature)),
         lineinfo=options.lineinfo,
         fastmath=options.fastmath,
         nvvm_options={"fastmath": options.fastmath, "opt": 3},
@@ -124,17 +136,20 @@ def _lower(
         # numba-cuda's default, which can gain a fifth. The built-in kernels are tuned without it.
         lto=not is_builtin(function) and cuda.cudadrv.driver._have_nvjitlink(),
     )
-    entry = compiled.library.get_function(compiled.fndesc.llvm_func_name)
+    library = compiled.library
+    translator.complete(library)
+    entry = library.get_function(compiled.fndesc.llvm_func_name)
     if translator.sites:
-        gpu_reports.pass_report_down(entry, compiled.library.modules)
+        gpu_reports.pass_report_down(entry, library.modules)
     cuda.compiler.kernel_fixup(entry, False)
     cuda.cudadrv.nvvm.set_launch_bounds(entry, options.launch_bounds)
-    return compiled, gpu_entry.add_wait(entry, compiled.library, cc)
+    if any("numba_attempt_nocopy_reshape" in str(module) for module in set(library.modules)):
+        library.add_linking_file(str(Path(cuda.__file__).with_name("reshape_funcs.cu")))
+    return compiled, gpu_entry.add_wait(entry, library, cc)
 
 
 def to_ptx(function: FunctionType, signature: Signature, options: Options, arch: str) -> str:
-    cc = _capability(arch)
-    with _compiling_for(cc):
+    with compiling_for(arch) as cc:
         compiled, _ = _lower(function, signature, options, GpuTranslator(options.checked), cc)
         return str(compiled.library.get_asm_str(cc))
 
@@ -144,19 +159,16 @@ def to_binary(
     signature: Signature,
     options: Options,
     arch: str,
-    translator: Translator,
+    translator: GpuTranslator,
 ) -> Binary:
     """A cubin, because a driver refuses PTX from a compiler that is newer than itself."""
-    cc = _capability(arch)
-    with _compiling_for(cc):
+    with compiling_for(arch) as cc:
         compiled, waits = _lower(function, signature, options, translator, cc)
         library = compiled.library
         if library.use_cooperative:
             raise TypeError(
                 f"kernel {function.__name__} needs a cooperative launch; nkcore has none"
             )
-        if "numba_attempt_nocopy_reshape" in library.get_llvm_str():
-            library.add_linking_file(str(Path(_cuda().__file__).with_name("reshape_funcs.cu")))
         cubin = bytes(library.get_cubin(cc).code)
     name, written = compiled.fndesc.llvm_func_name, written_arguments(compiled)
     return Binary(cubin, name, written, sites=tuple(translator.sites), waits_on_entry=waits)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -88,6 +89,11 @@ def command_format(signature: Signature) -> struct.Struct:
             f"{MAX_PARAMETER_BYTES}; put them in an array"
         )
     return command
+
+
+def parameters_of(function: Callable[..., Any]) -> Signature:
+    annotations = function.__annotations__
+    return tuple(from_annotation(kind) for name, kind in annotations.items() if name != "return")
 
 
 def from_annotation(annotation: Any) -> ArgType:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from cuda.bindings import driver as cu
 
 from nkcore._backends import Binary, Function, Tuning
-from nkcore._backends.cuda import driver, graph_edges
+from nkcore._backends.cuda import driver
 from nkcore._backends.cuda.recent import GRAPH
 from nkcore._backends.cuda.slabs import SlabContext
 from nkcore._deadline import Deadline
@@ -18,6 +18,7 @@ _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _AT_LEAST = 0
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_CAPTURES_EARLY = (12, 3)  # An older driver cannot put an early start in a graph.
 _UNLOADABLE = (200, 209, 218, 222)  # The driver does not understand the image.
 
 
@@ -45,7 +46,6 @@ class CudaBackend(SlabContext):
             launched_copy_bytes=8 << 20,
             latch_nap_ns=256,
         )
-        self._waiting_on_entry: set[int] = set()
 
     def launch_failed(self, status: int) -> NoReturn:
         self.fail("cuLaunchKernel", status)
@@ -76,9 +76,9 @@ class CudaBackend(SlabContext):
         )
         dynamic = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - shared
         self.call(cu.cuFuncSetAttribute, function, named("MAX_DYNAMIC_SHARED_SIZE_BYTES"), dynamic)
-        if binary.waits_on_entry:
-            self._waiting_on_entry.add(int(function))
-        return Function(int(function), registers, shared, local, threads, dynamic)
+        # A handle is an aligned address, so its lowest bit is free to tell launch.ll this.
+        starts_early = binary.waits_on_entry and (driver.version() or (0, 0)) >= _CAPTURES_EARLY
+        return Function(int(function) | starts_early, registers, shared, local, threads, dynamic)
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         self.call_quickly("cuMemcpyAsync", dst, src, nbytes, stream)
@@ -100,7 +100,6 @@ class CudaBackend(SlabContext):
         finally:
             graph = self.call(cu.cuStreamEndCapture, stream)
         try:
-            graph_edges.loosen(self, int(graph), self._waiting_on_entry)
             return int(self.call(cu.cuGraphInstantiate, graph, 0))
         finally:
             self.attempt(cu.cuGraphDestroy, graph)

@@ -34,7 +34,7 @@ class Context:
         retain = cu.cuDevicePrimaryCtxRetain
         self.context = self._result(retain, retain(self.device))
         self._address = int(self.context)
-        names = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+        names = "cuLaunchKernelEx", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"
         state = struct.pack("@6P", self._address, *map(address_of, names), self.recent.address)
         self.submit = _native.builtin(_symbols()["nk_submit"], state)
         self._call = _native.builtin(_symbols()["nk_call"], state, variadic=True)

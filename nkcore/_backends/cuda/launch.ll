@@ -1,12 +1,18 @@
 ; Driver calls in one context, as Python builtins that give the CUresult.
 ;
 ; submit(command) takes the byte string described in _backends/__init__.py; its parameters go to the
-; driver as they lie. call(function, ...) takes a function's address and up to four integers.
+; driver as they lie. A kernel whose handle is odd may start early; see `CudaBackend.load`.
+; call(function, ...) takes a function's address and up to four integers.
 
-%Command = type { ptr, ptr, [6 x i32], i32, i32, [0 x i8] }
-; context, cuLaunchKernel, cuCtxGetCurrent, push, pop, and the ring of recent.py
+%Command = type { i64, ptr, [6 x i32], i32, i32, [0 x i8] }
+; context, cuLaunchKernelEx, cuCtxGetCurrent, push, pop, and the ring of recent.py
 %State = type { ptr, ptr, ptr, ptr, ptr, ptr }
 %Ring = type { i64, [64 x ptr] }
+%Config = type { [6 x i32], i32, ptr, ptr, i32 }  ; CUlaunchConfig
+%Attribute = type { i32, i32, i32, [60 x i8] }  ; CUlaunchAttribute: which, padding, value, padding
+
+; CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, on
+@early = internal constant %Attribute { i32 6, i32 0, i32 1, [60 x i8] zeroinitializer }, align 8
 
 declare ptr @PyBytes_AsString(ptr)
 declare i64 @PyBytes_Size(ptr)
@@ -16,19 +22,24 @@ declare ptr @PyErr_Occurred()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 
-define internal i32 @launch(ptr %cuLaunchKernel, ptr %bytes, i64 %length) {
+define internal i32 @launch(ptr %cuLaunchKernelEx, ptr %bytes, i64 %length) {
+  %config = alloca %Config
   %extra = alloca [5 x ptr]
   %size = alloca i64
   %command = load %Command, ptr %bytes, align 8
-  %function = extractvalue %Command %command, 0
+  %handle = extractvalue %Command %command, 0
   %stream = extractvalue %Command %command, 1
-  %gx = extractvalue %Command %command, 2, 0
-  %gy = extractvalue %Command %command, 2, 1
-  %gz = extractvalue %Command %command, 2, 2
-  %bx = extractvalue %Command %command, 2, 3
-  %by = extractvalue %Command %command, 2, 4
-  %bz = extractvalue %Command %command, 2, 5
+  %sizes = extractvalue %Command %command, 2
   %shared = extractvalue %Command %command, 3
+  %function = and i64 %handle, -2
+  %low = trunc i64 %handle to i32
+  %attributes = and i32 %low, 1
+  %config.0 = insertvalue %Config zeroinitializer, [6 x i32] %sizes, 0
+  %config.1 = insertvalue %Config %config.0, i32 %shared, 1
+  %config.2 = insertvalue %Config %config.1, ptr %stream, 2
+  %config.3 = insertvalue %Config %config.2, ptr @early, 3
+  %config.4 = insertvalue %Config %config.3, i32 %attributes, 4
+  store %Config %config.4, ptr %config
   %parameters = getelementptr %Command, ptr %bytes, i32 0, i32 5
   %parameter.bytes = sub i64 %length, 48
   store i64 %parameter.bytes, ptr %size
@@ -40,8 +51,7 @@ define internal i32 @launch(ptr %cuLaunchKernel, ptr %bytes, i64 %length) {
   store [5 x ptr] %extra.3, ptr %extra
   %none = icmp eq i64 %parameter.bytes, 0
   %passed = select i1 %none, ptr null, ptr %extra
-  %status = call i32 %cuLaunchKernel(ptr %function, i32 %gx, i32 %gy, i32 %gz, i32 %bx, i32 %by,
-                                     i32 %bz, i32 %shared, ptr %stream, ptr null, ptr %passed)
+  %status = call i32 %cuLaunchKernelEx(ptr %config, i64 %function, ptr null, ptr %passed)
   ret i32 %status
 }
 
@@ -97,13 +107,13 @@ done:
 define ptr @nk_submit(ptr %self, ptr %command) {
   %state.at = call ptr @PyBytes_AsString(ptr %self)
   %state = load %State, ptr %state.at, align 8
-  %cuLaunchKernel = extractvalue %State %state, 1
+  %cuLaunchKernelEx = extractvalue %State %state, 1
   %bytes = call ptr @PyBytes_AsString(ptr %command)
   %length = call i64 @PyBytes_Size(ptr %command)
   %ring = extractvalue %State %state, 5
   call void @remember(ptr %ring, ptr %bytes)
   %visit = call { ptr, i1 } @enter(%State %state)
-  %status = call i32 @launch(ptr %cuLaunchKernel, ptr %bytes, i64 %length)
+  %status = call i32 @launch(ptr %cuLaunchKernelEx, ptr %bytes, i64 %length)
   %result = call ptr @leave(%State %state, { ptr, i1 } %visit, i32 %status)
   ret ptr %result
 }
