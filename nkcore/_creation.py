@@ -16,7 +16,8 @@ from nkcore._exchange.inbound import Host, operand, operand_or_values
 from nkcore._history import NO_USE
 from nkcore._layout import dense_layout
 from nkcore._memory.resource import MemoryResource, allocate, place
-from nkcore._ops import chunks, transfer
+from nkcore._modes import setting
+from nkcore._ops import chunks, transfer, trays
 from nkcore._ops.fill import fill_view
 from nkcore._ops.operands import Target
 from nkcore._stream import as_stream
@@ -101,14 +102,22 @@ def to_device(
     obj: Any, *, device: DeviceLike = None, memory: MemoryResource | None = None, stream: Any = None
 ) -> Array:
     """A C-contiguous copy of any array or nested list. A host array may change afterwards."""
-    if type(obj) is np.ndarray and 0 < obj.nbytes <= chunks.CHUNK and obj.flags.c_contiguous:
-        stream = None if stream is None else as_stream(stream)
-        array = empty(obj.shape, obj.dtype, device=device, memory=memory, stream=stream)
-        lane = array._allocation().device._default_lane if stream is None else stream._open_lane()
-        if not chunks.send_fresh(array, obj, lane):
-            transfer.upload(array, obj, lane)
-        return array
-    return copy_of(operand_or_values(obj, Target(stream).lane), device, memory, stream)
+    if (
+        type(obj) is not np.ndarray
+        or not 0 < obj.nbytes <= chunks.CHUNK
+        or not obj.flags.c_contiguous
+    ):
+        return copy_of(operand_or_values(obj, Target(stream).lane), device, memory, stream)
+    stream = None if stream is None else as_stream(stream)
+    array = empty(obj.shape, obj.dtype, device=device, memory=memory, stream=stream)
+    allocation = array._allocation()
+    lane = allocation.device._default_lane if stream is None else stream._open_lane()
+    # None of the checks in `upload` can apply to these.
+    if stream is None and obj.nbytes <= trays.LIMIT and not (allocation.is_on_host or setting()):
+        trays.send(array, obj, lane)
+    else:
+        transfer.upload(array, obj, lane)
+    return array
 
 
 def asarray(obj: Any) -> Array:

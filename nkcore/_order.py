@@ -299,33 +299,26 @@ def pending(view: View, write: bool) -> Pending:
 
 def wait(view: View, write: bool, timeout: float | None = None) -> None:
     """Block until the host may read the view, or write it."""
-    if timeout is not None or not is_known_done(view, view._allocation(), write):
+    if timeout is not None or not _is_known_done(view, write):
         deadline = Deadline(timeout)
         pending(view, write).block(deadline)
 
 
-def is_known_done(view: View, allocation: Allocation, write: bool) -> bool:
+def _is_known_done(view: View, write: bool) -> bool:
     """Whether a wait would have nothing to ask, check or release. It is then noted as made."""
-    anchor, layout = view._anchor, view._layout
+    anchor = view._open_anchor()
+    allocation = anchor.allocation
     with _runtime.lock:
-        if anchor is None or anchor.source is not None or allocation.exports or allocation.suspects:
+        if anchor.source is not None or allocation.exports or allocation.suspects or setting():
             return False
-        if (
-            _faults.watched
-            or _faults.output
-            or _runtime.discarded
-            or _runtime.deferred
-            or setting()
-        ):
+        if _faults.watched or _faults.output or _runtime.discarded or _runtime.deferred:
             return False
         if allocation.birth is not None and allocation.birth[1] > allocation.birth[0].done:
             return False
-        if allocation.history is not None and layout.size:
-            low, high = view._ptr + layout.low, view._ptr + layout.high
-            for timeline, position in allocation.history.conflicts(low, high, write, True).items():
-                if position > timeline.done:
-                    return False
-                timeline.observe(position)
+        for timeline, position in _conflicts(view, allocation, write).items():
+            if position > timeline.done:
+                return False
+            timeline.observe(position)
     return True
 
 

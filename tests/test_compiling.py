@@ -200,11 +200,15 @@ def test_a_kernel_waits_on_entry_only_where_no_load_can_pass_the_wait():
     def through_the_cache(x):
         x[0] = load_read_only(x[1])
 
+    def with_linked_code(x):
+        x[0] = x.reshape(2, 2)[1, 0]
+
     signature, options = (ArrayType(np.dtype("i8"), 1, "C"),), _compiler.Options()
     for function, arch, waits in [
         (plain, "sm_90", True),
         (plain, "sm_89", False),
         (through_the_cache, "sm_90", False),
+        (with_linked_code, "sm_90", False),
     ]:
         binary = _compiler.compile_kernel(function, signature, options, arch, use_cache=False)
         before, wait, _ = _compiler.compile_ptx(function, signature, options, arch).partition(

@@ -157,18 +157,6 @@ def test_threads_that_race_to_the_first_host_copy_share_one_crew():
     assert run_script(script) == "1\n"
 
 
-def test_reclaiming_frees_the_chunks_that_small_uploads_keep(device):
-    a = nk.empty(100_000, "u1")
-    nk.reclaim()
-    before = device._staging.stats().live
-    for _ in range(8):
-        chunks.send(a, np.ones(a.size, "u1"), device._default_lane)
-    a.synchronize()
-    assert device._staging.stats().live > before
-    nk.reclaim()
-    assert device._staging.stats().live <= before
-
-
 def test_a_large_host_copy_works_when_no_thread_can_start():
     script = """
         import errno, numpy as np
@@ -209,7 +197,7 @@ def test_the_back_end_reads_bytes_into_pinned_memory(device, first):
     assert np.asarray(out).tolist() == [3, 4, 5, 6, 7, 0]
 
 
-@pytest.mark.parametrize("size", [10, 300_000])
+@pytest.mark.parametrize("size", [10, 600_000])
 def test_no_chunk_is_used_again_before_the_device_has_read_it(first, size):
     rows, busy = nk.empty((200, size), "u1"), nk.empty(1 << 27, "u1")
     for _ in range(5):

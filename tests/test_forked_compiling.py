@@ -26,6 +26,26 @@ def test_the_first_latch_has_children_compile_the_builtins(tmp_path):
     assert len(list(tmp_path.iterdir())) == 6
 
 
+def test_compare_is_the_same_code_when_children_compile_its_parts():
+    script = """
+        from nkcore import _compiler
+        from nkcore._compiler import gpu
+
+        def watched(*arguments, lower=gpu._lower):
+            compiled, waits = lower(*arguments)
+            lines = compiled.library.get_asm_str((9, 0)).splitlines()
+            opcodes.append([line.split()[0] for line in lines if line.endswith(";")])
+            print("nk_judge" in compiled.library.get_llvm_str(), waits)
+            return compiled, waits
+
+        gpu._lower, opcodes, _compiler._cached = watched, [], lambda build, *_: build()
+        for in_parts in (True, False):
+            _compiler.compile_builtin("compare", "sm_90", in_parts)
+        print(opcodes[0] == opcodes[1], len(opcodes[0]) > 1000)
+    """
+    assert run_script(script) == "True True\nFalse True\nTrue True\n"
+
+
 def test_a_builtin_that_another_thread_loads_before_its_latch_is_not_refused():
     script = """
         import nkcore as nk
@@ -88,4 +108,17 @@ def test_children_end_when_their_parent_has_died():
         forked.compile_all({"first": large, "second": large})
     """
     # This returns only once the children have closed the output that they inherited.
+    assert python("-c", textwrap.dedent(script), timeout=PATIENCE).returncode == -signal.SIGKILL
+
+
+def test_a_stuck_child_ends_though_its_parent_has_died():
+    script = """
+        import os, signal, time
+        from nkcore._compiler import forked
+
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        forked.PATIENCE_SECONDS = 1
+        with forked.running({"stuck": lambda: time.sleep(100)}):
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
     assert python("-c", textwrap.dedent(script), timeout=PATIENCE).returncode == -signal.SIGKILL

@@ -28,44 +28,6 @@ def test_nothing_runs_until_the_launch_and_each_launch_runs_everything(device, f
     assert records.to_numpy()["id"].tolist() == [7, 7]
 
 
-@nk.kernel
-def stir(out, x):
-    i = cuda.grid(1)
-    out[i] = x[x.size - 1 - i] + 3 * x[(i + 4097) % x.size] + 1
-
-
-@pytest.mark.parametrize("size", [256, 1 << 15, 1 << 19])
-def test_each_step_of_a_graph_sees_all_that_the_last_one_wrote(size):
-    """A GPU starts these kernels early, and each reads what other blocks have just written."""
-    expected = np.random.default_rng(size).integers(0, 1000, size, "u4")
-    a, b, c = nk.to_device(expected), nk.empty(size, "u4"), nk.empty(size, "u4")
-    stir.compile(b, a)
-    with nk.capture() as graph:
-        for _ in range(10):
-            stir.forall(size, 128)(b, a)
-            stir.forall(size, 128)(c, b)
-            nk.copy(a, c[::-1])
-    for _ in range(5):
-        graph.launch()
-        for step in range(20):
-            expected = expected[::-1] + 3 * np.roll(expected, -4097) + 1
-            expected = expected[::-1] if step % 2 else expected
-    assert np.array_equal(a.to_numpy(), expected)
-
-
-def test_a_graph_mixes_kernels_with_the_drivers_copies():
-    a, b = nk.zeros(3 << 20, "u4"), nk.zeros(3 << 20, "u4")
-    stir.compile(b, a)
-    with nk.capture() as graph:
-        for _ in range(2):
-            stir.forall(a.size)(b, a)
-            nk.copy(a, b)
-            stir.forall(a.size)(b, a)
-            stir.forall(a.size)(a, b)
-    graph.launch()
-    assert nk.compare(a, (4**6 - 1) // 3)
-
-
 def test_the_default_stream_can_be_captured_and_so_can_nothing():
     x = nk.zeros(4)
     with nk.capture(0) as graph:

@@ -68,7 +68,7 @@ class Tuning:
     cross_runs: int  # Where rows lie side by side in `b`, the runs of a row in one block,
     cross_threads: int  # the threads along it in a copy,
     cross_reduce_threads: int  # and those in a comparison.
-    launched_copy_bytes: int  # Up to here a kernel copies: it costs the host less than `copy`.
+    launched_copy_bytes: int  # Up to here a kernel copies, which is quicker than `copy`.
     latch_nap_ns: int
 
 

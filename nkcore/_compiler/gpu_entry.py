@@ -1,7 +1,4 @@
-"""Begins a kernel with a wait for the one before it, so that a graph may start it early.
-
-In any other launch the instruction has nothing to wait for.
-"""
+"""Begins a kernel with a wait for the one before it, so that the driver may start it early."""
 
 import re
 from typing import Any

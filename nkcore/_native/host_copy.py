@@ -58,5 +58,10 @@ def store(address: int, data: HostArray) -> None:
     _copier("nk_store", data.nbytes >= LARGE)(address, data)
 
 
+def small_store() -> Callable[[int, HostArray], int]:
+    """`store` for less than `LARGE`, without the cost of choosing."""
+    return _copier("nk_store", False)
+
+
 def load(address: int, out: HostArray) -> None:
     _copier("nk_load", out.nbytes >= LARGE)(address, out)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nkcore import _holds, _modes, _order, _runtime
+from nkcore import _holds, _order, _runtime
 from nkcore._deadline import Deadline
 from nkcore._device import opened
 from nkcore._dtypes import HostArray
@@ -16,14 +16,13 @@ from nkcore._lane import Lane
 from nkcore._layout import dense_layout
 from nkcore._memory import pressure
 from nkcore._native import host_copy
+from nkcore._ops import trays
 from nkcore._ops.device_copy import copy_views, pinned_bytes
-from nkcore._units import KiB, MiB
+from nkcore._units import MiB
 from nkcore._view import View
 
 CHUNK = 16 * MiB  # The copying threads are woken once for each.
 ON_BUS = 3
-_SMALLEST = 4 * KiB
-_SMALL = 256 * KiB
 _IDLE_STAGING = 128 * MiB
 
 
@@ -54,49 +53,19 @@ def _pieces(data: HostArray, view: View) -> Iterator[tuple[HostArray, View]]:
 def send(dst: View, data: HostArray, lane: Lane) -> None:
     """Queue a copy, with both sides in C order. `data` is read before this returns."""
     nbytes = data.nbytes
-    # Behind a hold no chunk would come back, and between host memories the driver would block.
-    is_whole = (_holds.holds and _holds.active()) or dst._allocation().kind != "device"
-    if is_whole or (nbytes > CHUNK and _overlap(dst, data)):
+    # Between host memories the driver would block, and behind a hold no chunk would come back.
+    is_whole = dst._allocation().kind != "device"
+    if nbytes <= trays.LIMIT and not is_whole:
+        trays.send(dst, data, lane)
+    elif is_whole or (_holds.holds and _holds.active()) or (nbytes > CHUNK and _overlap(dst, data)):
         whole = _Chunk(lane, nbytes)
         host_copy.store(whole.ptr, data)
         copy_views(dst._part(0, whole.view._layout), whole.view, lane)
     elif nbytes <= CHUNK:
-        _send_chunk(dst, data, lane, _fitting(nbytes))
+        _send_chunk(dst, data, lane, 1 << (nbytes - 1).bit_length())
     else:
         for part, to in _pieces(data, dst):
             _send_chunk(to, part, lane, CHUNK)
-
-
-def send_fresh(dst: View, data: HostArray, lane: Lane) -> bool:
-    """`send` to a new array of at most a chunk, unless the call needs the checks of an upload."""
-    anchor, backend, nbytes = dst._anchor, lane.device._backend, data.nbytes
-    if anchor is None or anchor.allocation.kind != "device" or backend.is_host:
-        return False
-    if _holds.holds or _modes.detours or _modes.setting():
-        return False
-    if lane is not lane.device._default_lane and backend.is_capturing(lane.handle):
-        return False
-    size = _fitting(nbytes)
-    with _runtime.lock:  # The usual case of `_send_chunk`, in half of its time.
-        sent = _sent[lane, size]
-        chunk = sent[0] if sent and size <= _SMALL and not _holds.holds else None
-        if chunk and chunk.position <= lane.done and _order.take_fresh(lane, dst):
-            host_copy.store(chunk.ptr, data)
-            lane.position = dst._use.wrote = chunk.position = lane.position + 1
-            sent.rotate(-1)
-            backend.copy(lane.handle, dst._ptr, chunk.ptr, nbytes)
-            return True
-    _send_chunk(dst, data, lane, size)
-    return True
-
-
-def _fitting(nbytes: int) -> int:
-    return _SMALLEST if nbytes <= _SMALLEST else 1 << (nbytes - 1).bit_length()
-
-
-def _pile(size: int) -> int:
-    """How many chunks of a size are sent before the driver is asked about the first."""
-    return 0 if size > _SMALL else min(32, 4 * MiB // size)
 
 
 def _overlap(view: View, data: HostArray) -> bool:
@@ -110,8 +79,7 @@ def _send_chunk(dst: View, data: HostArray, lane: Lane, size: int) -> None:
         chunk.position = lane.position
         _sent[lane, size].append(chunk)
         lane.backend.copy(lane.handle, dst._ptr, chunk.ptr, data.nbytes)
-        if size > _SMALL:  # Waiting for it must not mean draining the lane.
-            lane.seal()
+        lane.seal()  # Waiting for it must not mean draining the lane.
 
     chunk = _idle_chunk(lane, size)
     host_copy.store(chunk.ptr, data)
@@ -125,9 +93,7 @@ def _idle_chunk(lane: Lane, nbytes: int) -> _Chunk:
             if not (sent := _sent.get((lane, nbytes))):
                 break
             position = sent[0].position
-            if position <= lane.done:
-                return sent.popleft()
-            if len(sent) >= _pile(nbytes) and lane.is_done(position):
+            if lane.is_done(position):
                 return sent.popleft()
             if len(sent) * nbytes < ON_BUS * CHUNK or _holds.is_held(lane, position):
                 break
@@ -158,12 +124,10 @@ def fetch(src: View, data: HostArray, lane: Lane) -> None:
         empty_oldest()
 
 
-def _release_sent(keep_small: bool = True) -> None:
+def _release_sent() -> None:
     with _runtime.lock:
         for (lane, nbytes), sent in list(_sent.items()):
-            kept = _pile(nbytes) if keep_small and lane is lane.device._default_lane else 0
-            is_sound = lane.backend.failure is None
-            while len(sent) > kept and is_sound and lane.is_done(sent[0].position):
+            while sent and lane.backend.failure is None and lane.is_done(sent[0].position):
                 sent.popleft()
             if not sent:
                 del _sent[lane, nbytes]
@@ -177,4 +141,4 @@ def _trim() -> None:
 
 
 _runtime.tickers.append(_trim)
-pressure.own_caches.append(lambda: _release_sent(keep_small=False))
+pressure.own_caches.append(_release_sent)

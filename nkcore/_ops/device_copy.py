@@ -1,5 +1,6 @@
 """Copies between two views on one device."""
 
+import enum
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,12 @@ from nkcore._ops import walks
 from nkcore._ops.walks import LINE, Ints
 from nkcore._view import View
 from nkcore.kernels.params import VECTOR
+
+
+class _Way(enum.Enum):
+    NOTHING = enum.auto()
+    ONE_RUN = enum.auto()
+    THROUGH_TEMPORARY = enum.auto()
 
 
 def pinned_bytes(device: Device, nbytes: int) -> View:
@@ -37,51 +44,48 @@ def copy_views(dst: View, src: View, lane: Lane) -> int:
     """Equal shapes and item sizes, in any layouts. Returns the copy's position on the lane."""
     to, source, a, b = dst._layout, src._layout, dst._ptr, src._ptr
     device = lane.device
-    one, other = dst._anchor, src._anchor
-    if one and other and one.allocation.kind == other.allocation.kind == "device":
-        if to.nbytes > device._backend.tuning.launched_copy_bytes:
-            if to.is_c_contiguous and source.is_c_contiguous and abs(a - b) >= to.nbytes:
-                return _order.enqueue(lane, (src,), (dst,), partial(_run, lane, a, b, to.nbytes))
-        elif command := _small_copy(device, lane.handle, a, to, b, source):
-            return _order.enqueue(lane, (src,), (dst,), (command, device._backend.submit))
-    if not to.size or (a == b and to.strides == source.strides):
+    kinds = dst._open_anchor().allocation.kind, src._open_anchor().allocation.kind
+    way = _choose_way(device, lane.handle, a, to, b, source, kinds)
+    if isinstance(way, bytes):
+        return _order.enqueue(lane, (src,), (dst,), (way, device._backend.submit))
+    if way is _Way.ONE_RUN:
+        run = partial(copy_run, lane, a + to.low, b + to.low, to.nbytes)
+        return _order.enqueue(lane, (src,), (dst,), run)
+    if way is _Way.NOTHING:
         return _order.enqueue(lane, (src,), (dst,), lambda: None)
-    if _overlap(a, to, b, source):
+    if way is _Way.THROUGH_TEMPORARY:
         _order.claim(lane, (src,), (dst,))
         between = temporary(lane, dense(src))
         copy_views(between, src, lane)
         return copy_views(dst, between, lane)
-
-    itemsize = to.dtype.itemsize
-    is_one_run = _is_one_run(to.shape, itemsize, to.strides, source.strides)
-    # The driver's copy from host memory to host memory would block the caller.
-    if is_one_run and (
-        lane.backend.is_host or not (dst._allocation().is_on_host and src._allocation().is_on_host)
-    ):
-        run = partial(_run, lane, a + to.low, b + to.low, to.nbytes)
-        return _order.enqueue(lane, (src,), (dst,), run)
-    plan = _plan(device, to.shape, itemsize, a % LINE, to.strides, b % LINE, source.strides)
-    issue = partial(plan.queue, lane, a, b, b"")
-    return _order.enqueue(lane, (src,), (dst,), issue, len(plan.passes))
+    issue = partial(way.queue, lane, a, b, b"")
+    return _order.enqueue(lane, (src,), (dst,), issue, len(way.passes))
 
 
-def _run(lane: Lane, dst: int, src: int, nbytes: int) -> None:
+def copy_run(lane: Lane, dst: int, src: int, nbytes: int) -> None:
     # A capture replaces `lane.backend`, so it is looked up only when the copy is queued.
     lane.backend.copy(lane.handle, dst, src, nbytes)
 
 
-def _overlap(a: int, to: Layout, b: int, source: Layout) -> bool:
-    return a + to.low < b + source.high and b + source.low < a + to.high
-
-
 @walks.remembered
-def _small_copy(device: Device, stream: int, a: int, to: Layout, b: int, source: Layout) -> bytes:
-    """The launch that makes the copy, if one will do."""
-    if not to.size or _overlap(a, to, b, source):
-        return b""
-    itemsize = to.dtype.itemsize
+def _choose_way(
+    device: Device, stream: int, a: int, to: Layout, b: int, source: Layout, kinds: tuple[str, str]
+) -> _Way | walks.Plan | bytes:
+    """The bytes are the command of a launch that makes the whole copy."""
+    if not to.size or (a == b and to.strides == source.strides):
+        return _Way.NOTHING
+    if a + to.low < b + source.high and b + source.low < a + to.high:
+        return _Way.THROUGH_TEMPORARY
+    backend, itemsize = device._backend, to.dtype.itemsize
+    is_small = kinds == ("device", "device") and to.nbytes <= backend.tuning.launched_copy_bytes
+    # The driver's copy from host memory to host memory would block the caller.
+    would_block = "device" not in kinds and not backend.is_host
+    if not (is_small or would_block) and _is_one_run(
+        to.shape, itemsize, to.strides, source.strides
+    ):
+        return _Way.ONE_RUN
     plan = _plan(device, to.shape, itemsize, a % LINE, to.strides, b % LINE, source.strides)
-    return plan.command(stream, a, b)
+    return plan.command(stream, a, b) or plan
 
 
 @walks.remembered

@@ -3,7 +3,6 @@
 from collections import defaultdict
 
 from nkcore import _holds, _order
-from nkcore._deadline import Deadline
 from nkcore._device import Device
 from nkcore._dtypes import HostArray
 from nkcore._native import host_copy
@@ -31,8 +30,7 @@ def read(src: View, out: HostArray) -> bool:
     anchor = src._open_anchor()  # Keeps the memory, should another thread close the view.
     allocation, nbytes = anchor.allocation, out.nbytes
     device = allocation.device
-    if not _order.is_known_done(src, allocation, False):
-        _order.pending(src, False).block(Deadline())
+    _order.wait(src, False)
     if allocation.is_on_host:
         if nbytes >= host_copy.LARGE:
             return False

@@ -43,12 +43,12 @@ class CudaBackend(SlabContext):
             cross_threads=4,
             cross_reduce_threads=8,
             cross_runs=32,
-            launched_copy_bytes=8 << 20,
+            launched_copy_bytes=16 << 20,
             latch_nap_ns=256,
         )
 
     def launch_failed(self, status: int) -> NoReturn:
-        self.fail("cuLaunchKernel", status)
+        self.fail("cuLaunchKernelEx", status)
 
     def load(self, binary: Binary) -> Function:
         status, module = self.attempt(cu.cuModuleLoadData, binary.image)

@@ -60,12 +60,9 @@ class Context:
         return self._result(function, self.attempt(function, *args))
 
     def call_unless(self, tolerated: int, function: Callable[..., Any], *args: Any) -> Any:
-        """Like `call`, but `None` for the status `tolerated`, and `True` for a bare success."""
+        """Like `call`, but `None` for the status `tolerated`."""
         answer = self.attempt(function, *args)
-        if answer[0] == tolerated:
-            return None
-        result = self._result(function, answer)
-        return True if result is None else result
+        return None if answer[0] == tolerated else self._result(function, answer)
 
     def call_quickly(self, name: str, a: int, b: int = 0, c: int = 0, d: int = 0) -> bool:
         """Call a function of integers without the bindings' cost. False means "not ready"."""

@@ -79,8 +79,10 @@ class SlabContext(Context):
         return slab
 
     def _register(self, ptr: int, nbytes: int, tolerated: int) -> bool:
-        if not self.call_unless(tolerated, cu.cuMemHostRegister, ptr, nbytes, _PORTABLE_AND_MAPPED):
+        answer = self.attempt(cu.cuMemHostRegister, ptr, nbytes, _PORTABLE_AND_MAPPED)
+        if answer[0] == tolerated:
             return False
+        self._result(cu.cuMemHostRegister, answer)
         if int(self.call(cu.cuMemHostGetDevicePointer, ptr, 0)) != ptr:
             self.call(cu.cuMemHostUnregister, ptr)
             raise DeviceError(
