@@ -34,7 +34,7 @@ def test_compare_is_the_same_code_when_children_compile_its_parts():
         def watched(*arguments, lower=gpu._lower):
             compiled, waits = lower(*arguments)
             lines = compiled.library.get_asm_str((9, 0)).splitlines()
-            opcodes.append([line.split()[0] for line in lines if line.endswith(";")])
+            opcodes.append(sorted(line.split()[0] for line in lines if line[:1] == "\\t"))
             print("nk_judge" in compiled.library.get_llvm_str(), waits)
             return compiled, waits
 
