@@ -110,7 +110,7 @@ def to_device(
         return copy_of(operand_or_values(obj, Target(stream).lane), device, memory, stream)
     stream = None if stream is None else as_stream(stream)
     array = empty(obj.shape, obj.dtype, device=device, memory=memory, stream=stream)
-    allocation = array._allocation()
+    allocation = array._open_anchor().allocation
     lane = allocation.device._default_lane if stream is None else stream._open_lane()
     # None of the checks in `upload` can apply to these.
     if stream is None and obj.nbytes <= trays.LIMIT and not (allocation.is_on_host or setting()):

@@ -61,7 +61,7 @@ def test_a_gpus_tuning_copies_rightly_on_any_device(pair, overlapping):
     ours, usual = nk.to_device(expected), backend.tuning
     theirs = ours if overlapping else nk.to_device(values)
     blocks = {"threads": 64, "chunk": 256, "spread_blocks": 8, "cross_threads": 4}
-    backend.tuning = replace(usual, **blocks, launched_copy_bytes=1 << 16)
+    backend.tuning = replace(usual, **blocks, copy_chunk=512, launched_copy_bytes=1 << 16)
     device_copy._plan.cache_clear()
     try:
         nk.copy(dst.view(ours), src.view(theirs))

@@ -42,6 +42,17 @@ def test_new_arrays_keep_their_values_and_the_host_stays_near(device, first, sec
     assert device._staging.stats().peak - before <= 60 << 20
 
 
+def test_an_upload_that_is_refused_spoils_none_that_are_queued(first):
+    rows, gone = nk.empty((20, 1000), "u1"), nk.empty(1000, "u1")
+    gone.close()
+    with nk.Latch(first):
+        for number, row in enumerate(rows):
+            send(row, number, first)
+            with pytest.raises(nk.ClosedError):
+                trays.send(gone, np.zeros(1000, "u1"), first._open_lane())
+    assert_numbered(rows)
+
+
 def test_threads_that_upload_on_one_stream_do_not_mix(first):
     rows = [nk.empty(1 + number * 37 % 5000, "i4") for number in range(1500)]
     with ThreadPoolExecutor(4) as threads:
@@ -55,7 +66,7 @@ def test_only_the_default_stream_keeps_its_tray_and_reclaiming_frees_that(device
     before = device._staging.stats().live
     send(a, 1, device.default_stream)
     send(a, 2, first)
-    eventually(lambda: list(trays._open) == [device._default_lane])
+    eventually(lambda: list(trays._idle) == [device._default_lane])
     assert device._staging.stats().live > before
     nk.reclaim()
     assert device._staging.stats().live <= before

@@ -63,6 +63,7 @@ class Tuning:
 
     threads: int  # in a block
     chunk: int  # runs, which are vectors or single elements, for one block
+    copy_chunk: int  # the same in a copy whose rows do not lie side by side
     spread_blocks: int  # Small arrays get smaller chunks, to make this many blocks.
     reduce_blocks: int  # the most blocks in a comparison, each of which ends in atomics
     cross_runs: int  # Where rows lie side by side in `b`, the runs of a row in one block,

@@ -14,9 +14,9 @@ from nkcore._dtypes import HostArray
 from nkcore._native import crew
 from nkcore._units import KiB, MiB
 
-LARGE = MiB  # Below this, the copy is over before a helper has woken.
+LARGE = 384 * KiB  # Below this, the copy is over before a helper has woken.
 HUGE_PAGE = 2 * MiB
-_CACHED = 64 * KiB  # A smaller store goes through the processor's cache.
+CACHED = 64 * KiB  # A smaller store goes through the processor's cache.
 _MOST_THREADS = 8
 
 _loading = threading.RLock()  # Or racing threads would each make a crew.
@@ -36,7 +36,7 @@ def _symbols() -> dict[str, int]:
         copy_block=64 * KiB,
         looks=200_000,
         LARGE=LARGE,
-        CACHED=_CACHED,
+        CACHED=CACHED,
     )
 
 

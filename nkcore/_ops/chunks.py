@@ -16,7 +16,6 @@ from nkcore._lane import Lane
 from nkcore._layout import dense_layout
 from nkcore._memory import pressure
 from nkcore._native import host_copy
-from nkcore._ops import trays
 from nkcore._ops.device_copy import copy_views, pinned_bytes
 from nkcore._units import MiB
 from nkcore._view import View
@@ -26,7 +25,7 @@ ON_BUS = 3
 _IDLE_STAGING = 128 * MiB
 
 
-class _Chunk:
+class Chunk:
     """Pinned memory, and the last position at which the device uses it."""
 
     __slots__ = ("position", "ptr", "view")
@@ -37,8 +36,8 @@ class _Chunk:
         self.position = 0
 
 
-# By lane and size, oldest first. Ordering does not track these: each stays here until it is done.
-_sent: defaultdict[tuple[Lane, int], deque[_Chunk]] = defaultdict(deque)
+# By lane and size, oldest first. Ordering may not track these: each stays here until it is done.
+_sent: defaultdict[tuple[Lane, int], deque[Chunk]] = defaultdict(deque)
 
 
 def _pieces(data: HostArray, view: View) -> Iterator[tuple[HostArray, View]]:
@@ -53,12 +52,10 @@ def _pieces(data: HostArray, view: View) -> Iterator[tuple[HostArray, View]]:
 def send(dst: View, data: HostArray, lane: Lane) -> None:
     """Queue a copy, with both sides in C order. `data` is read before this returns."""
     nbytes = data.nbytes
-    # Between host memories the driver would block, and behind a hold no chunk would come back.
-    is_whole = dst._allocation().kind != "device"
-    if nbytes <= trays.LIMIT and not is_whole:
-        trays.send(dst, data, lane)
-    elif is_whole or (_holds.holds and _holds.active()) or (nbytes > CHUNK and _overlap(dst, data)):
-        whole = _Chunk(lane, nbytes)
+    # Behind a hold no chunk would come back, and between host memories the driver would block.
+    is_whole = (_holds.holds and _holds.active()) or dst._allocation().kind != "device"
+    if is_whole or (nbytes > CHUNK and _overlap(dst, data)):
+        whole = Chunk(lane, nbytes)
         host_copy.store(whole.ptr, data)
         copy_views(dst._part(0, whole.view._layout), whole.view, lane)
     elif nbytes <= CHUNK:
@@ -76,17 +73,16 @@ def _overlap(view: View, data: HostArray) -> bool:
 
 def _send_chunk(dst: View, data: HostArray, lane: Lane, size: int) -> None:
     def issue() -> None:
-        chunk.position = lane.position
-        _sent[lane, size].append(chunk)
+        give_back(lane, chunk)
         lane.backend.copy(lane.handle, dst._ptr, chunk.ptr, data.nbytes)
         lane.seal()  # Waiting for it must not mean draining the lane.
 
-    chunk = _idle_chunk(lane, size)
+    chunk = take(lane, size)
     host_copy.store(chunk.ptr, data)
     _order.enqueue(lane, (), (dst,), issue)
 
 
-def _idle_chunk(lane: Lane, nbytes: int) -> _Chunk:
+def take(lane: Lane, nbytes: int) -> Chunk:
     """It waits rather than have more than `ON_BUS` full chunks' worth of one size queued."""
     while True:
         with _runtime.lock:
@@ -98,14 +94,20 @@ def _idle_chunk(lane: Lane, nbytes: int) -> _Chunk:
             if len(sent) * nbytes < ON_BUS * CHUNK or _holds.is_held(lane, position):
                 break
         lane.wait(position, Deadline())
-    return _Chunk(lane, nbytes)
+    return Chunk(lane, nbytes)
+
+
+def give_back(lane: Lane, chunk: Chunk) -> None:
+    """`take` may have it once the lane's work so far is done. The caller holds the lock."""
+    chunk.position = lane.position
+    _sent[lane, chunk.view._layout.nbytes].append(chunk)
 
 
 def fetch(src: View, data: HostArray, lane: Lane) -> None:
     """Copy to the host, with both sides in C order, and wait for that."""
-    arriving: deque[tuple[_Chunk, HostArray]] = deque()
+    arriving: deque[tuple[Chunk, HostArray]] = deque()
 
-    def empty_oldest() -> _Chunk:
+    def empty_oldest() -> Chunk:
         chunk, part = arriving.popleft()
         lane.wait(chunk.position, Deadline())
         host_copy.load(chunk.ptr, part)
@@ -115,7 +117,7 @@ def fetch(src: View, data: HostArray, lane: Lane) -> None:
     if data.nbytes > CHUNK:
         _release_sent()  # Or a download straight after an upload would double the pinned memory.
     for part, source in _pieces(data, src):
-        chunk = empty_oldest() if len(arriving) == ON_BUS else _Chunk(lane, size)
+        chunk = empty_oldest() if len(arriving) == ON_BUS else Chunk(lane, size)
         chunk.position = copy_views(chunk.view._part(0, source._layout), source, lane)
         with _runtime.lock:
             lane.seal()

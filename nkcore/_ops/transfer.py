@@ -10,7 +10,7 @@ from nkcore import _modes, _order, _runtime
 from nkcore._dtypes import HostArray
 from nkcore._lane import Lane
 from nkcore._layout import Layout
-from nkcore._ops import chunks, small_read
+from nkcore._ops import chunks, small_read, trays
 from nkcore._ops.device_copy import copy_views, dense, temporary
 from nkcore._view import View
 
@@ -45,7 +45,8 @@ def upload(dst: View, array: HostArray, lane: Lane) -> None:
         upload(between, array, lane)
         copy_views(dst, between, lane)
         return
-    chunks.send(dst, np.ascontiguousarray(array), lane)
+    is_small = array.nbytes <= trays.LIMIT and dst._allocation().kind == "device"
+    (trays.send if is_small else chunks.send)(dst, np.ascontiguousarray(array), lane)
 
 
 def download(src: View, out: HostArray) -> None:

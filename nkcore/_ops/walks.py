@@ -1,5 +1,6 @@
 """Plans and launches the passes of a built-in kernel over one or two layouts."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -126,7 +127,10 @@ def plan(
     operands = operands._replace(a=operands.a + start[0], b=operands.b + start[1])
     line, lead = _cut_line(operands, line_axis, [*outer, *row_axes], vectorize)
     rows = math.prod(axis[0] for axis in row_axes)
-    geometry, tiling = _tile(device._backend.tuning, line, lead, rows, is_crosswise, reduces)
+    tuning = device._backend.tuning
+    if kernel == "strided_copy" and not is_crosswise:
+        tuning = dataclasses.replace(tuning, chunk=tuning.copy_chunk)
+    geometry, tiling = _tile(tuning, line, lead, rows, is_crosswise, reduces)
     padded = [*row_axes, *[(1, 0, 0, 1)] * (MAX_AXES - len(inner)), line_axis]
     columns = itertools.chain(*zip(*padded, strict=True))
     shared = *line, *tiling, max(0, len(row_axes) - 1), *columns

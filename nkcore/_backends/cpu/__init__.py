@@ -50,6 +50,7 @@ class CpuBackend:
         self.tuning = Tuning(
             threads=1,
             chunk=16384,
+            copy_chunk=16384,
             spread_blocks=1,
             reduce_blocks=4096,
             cross_threads=1,

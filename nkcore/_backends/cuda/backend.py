@@ -38,6 +38,7 @@ class CudaBackend(SlabContext):
         self.tuning = Tuning(
             threads=256,
             chunk=1024,
+            copy_chunk=2048,
             spread_blocks=self.sm_count * 4,
             reduce_blocks=self.sm_count * 8,
             cross_threads=4,
@@ -46,6 +47,7 @@ class CudaBackend(SlabContext):
             launched_copy_bytes=16 << 20,
             latch_nap_ns=256,
         )
+        self._copy = driver.address_of("cuMemcpyAsync")  # `call_quickly` shows in a small upload.
 
     def launch_failed(self, status: int) -> NoReturn:
         self.fail("cuLaunchKernelEx", status)
@@ -81,7 +83,8 @@ class CudaBackend(SlabContext):
         return Function(int(function) | starts_early, registers, shared, local, threads, dynamic)
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
-        self.call_quickly("cuMemcpyAsync", dst, src, nbytes, stream)
+        if status := self._call(self._copy, dst, src, nbytes, stream):
+            self.fail("cuMemcpyAsync", status)
 
     def read(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         try:
