@@ -27,7 +27,8 @@ def seconds(way: str, device: nk.Device, cache: str) -> float:
 def run(device: nk.Device, table: Table) -> None:
     with tempfile.TemporaryDirectory() as cache:
         seconds("numba-cuda", device, cache)
-        cold = seconds("latch", device, cache)
+        caches = [cache, *(tempfile.mkdtemp(dir=cache) for _ in range(ROUNDS - 1))]
+        cold = statistics.median(seconds("latch", device, empty) for empty in caches)
         rounds = [
             [seconds(way, device, cache) for way in ("nkcore", "numba-cuda")] for _ in range(ROUNDS)
         ]

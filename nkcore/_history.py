@@ -4,6 +4,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import Generic, Protocol, TypeVar
 
+from nkcore._errors import closed
+
 
 class Progress(Protocol):
     done: int  # Work up to this position is known to have finished.
@@ -52,7 +54,17 @@ class Use:
         self.kept = _NOTHING_KEPT
 
 
+class _NoUse(Use):
+    """Refuses the work whose position would be lost, when another thread has just closed a view."""
+
+    __slots__ = ()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise closed("Array")
+
+
 NO_USE = Use()
+NO_USE.__class__ = _NoUse
 
 
 class History(Generic[T]):

@@ -7,6 +7,7 @@ import pytest
 from support import PATIENCE, assert_same_bytes, assert_waiting, assign, increase
 
 import nkcore as nk
+from nkcore import _order
 
 
 @pytest.fixture
@@ -181,3 +182,13 @@ def test_threads_share_one_array(x, device):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
     assert nk.compare(x, 801)
+
+
+def test_work_is_refused_if_its_array_closes_before_the_use_is_noted(first, monkeypatch):
+    a = nk.full(100, 1, stream=first)
+    other_view, repeats = a[:], _order._repeats
+    monkeypatch.setattr(_order, "_repeats", lambda *call: repeats(*call) and not a.close())
+    with pytest.raises(nk.ClosedError):
+        nk.fill(a, 2, stream=first)
+    monkeypatch.undo()
+    assert nk.compare(other_view, 1)

@@ -14,6 +14,8 @@ from nkcore._dtypes import HostArray
 from nkcore._native import crew
 from nkcore._units import KiB, MiB
 
+Copier = Callable[[int, HostArray], object]
+
 LARGE = 384 * KiB  # Below this, the copy is over before a helper has woken.
 HUGE_PAGE = 2 * MiB
 CACHED = 64 * KiB  # A smaller store goes through the processor's cache.
@@ -41,7 +43,7 @@ def _symbols() -> dict[str, int]:
 
 
 @functools.cache
-def _copier(name: str, is_large: bool) -> Callable[[int, HostArray], int]:
+def _copier(name: str, is_large: bool) -> Copier:
     with _loading:
         if is_large:
             _start_helpers()
@@ -58,10 +60,10 @@ def store(address: int, data: HostArray) -> None:
     _copier("nk_store", data.nbytes >= LARGE)(address, data)
 
 
-def small_store() -> Callable[[int, HostArray], int]:
-    """`store` for less than `LARGE`, without the cost of choosing."""
-    return _copier("nk_store", False)
-
-
 def load(address: int, out: HostArray) -> None:
     _copier("nk_load", out.nbytes >= LARGE)(address, out)
+
+
+def small_store_and_load() -> tuple[Copier, Copier]:
+    """For less than `LARGE`, without the cost of choosing."""
+    return _copier("nk_store", False), _copier("nk_load", False)

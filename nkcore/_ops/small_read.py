@@ -8,18 +8,17 @@ from nkcore._dtypes import HostArray
 from nkcore._native import host_copy
 from nkcore._ops.chunks import CHUNK
 from nkcore._ops.device_copy import pinned_bytes
-from nkcore._units import KiB
 from nkcore._view import View
 
 LIMIT = CHUNK  # Ctrl-C cannot reach the wait for this copy.
-_KEPT = 256 * KiB
 
 
 class _Reader:
     def __init__(self, device: Device) -> None:
         self.stream = device.stream()
         self.handle = self.stream.handle
-        self.pinned = pinned_bytes(device, _KEPT)
+        self.pinned = pinned_bytes(device, host_copy.LARGE)
+        _, self.load = host_copy.small_store_and_load()
 
 
 _idle: defaultdict[Device, list[_Reader]] = defaultdict(list)  # One for each concurrent caller.
@@ -43,8 +42,10 @@ def read(src: View, out: HostArray) -> bool:
         reader = readers.pop()
     except IndexError:
         reader = _Reader(device)
-    pinned = reader.pinned if nbytes <= _KEPT else pinned_bytes(device, nbytes)
+    pinned, load = reader.pinned, reader.load
+    if nbytes >= host_copy.LARGE:
+        pinned, load = pinned_bytes(device, nbytes), host_copy.load
     device._backend.read(reader.handle, pinned._ptr, src._ptr, nbytes)
-    host_copy.load(pinned._ptr, out)
+    load(pinned._ptr, out)
     readers.append(reader)
     return True

@@ -29,7 +29,7 @@ class _Tray:
     def __init__(self, lane: Lane, nbytes: int) -> None:
         self.chunk = chunks.take(lane, _IN_CACHE if nbytes < host_copy.CACHED else _PAST_CACHE)
         self.free, self.end = self.chunk.view._span()
-        self.store = host_copy.small_store()
+        self.store, _ = host_copy.small_store_and_load()
 
 
 _idle: defaultdict[Lane, list[_Tray]] = defaultdict(list)  # One for each concurrent caller.

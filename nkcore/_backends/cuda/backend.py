@@ -47,7 +47,9 @@ class CudaBackend(SlabContext):
             launched_copy_bytes=16 << 20,
             latch_nap_ns=256,
         )
-        self._copy = driver.address_of("cuMemcpyAsync")  # `call_quickly` shows in a small upload.
+        # Even `call_quickly` would show in the time of a small transfer.
+        self._copy = driver.address_of("cuMemcpyAsync")
+        self._synchronize = driver.address_of("cuStreamSynchronize")
 
     def launch_failed(self, status: int) -> NoReturn:
         self.fail("cuLaunchKernelEx", status)
@@ -88,12 +90,14 @@ class CudaBackend(SlabContext):
 
     def read(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         try:
-            self.call_quickly("cuMemcpyDtoHAsync_v2", dst, src, nbytes, stream)
-            self.call_quickly("cuStreamSynchronize", stream)
+            status = self._call(self._copy, dst, src, nbytes, stream)
+            status = status or self._call(self._synchronize, stream)
         except BaseException:  # After Ctrl-C between the two, `dst` is soon put to other use.
             if self.failure is None:
                 self.attempt(cu.cuStreamSynchronize, stream)
             raise
+        if status:
+            self.fail("a copy to the host", status)
 
     def create_graph(self, queue: Callable[[int], None]) -> Any:
         stream = self._capturing_stream
