@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import assert_waiting, eventually
+from support import PATIENCE, assert_waiting, eventually
 
 import nkcore as nk
+from nkcore import _runtime
 from nkcore._ops import trays
 
 
@@ -50,6 +51,51 @@ def test_an_upload_that_is_refused_spoils_none_that_are_queued(first):
             send(row, number, first)
             with pytest.raises(nk.ClosedError):
                 trays.send(gone, np.zeros(1000, "u1"), first._open_lane())
+    assert_numbered(rows)
+
+
+def test_a_dropped_tray_waits_for_its_last_upload(first):
+    arrays = [nk.empty(100, "u1", stream=first) for _ in range(3)]
+    lane = first._open_lane()
+    with _runtime.lock:  # Or the service thread might drop the tray first.
+        _runtime.sweep()
+        for number, array in enumerate(arrays):
+            send(array, number, first)
+        view = trays._idle[lane][-1].chunk.view
+        uses = view._allocation().history.conflicts(*view._span(), write=True, finished=True)
+        assert uses == {lane: lane.position}
+
+
+def test_uploads_reach_the_latchs_limit_before_the_drivers(first, monkeypatch):
+    a, backend, streams = nk.empty(60_000, "u1"), first.device._backend, []
+    record = backend.record
+    with nk.Latch(first, timeout=PATIENCE), pytest.raises(nk.LatchError, match="1,000"):
+        monkeypatch.setattr(backend, "record", lambda e, s: record(e, s) or streams.append(s))
+        for _ in range(1000):
+            send(a, 1, first)
+    assert streams.count(first.handle) <= 20
+
+
+def test_uploads_do_not_wait_behind_a_latch_that_nkcore_cannot_see(first, second):
+    rows, backend = nk.empty((150, trays.LIMIT), "u1"), first.device._backend
+    with nk.Latch(first) as latch:
+        event = backend.create_event(False)
+        backend.record(event, first.handle)
+        backend.wait_on_stream(event, second.handle)
+        for number, row in enumerate(rows):
+            send(row, number, second)
+        assert latch.is_held
+    assert_numbered(rows)
+
+
+def test_one_upload_on_each_of_many_streams_pins_little(device):
+    rows, streams = nk.empty((32, 1 << 16), "u1"), [device.stream() for _ in range(32)]
+    nk.reclaim()
+    device._staging.reset_peak()
+    before = device._staging.stats().reserved
+    for number, (row, stream) in enumerate(zip(rows, streams, strict=True)):
+        send(row, number, stream)
+    assert device._staging.stats().peak - before <= 24 << 20
     assert_numbered(rows)
 
 

@@ -91,7 +91,8 @@ def take(lane: Lane, nbytes: int) -> Chunk:
             position = sent[0].position
             if lane.is_done(position):
                 return sent.popleft()
-            if len(sent) * nbytes < ON_BUS * CHUNK or _holds.is_held(lane, position):
+            # Another library may have put the lane behind a hold without our knowing.
+            if len(sent) * nbytes < ON_BUS * CHUNK or _holds.active():
                 break
         lane.wait(position, Deadline())
     return Chunk(lane, nbytes)

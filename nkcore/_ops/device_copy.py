@@ -80,9 +80,8 @@ def _choose_way(
     is_small = kinds == ("device", "device") and to.nbytes <= backend.tuning.launched_copy_bytes
     # The driver's copy from host memory to host memory would block the caller.
     would_block = "device" not in kinds and not backend.is_host
-    if not (is_small or would_block) and _is_one_run(
-        to.shape, itemsize, to.strides, source.strides
-    ):
+    is_one_run = _is_one_run(to.shape, itemsize, to.strides, source.strides)
+    if is_one_run and not (is_small or would_block):
         return _Way.ONE_RUN
     plan = _plan(device, to.shape, itemsize, a % LINE, to.strides, b % LINE, source.strides)
     return plan.command(stream, a, b) or plan

@@ -16,7 +16,9 @@ from nkcore._units import KiB, MiB
 from nkcore._view import View
 
 LIMIT = host_copy.LARGE - 1
-_IN_CACHE = 512 * KiB  # Two of these, used in turn, stay in the processor's cache.
+_IN_CACHE = (
+    512 * KiB
+)  # It holds `LIMIT`, and two that are used in turn stay in the processor's cache.
 _PAST_CACHE = 4 * MiB
 _CACHE_LINE = 64
 
@@ -26,8 +28,8 @@ class _Tray:
 
     __slots__ = ("chunk", "end", "free", "store")
 
-    def __init__(self, lane: Lane, nbytes: int) -> None:
-        self.chunk = chunks.take(lane, _IN_CACHE if nbytes < host_copy.CACHED else _PAST_CACHE)
+    def __init__(self, lane: Lane, size: int) -> None:
+        self.chunk = chunks.take(lane, size)
         self.free, self.end = self.chunk.view._span()
         self.store, _ = host_copy.small_store_and_load()
 
@@ -41,12 +43,13 @@ def send(dst: View, data: HostArray, lane: Lane) -> None:
     try:
         tray = idle.pop()
     except IndexError:
-        tray = _Tray(lane, nbytes)
+        tray = _Tray(lane, _IN_CACHE)
     if tray.free + nbytes > tray.end:
         with _runtime.lock:
             chunks.give_back(lane, tray.chunk)
-            lane.seal()
-        tray = _Tray(lane, nbytes)
+            if not holds:  # Behind one, the event would take a place in the queue, uncounted.
+                lane.seal()
+        tray = _Tray(lane, _IN_CACHE if nbytes < host_copy.CACHED else _PAST_CACHE)
     at, source = tray.free, tray.chunk.view
     tray.free = (at + nbytes + _CACHE_LINE - 1) & -_CACHE_LINE
     tray.store(at, data)
