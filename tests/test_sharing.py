@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
@@ -264,7 +265,14 @@ def test_a_lease_outlives_the_process_that_passed_it_on(peer, pool):
     eventually(lambda: not in_use(pool))
 
 
-def test_process_arguments_and_queues():
+@pytest.fixture
+def with_semaphores():
+    """If left in a cycle, they may be collected inside the resource tracker, which then warns."""
+    yield
+    gc.collect()
+
+
+def test_process_arguments_and_queues(with_semaphores):
     queue = SPAWN.Queue()
     process = SPAWN.Process(target=there.put_values, args=(nk.to_device([1, 2, 3]), queue))
     process.start()
@@ -273,7 +281,7 @@ def test_process_arguments_and_queues():
     assert process.exitcode == 0
 
 
-def test_pools_and_executors():
+def test_pools_and_executors(with_semaphores):
     with ProcessPoolExecutor(1, SPAWN) as executor:
         made = executor.submit(there.sevens).result(4 * PATIENCE)
     with SPAWN.Pool(1) as workers:
@@ -282,7 +290,7 @@ def test_pools_and_executors():
             workers.apply(there.values, (nk.asarray(np.zeros(1)),))
 
 
-def test_results_outlive_a_pool_that_kills_its_workers():
+def test_results_outlive_a_pool_that_kills_its_workers(with_semaphores):
     with SPAWN.Pool(1) as workers:
         made = workers.apply(there.counted_up, (50,))
     assert nk.compare(made, 50)
@@ -290,7 +298,7 @@ def test_results_outlive_a_pool_that_kills_its_workers():
         assert_waiting(workers.apply(there.sevens, (True,)))  # It did not wait for its latch.
 
 
-def test_a_failure_in_a_queues_feeder_does_not_lose_the_message():
+def test_a_failure_in_a_queues_feeder_does_not_lose_the_message(with_semaphores):
     queue, closed = SPAWN.Queue(), nk.zeros(1)
     closed.close()
     queue.put(("note", nk.asarray(np.zeros(1)), closed))
