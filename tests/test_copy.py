@@ -26,6 +26,11 @@ def two_placements(draw):
     return draw(placements(dtype, shape)), draw(placements(dtype, shape))
 
 
+def forget_plans():
+    device_copy._plan.cache_clear()
+    device_copy._choose_way.cache_clear()
+
+
 def numpy_copy(dst, src):
     raw = np.dtype((np.void, dst.dtype.itemsize))
     dst.view(raw)[...] = src.view(raw).copy()
@@ -62,12 +67,12 @@ def test_a_gpus_tuning_copies_rightly_on_any_device(pair, overlapping):
     theirs = ours if overlapping else nk.to_device(values)
     blocks = {"threads": 64, "chunk": 256, "spread_blocks": 8, "cross_threads": 4}
     backend.tuning = replace(usual, **blocks, copy_chunk=512, launched_copy_bytes=1 << 16)
-    device_copy._plan.cache_clear()
+    forget_plans()
     try:
         nk.copy(dst.view(ours), src.view(theirs))
     finally:
         backend.tuning = usual
-        device_copy._plan.cache_clear()
+        forget_plans()
     numpy_copy(dst.view(expected), src.view(values))
     assert_same_bytes(ours, expected)
 

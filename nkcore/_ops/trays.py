@@ -16,9 +16,8 @@ from nkcore._units import KiB, MiB
 from nkcore._view import View
 
 LIMIT = host_copy.LARGE - 1
-_IN_CACHE = (
-    512 * KiB
-)  # It holds `LIMIT`, and two that are used in turn stay in the processor's cache.
+# It holds `LIMIT`, and two that are used in turn stay in the processor's cache.
+_IN_CACHE = 512 * KiB
 _PAST_CACHE = 4 * MiB
 _CACHE_LINE = 64
 
