@@ -218,6 +218,36 @@ def test_a_kernel_waits_on_entry_only_where_no_load_can_pass_the_wait():
         assert bool(re.search(r"(ld|st)\.global", before)) != waits
 
 
+UPDATES = [
+    "add",
+    "sub",
+    "max",
+    "min",
+    "nanmax",
+    "nanmin",
+    "and_",
+    "or_",
+    "xor",
+    "exch",
+    "inc",
+    "dec",
+]
+ATOMICS = [f"{name}(a, 0, 1)" for name in UPDATES] + [
+    "cas(a, 0, 1, 2)",
+    "compare_and_swap(a, 1, 2)",
+]
+READS = "len(a)", "max(a[0], 1)", "cuda.ldcg(a, 0)", "cuda.ldcv(a, 0)"
+
+
+@pytest.mark.parametrize("arch", ["host", "sm_90"])
+@pytest.mark.parametrize("call", [*(f"cuda.atomic.{call}" for call in ATOMICS), *READS])
+def test_both_targets_know_that_every_atomic_writes(call, arch):
+    function = make(f"def function(a, out): out[0] = {call}")
+    signature = (ArrayType(np.dtype("u4"), 1, "C"),) * 2
+    binary = _compiler.compile_kernel(function, signature, _compiler.Options(), arch, True)
+    assert binary.written == ((1,) if call in READS else (0, 1))
+
+
 def test_code_for_the_cpu_device_also_compiles_for_arm(monkeypatch):
     def rotate(x):
         tile = cuda.shared.array(32, x.dtype)

@@ -4,6 +4,7 @@ Each variable that can point into an array carries the set of arguments it may h
 store through it, or a call that is not known to be harmless, marks those arguments as written.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -13,8 +14,11 @@ from numba import types
 _STORES = {"SetItem", "StaticSetItem", "SetAttr"}
 _ADDRESS_ATTRIBUTES = {"ctypes", "data"}
 _READERS = {
-    *("len", "iter", "enumerate", "zip", "min", "max", "sum", "bool", "isinstance", "print"),
-    *("literal_unroll", "ldca", "ldcg", "ldcs", "ldcv", "ldlu"),
+    "builtins": "len iter enumerate zip min max sum bool isinstance print",
+    "numpy": "min max sum",
+    "numba.misc.special": "literal_unroll",
+    "numba.cuda.misc.special": "literal_unroll",
+    "numba.cuda.cache_hints": "ldca ldcg ldcs ldcv ldlu",
 }
 _READING_METHODS = {
     *("view", "reshape", "ravel", "transpose", "item"),
@@ -90,7 +94,7 @@ class _Function:
             method = str(name[-1] if isinstance(name, tuple) else name).rpartition(".")[2]
             if method in _READING_METHODS:
                 return [variable for variable in everything if variable is not expression.func]
-        elif getattr(name, "__name__", None) in _READERS and _is_known(name):
+        elif _only_reads(name):
             return []
         return everything
 
@@ -106,5 +110,10 @@ class _Function:
         return [variable for name, variable in passed.items() if name in written]
 
 
-def _is_known(function: Any) -> bool:
-    return str(function.__module__).partition(".")[0] in ("builtins", "numba", "numpy")
+def _only_reads(function: Any) -> bool:
+    """By identity, because `cuda.atomic.max` has a reader's name."""
+    return any(
+        function is getattr(sys.modules.get(module), name, _READERS)
+        for module, names in _READERS.items()
+        for name in names.split()
+    )
