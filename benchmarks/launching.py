@@ -105,11 +105,26 @@ def replaying(device: nk.Device, table: Table) -> None:
             theirs[4, 256](peer_y, peer_x, A)
         cuda.synchronize()
 
-    works = lambda: (graph.launch(), y.synchronize()), hundred_by_numba
-    seconds, peer = side_by_side(device, *works, calls=10)
-    for work, target in zip(works, (y, peer_y), strict=True):
+    raw, stream = cupy.RawKernel(AXPY_C, "axpy"), cupy.cuda.Stream()
+    raw_arguments = cupy.zeros(x.size, "f4"), cupy.asarray(x), A, np.int32(x.size)
+    raw.compile()
+    with stream:
+        stream.begin_capture()
+        for _ in range(100):
+            raw((4,), (256,), raw_arguments)
+        by_cupy = stream.end_capture()
+
+    works = (
+        lambda: (graph.launch(), y.synchronize()),
+        lambda: (by_cupy.launch(stream), stream.synchronize()),
+        hundred_by_numba,
+    )
+    seconds, as_graph, one_by_one = side_by_side(device, *works, calls=10)
+    for work, target in zip(works, (y, raw_arguments[0], peer_y), strict=True):
         _require_axpy("100 launches", work, target, x, 100)
-    table.time("100 launches as a graph, to completion", seconds, "numba-cuda", peer, 20)
+    name = "100 launches as a graph, to completion"
+    table.time(name, seconds, "CuPy's graph", as_graph, 1)
+    table.time(name, seconds, "numba-cuda, which has no graphs", one_by_one, 20)
 
 
 def allocating(device: nk.Device, table: Table) -> None:

@@ -9,7 +9,9 @@ import time
 from collections.abc import Awaitable
 from typing import Any
 
+import numpy as np
 from measure import require
+from numba import cuda
 
 import nkcore as nk
 
@@ -87,25 +89,40 @@ async def after_kernels(report: Report, device: nk.Device) -> None:
     report.row(name, statistics.median(lateness) * 1e6, "µs")
 
 
+@nk.kernel
+def run_until(stop, rounds):
+    for _ in range(rounds):
+        if cuda.atomic.add(stop, 0, 0):
+            return
+        cuda.nanosleep(1_000_000)
+
+
 async def crowd(report: Report, device: nk.Device, count: int) -> None:
-    gate, streams = device.stream(), [device.stream() for _ in range(count)]
+    """Behind a running kernel, because awaits behind a latch are not polled."""
+    busy, streams = device.stream(), [device.stream() for _ in range(count)]
     name = f"{AWAITS:,} awaits on {count} stream{'s' * (count > 1)}"
-    with nk.Latch(gate, timeout=60):
+    stop = nk.zeros(1, "i4", memory=device.pinned_memory)
+    on_host = np.asarray(stop)
+    # About half a minute at most. The CPU device does not sleep.
+    run_until[1, 1, busy](stop, 30_000 if device.kind == "cuda" else 1 << 31)
+    try:
         for stream in streams:
-            stream.wait(gate)
+            stream.wait(busy)
         if count == 1:
-            report.row("a held latch and no awaits: processor", await share_of_a_core(), "%")
+            report.row("a running kernel and no awaits: processor", await share_of_a_core(), "%")
             await heartbeat(report, "no awaits", None)
-        waits = asyncio.gather(*[stream.record() for stream in streams * (AWAITS // count // 2)])
-        more = [asyncio.ensure_future(stream) for stream in streams * (AWAITS // count // 2)]
+        awaited = streams * (AWAITS // count // 2)
+        tasks = [*map(asyncio.ensure_future, [*(stream.record() for stream in awaited), *awaited])]
         await asyncio.sleep(0.2)
-        # On the CPU device the latch itself runs on the processor.
+        # On the CPU device the kernel itself runs on the processor.
         goal = 5 if device.kind == "cuda" else None
         report.row(f"{name}: processor", await share_of_a_core(), "%", goal)
         await heartbeat(report, name, BEAT * 1e3)
-        threads = sum(thread.name.startswith("nkcore-await") for thread in threading.enumerate())
-        report.row(f"{name}: threads", threads, "", 10)
-    await asyncio.gather(waits, *more)
+        require(not any(task.done() for task in tasks), "an await ended before the kernel")
+    finally:
+        on_host[0], stopped = 1, time.perf_counter()
+    await asyncio.gather(*tasks)
+    report.row(f"{name}: all resumed after", (time.perf_counter() - stopped) * 1e3, "ms")
 
 
 async def idle_sets(report: Report, origin: str) -> None:

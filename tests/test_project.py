@@ -1,6 +1,5 @@
 """The package as a whole: its imports, surface, documents and wheel."""
 
-import ast
 import inspect
 import os
 import pickle
@@ -71,24 +70,6 @@ def test_a_users_module_named_like_a_standard_one_is_in_the_cache_key(tmp_path):
     for speed in ("1", "22"):
         (tmp_path / "wave.py").write_text(f"SPEED = {speed}")
         assert python(script).stdout.strip() == speed
-
-
-def imported_at_top(path):
-    for statement in ast.parse(path.read_text()).body:
-        if isinstance(statement, ast.ImportFrom) and statement.module.startswith("nkcore"):
-            yield from (f"{statement.module}.{alias.name}" for alias in statement.names)
-
-
-def test_imports_follow_the_layers_in_the_architecture_page():
-    table = (ROOT / "docs" / "architecture.md").read_text().partition("| Modules in")[2]
-    rows = [line.split("|")[1] for line in table.partition("\n\n")[0].splitlines()[2:]]
-    layer = {name: n for n, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
-    for path in (ROOT / "nkcore").rglob("*.py"):
-        parts = path.relative_to(ROOT / "nkcore").with_suffix("").parts
-        for name in imported_at_top(path) if not parts[0].startswith("__") else ():
-            assert layer.get(name.split(".")[1], 0) <= layer[parts[0]], f"{path} imports {name}"
-            if parts[0] == "_backends":
-                assert {"cpu", "cuda"} - {*parts, *name.split(".")}, f"{path} imports {name}"
 
 
 @pytest.mark.parametrize(

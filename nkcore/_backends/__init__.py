@@ -8,12 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
-from nkcore._deadline import Deadline
+from nkcore._base import Deadline
 
 # A launch is one byte string: function, stream, GEOMETRY, then the kernel's parameters.
 GEOMETRY = struct.Struct("@7I4x")  # grid x y z, block x y z, dynamic shared bytes
 COMMAND_HEAD = f"@QQ{GEOMETRY.size}s"
-STREAM_AT = 8
+HEAD = struct.Struct(COMMAND_HEAD)
 
 
 @dataclass(eq=False, slots=True)
@@ -42,7 +42,7 @@ class Binary:
     sites: tuple[Any, ...] = ()  # If there are any, it takes a report; see _compiler/sites.py.
     shared_bytes: int = 0  # static; a cubin knows its own
     library: Binary | None = None  # It defines one of `imports`.
-    waits_on_entry: bool = False  # for the kernel before it; see _compiler/gpu_entry.py
+    waits_on_entry: bool = False  # for the kernel before it; see _compiler/numba_cuda/entry.py
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,8 @@ import os
 from pathlib import Path
 
 from nkcore._backends import Slab
-from nkcore._errors import DeviceError
-from nkcore._native import libc
+from nkcore._base import DeviceError
+from nkcore._base.native import libc
 
 PAGE = mmap.PAGESIZE
 

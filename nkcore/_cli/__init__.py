@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nkcore import __version__
-from nkcore._errors import Error
+from nkcore._base import Error
 
 _INTERRUPTED = 130
 

@@ -10,9 +10,8 @@ import numpy as np
 from numba import cuda
 
 import nkcore as nk
+from nkcore._base import HostArray, format_bytes
 from nkcore._cli import Failure
-from nkcore._dtypes import HostArray
-from nkcore._units import format_bytes
 
 _PATIENCE = 240.0  # seconds; a first run compiles in both processes
 _ROUNDS = 7

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 import nkcore as nk
+from nkcore._base import HostArray
 from nkcore._cli import Failure
-from nkcore._dtypes import HostArray
 
 
 def values(path: Path | None) -> HostArray:

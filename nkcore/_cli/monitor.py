@@ -8,9 +8,8 @@ import os
 import sys
 from datetime import datetime
 
+from nkcore._base import DeviceError, as_seconds
 from nkcore._cli import Failure
-from nkcore._deadline import as_seconds
-from nkcore._errors import DeviceError
 from nkcore.system import DeviceEvents, EventRecord, SystemEvents, _source
 from nkcore.system._record import DEVICE_KINDS, OVERFLOW, SYSTEM_KINDS, choose_kinds
 from nkcore.system._sets import EventSet

@@ -7,20 +7,19 @@ import hashlib
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from nkcore import _native
 from nkcore._backends import Binary
 from nkcore._backends.cpu import SCHEDULER
+from nkcore._base import DeviceError, native
+from nkcore._base.native import workers
 from nkcore._compiler import cache, diagnostics
 from nkcore._compiler.fingerprint import fingerprint
 from nkcore._compiler.options import Options
 from nkcore._compiler.signature import Signature, parameters_of
-from nkcore._errors import DeviceError
-from nkcore._native import crew
 
 BUILTINS = {
     "latch": "latch",
@@ -84,9 +83,9 @@ def compile_builtin(name: str, arch: str, in_parts: bool = False) -> Binary:
     def build() -> Binary:
         function, signature = builtin_source(name)
         if in_parts and (slow := function.__globals__.get("SLOW_TO_COMPILE")):
-            from nkcore._compiler import gpu_parts
+            from nkcore._compiler.numba_cuda import parts
 
-            return gpu_parts.to_binary(function, signature, _BUILTIN_OPTIONS, arch, slow)
+            return parts.to_binary(function, signature, _BUILTIN_OPTIONS, arch, slow)
         target, translator = _target(arch), _builtin_translator(arch)
         binary: Binary = target.to_binary(function, signature, _BUILTIN_OPTIONS, arch, translator)
         return binary
@@ -94,11 +93,11 @@ def compile_builtin(name: str, arch: str, in_parts: bool = False) -> Binary:
     return _cached(build, arch, name, _source_digest("kernels"))
 
 
-def compile_builtins_at_once(names: Iterable[str], arch: str) -> dict[str, Binary]:
+def compile_builtins_at_once(names: list[str], arch: str) -> dict[str, Binary]:
     """Some of those that the cache lacks, if there are the cores to compile them side by side."""
     keys = {name: _key(arch, name, _source_digest("kernels")) for name in names}
     missing = [name for name, key in keys.items() if cache.read(key) is None]
-    if len(missing) < 2 or crew.core_count() < _CORES_WORTH_FORKING:
+    if len(missing) < 2 or workers.core_count() < _CORES_WORTH_FORKING:
         return {}
     from nkcore._compiler import forked
 
@@ -115,7 +114,7 @@ def _target(arch: str) -> Any:
                 f"kernels cannot be compiled while NUMBA_{setting} is set; unset it, and choose "
                 "the CPU device with NKCORE_DEVICE=cpu if you want no GPU"
             )
-    return importlib.import_module(f"{__name__}.{'cpu' if arch == 'host' else 'gpu'}")
+    return importlib.import_module(f"{__name__}.{'cpu' if arch == 'host' else 'numba_cuda.target'}")
 
 
 @functools.cache
@@ -125,7 +124,7 @@ def _builtin_translator(arch: str) -> Any:
 
 
 def _key(arch: str, *inputs: str) -> str:
-    processor = _native.host_processor() if arch == "host" else None
+    processor = native.host_processor() if arch == "host" else None
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     everything = inputs, arch, processor, settings, _toolchain()
     return hashlib.sha256(repr(everything).encode()).hexdigest()

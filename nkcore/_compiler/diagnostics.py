@@ -9,8 +9,8 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
+from nkcore._base import Error
 from nkcore._compiler.signature import Signature
-from nkcore._errors import Error
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PLACE = re.compile(

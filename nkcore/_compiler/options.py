@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from nkcore._units import as_int
+from nkcore._base import as_int
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nkcore._backends import COMMAND_HEAD
-from nkcore._dtypes import DType, is_bfloat16
+from nkcore._base import DType, is_bfloat16
 
 MAX_PARAMETER_BYTES = 4096
 

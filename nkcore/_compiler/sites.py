@@ -6,7 +6,7 @@ gets a report in host memory, where threads leave a place's number and the value
 
 from typing import NamedTuple
 
-from nkcore._units import round_up
+from nkcore._base import round_up
 
 # A report, in 64-bit words. FAILED is zero, or the first failure's site number plus one.
 FAILED, BLOCK, THREAD, PRINTED, VALUES = 0, 1, 4, 7, 8
@@ -17,7 +17,7 @@ CUT_OFF = -1  # Stands in the place of a site's number where a line did not fit.
 CHECK, PRINT, WAIT = "check", "print", "wait"
 
 
-class Site(NamedTuple):
+class ReportSite(NamedTuple):
     """`text` is a format string, with a `struct` code in `codes` for each of its values.
 
     A WAIT site's text names the call. Its values are the site and index of a thread that is

@@ -3,26 +3,16 @@
 import ctypes
 import functools
 import sys
-from ctypes import (
-    POINTER,
-    c_char_p,
-    c_int,
-    c_int32,
-    c_int64,
-    c_uint8,
-    c_uint64,
-    c_void_p,
-    py_object,
-)
+from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint64, c_void_p, py_object
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nkcore import _native, _runtime
-from nkcore._dtypes import DType, bfloat16, is_bfloat16
-from nkcore._layout import MAX_NDIM, Layout
+from nkcore._base import MAX_NDIM, DType, Layout, is_bfloat16, native
+from nkcore._base.dtypes import bfloat16
+from nkcore._runtime import hooks, process
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 
@@ -40,8 +30,8 @@ class _Tensor(ctypes.Structure):
         ("device_type", c_int32),
         ("device_id", c_int32),
         ("ndim", c_int32),
-        ("code", c_uint8),
-        ("bits", c_uint8),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
         ("lanes", ctypes.c_uint16),
         ("shape", POINTER(c_int64)),
         ("strides", POINTER(c_int64)),
@@ -68,7 +58,7 @@ class _Versioned(ctypes.Structure):
 _NAMES = {_Versioned: b"dltensor_versioned", _Legacy: b"dltensor"}
 _USED_NAMES = {form: b"used_" + name for form, name in _NAMES.items()}
 _exports: dict[int, object] = {}  # By the address of the node that the deleter hands back.
-_native.leak((_NAMES, _USED_NAMES, _exports))
+native.leak((_NAMES, _USED_NAMES, _exports))
 
 
 def _api(name: str, result: Any, *arguments: Any) -> Any:
@@ -84,13 +74,14 @@ _Deleter = ctypes.PYFUNCTYPE(None, c_void_p)
 
 @functools.cache
 def _symbols() -> dict[str, int]:
-    symbols = _native.load_source(
+    symbols = native.load_source(
         Path(__file__).with_name("dlpack.ll"),
         LEGACY_CONTEXT=_Legacy.context.offset,
         VERSIONED_CONTEXT=_Versioned.context.offset,
     )
     take_released = ctypes.PYFUNCTYPE(c_void_p)(symbols["nk_take_released"])
 
+    @hooks.TAKE_BACK.add
     def collect_released() -> None:
         node = take_released()
         while node:
@@ -98,7 +89,6 @@ def _symbols() -> dict[str, int]:
             del _exports[node]
             node = following
 
-    _runtime.collectors.insert(0, collect_released)
     return symbols
 
 
@@ -155,7 +145,7 @@ class _Consumed:
         self._deleter = _Deleter(managed.deleter) if managed.deleter else None
 
     def __del__(self, _is_finalizing: Any = sys.is_finalizing) -> None:
-        if self._deleter is not None and not _is_finalizing() and not _runtime.forked:
+        if self._deleter is not None and not _is_finalizing() and not process.forked:
             self._deleter(self._address)
 
 
@@ -177,7 +167,7 @@ def consume(capsule: Any) -> Contents:
     """Take over a capsule's tensor. A capsule that is refused stays its producer's to free."""
     if not is_capsule(capsule):
         raise TypeError(f"__dlpack__ must return a capsule, not {type(capsule).__name__}")
-    with _runtime.lock:  # Two threads must not both take it.
+    with process.lock:  # Two threads must not both take it.
         form = next((form for form, name in _NAMES.items() if _is_valid(capsule, name)), None)
         if form is None:
             raise ValueError(f"{capsule!r} is not an unused DLPack capsule; each is read only once")

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from nkcore import _runtime
 from nkcore._backends.cuda import driver
-from nkcore._device import Device, device
-from nkcore._dtypes import HostArray, as_dtype
+from nkcore._base import HostArray, Layout, as_dtype
+from nkcore._device import context_of
 from nkcore._exchange import dlpack, interface, libraries
-from nkcore._lane import Lane
-from nkcore._layout import Layout
 from nkcore._memory.allocation import ForeignAllocation, exported
-from nkcore._view import Source, SourceAnchor, View, host_array
+from nkcore._memory.view import ForeignArray, ForeignRef, ForeignView, HasView, View, host_array
+from nkcore._runtime import process
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,27 +24,27 @@ class Host:
     """An array in ordinary host memory, which calls copy in and out."""
 
     array: HostArray
-    source: Source
+    source: ForeignArray
 
     @functools.cached_property
-    def _layout(self) -> Layout:
+    def layout(self) -> Layout:
         return Layout(self.array.dtype, self.array.shape, self.array.strides)
 
     @property
-    def _readonly(self) -> bool:
+    def readonly(self) -> bool:
         return not self.array.flags.writeable
 
     def as_view(self) -> View:
         ptr = self.array.ctypes.data
-        return _view(device("cpu"), "device", ptr, self._layout, self._readonly, self.source)
+        return _adopt(context_of("cpu"), "device", ptr, self.layout, self.readonly, self.source)
 
 
 Operand = View | Host
 
 
-def operand(obj: Any, lane: Lane | None = None) -> Operand:
-    """Read any array. `lane` is the stream that it will be used on, if that is known yet."""
-    if (found := find_operand(obj, lane)) is None:
+def operand(obj: Any, stream: StreamState | None = None) -> Operand:
+    """Read any array. `stream` is the stream that it will be used on, if that is known yet."""
+    if (found := find_operand(obj, stream)) is None:
         raise TypeError(
             f"expected an array (nkcore, NumPy, CUDA Array Interface or DLPack), not "
             f"{type(obj).__name__}"
@@ -52,24 +52,25 @@ def operand(obj: Any, lane: Lane | None = None) -> Operand:
     return found
 
 
-def operand_or_values(obj: Any, lane: Lane | None = None, dtype: Any = None) -> Operand:
+def operand_or_values(obj: Any, stream: StreamState | None = None, dtype: Any = None) -> Operand:
     """Like `operand`, but nested lists and scalars will do."""
-    found = find_operand(obj, lane)
+    found = find_operand(obj, stream)
     return _from_numpy(np.asarray(obj, dtype)) if found is None else found
 
 
-def find_operand(obj: Any, lane: Lane | None) -> Operand | None:
+def find_operand(obj: Any, stream: StreamState | None) -> Operand | None:
+    obj = obj._view if isinstance(obj, HasView) else obj
     if isinstance(obj, View):
-        obj._open_anchor()
+        obj.open_ref()
         return obj
     if isinstance(obj, np.ndarray):
         return _from_numpy(obj)
     if libraries.is_tensor(obj):
         return _from_tensor(obj)
     if libraries.is_cupy_array(obj):
-        gpu = device(f"cuda:{obj.data.device_id}")
+        gpu = context_of(f"cuda:{obj.data.device_id}")
         layout = Layout(as_dtype(obj.dtype), obj.shape, obj.strides)
-        return _view(gpu, "device", obj.data.ptr, layout, False, libraries.CupySource(obj, gpu))
+        return _adopt(gpu, "device", obj.data.ptr, layout, False, libraries.CupyArray(obj, gpu))
     if dlpack.is_capsule(obj):
         return _from_capsule(obj, None)
     described = getattr(obj, "__cuda_array_interface__", None)
@@ -77,7 +78,7 @@ def find_operand(obj: Any, lane: Lane | None) -> Operand | None:
     if described is not None and not (has_dlpack and interface.is_untyped(described)):
         return _from_interface(obj, interface.read(described))
     if has_dlpack:
-        return _from_dlpack(obj, lane)
+        return _from_dlpack(obj, stream)
     if hasattr(obj, "__array_interface__") and not isinstance(obj, np.generic):
         return _from_numpy(np.asarray(obj))
     if isinstance(obj, (memoryview, bytearray)):
@@ -85,76 +86,76 @@ def find_operand(obj: Any, lane: Lane | None) -> Operand | None:
     return None
 
 
-def _view(
-    where: Device, kind: str, ptr: int, layout: Layout, readonly: bool, source: Source
+def _adopt(
+    where: Context, kind: str, ptr: int, layout: Layout, readonly: bool, source: ForeignArray
 ) -> View:
     low, high = ptr + layout.low, ptr + layout.high
-    with _runtime.lock:
+    with process.lock:
         # Memory of ours that comes back keeps its history.
         ours = exported.covering(low, high) if layout.size else None
         if ours is not None:
             ours.revive()
-            return View(SourceAnchor(ours, source), ptr, layout, readonly)
+            return ForeignView(ForeignRef(ours, source), ptr, layout, readonly)
     allocation = ForeignAllocation(where, kind, low, high - low, source.owner)
-    return View(SourceAnchor(allocation, source), ptr, layout, readonly)
+    return ForeignView(ForeignRef(allocation, source), ptr, layout, readonly)
 
 
 def _from_numpy(array: HostArray) -> Host:
     if type(array) is not np.ndarray and hasattr(array, "mask"):
         raise TypeError("a masked array would lose its mask; pass .filled(value) or .data")
     as_dtype(array.dtype)
-    return Host(np.asarray(array), Source(array))
+    return Host(np.asarray(array), ForeignArray(array))
 
 
 def _from_tensor(tensor: Any) -> Operand:
     layout, ptr = libraries.tensor_layout(tensor), tensor.data_ptr()
     if not tensor.is_cuda:
-        source = libraries.TorchSource(tensor, None)
+        source = libraries.TorchArray(tensor, None)
         return Host(host_array(ptr, layout, False, source.owner), source)
-    gpu = device(f"cuda:{tensor.get_device()}")
-    return _view(gpu, "device", ptr, layout, False, libraries.TorchSource(tensor, gpu))
+    gpu = context_of(f"cuda:{tensor.get_device()}")
+    return _adopt(gpu, "device", ptr, layout, False, libraries.TorchArray(tensor, gpu))
 
 
-def _locate(ptr: int, layout: Layout, index_if_empty: int = 0) -> tuple[Device, str]:
+def _locate(ptr: int, layout: Layout, index_if_empty: int = 0) -> tuple[Context, str]:
     if not layout.size:
-        return device(f"cuda:{index_if_empty}"), "device"
+        return context_of(f"cuda:{index_if_empty}"), "device"
     first, last = (driver.locate_pointer(ptr + end) for end in (layout.low, layout.high - 1))
     if first is None or first != last:
         raise ValueError(
             f"the {layout.high - layout.low} bytes at {ptr + layout.low:#x} are not all memory "
             "that CUDA knows; check the producer's pointer, shape and strides"
         )
-    return device(f"cuda:{first[0]}"), first[1]
+    return context_of(f"cuda:{first[0]}"), first[1]
 
 
 def _from_interface(owner: object, found: interface.Description) -> View:
     gpu, kind = _locate(found.ptr, found.layout)
-    lane = None if found.stream is None else gpu._lane_for(found.stream)
-    return _view(gpu, kind, found.ptr, found.layout, found.readonly, Source(owner, lane))
+    stream = None if found.stream is None else gpu.stream_for(found.stream)
+    return _adopt(gpu, kind, found.ptr, found.layout, found.readonly, ForeignArray(owner, stream))
 
 
-def _from_dlpack(producer: Any, lane: Lane | None) -> Operand:
+def _from_dlpack(producer: Any, stream: StreamState | None) -> Operand:
     match producer.__dlpack_device__() if hasattr(producer, "__dlpack_device__") else None:
         case (dlpack.CUDA | dlpack.CUDA_MANAGED, int(index)):
-            gpu = device(f"cuda:{index}")
-            lane = lane if lane is not None and lane.device is gpu else gpu._default_lane
-            keywords = {"stream": lane.handle}
+            gpu = context_of(f"cuda:{index}")
+            stream = stream if stream is not None and stream.context is gpu else gpu.default_stream
+            keywords = {"stream": stream.handle}
         case (int(), int()):
-            lane, keywords = None, {}
+            stream, keywords = None, {}
         case answer:
             raise TypeError(f"__dlpack_device__ must give (type, id), not {answer!r}")
     try:
         capsule = producer.__dlpack__(max_version=(1, 0), **keywords)
     except TypeError:  # A producer from before DLPack 1.0.
         capsule = producer.__dlpack__(**keywords)
-    return _from_capsule(capsule, lane)
+    return _from_capsule(capsule, stream)
 
 
-def _from_capsule(capsule: Any, lane: Lane | None) -> Operand:
+def _from_capsule(capsule: Any, stream: StreamState | None) -> Operand:
     found = dlpack.consume(capsule)
     if found.device_type in (dlpack.CPU, dlpack.CUDA_HOST):
         array = host_array(found.ptr, found.layout, found.readonly, found.owner)
-        return Host(array, Source(found.owner))
+        return Host(array, ForeignArray(found.owner))
     gpu, kind = _locate(found.ptr, found.layout, found.device_id)
-    source = Source(found.owner, lane or gpu._default_lane)
-    return _view(gpu, kind, found.ptr, found.layout, found.readonly, source)
+    source = ForeignArray(found.owner, stream or gpu.default_stream)
+    return _adopt(gpu, kind, found.ptr, found.layout, found.readonly, source)

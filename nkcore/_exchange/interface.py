@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nkcore._dtypes import DType
-from nkcore._layout import Layout
-from nkcore._units import as_int
+from nkcore._base import DType, Layout, as_int
 
 
 def describe(ptr: int, layout: Layout, readonly: bool) -> dict[str, Any]:

@@ -5,11 +5,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nkcore._device import Device
-from nkcore._dtypes import as_dtype
-from nkcore._lane import Lane
-from nkcore._layout import Layout
-from nkcore._view import Source
+from nkcore._base import Layout, as_dtype
+from nkcore._memory.view import ForeignArray
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState
 
 
 def is_tensor(obj: object) -> bool:
@@ -20,48 +19,48 @@ def is_cupy_array(obj: object) -> bool:
     return isinstance(obj, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
-def torch_lane(device: Device) -> Lane:
+def torch_stream(context: Context) -> StreamState:
     torch = sys.modules["torch"]
     if not torch.cuda.is_initialized():
-        return device._default_lane
+        return context.default_stream
     # torch.cuda.current_stream() costs more than a whole launch.
-    return device._lane_for(torch._C._cuda_getCurrentRawStream(device.index))
+    return context.stream_for(torch._C._cuda_getCurrentRawStream(context.index))
 
 
-def cupy_lane(device: Device) -> Lane:
-    stream = sys.modules["cupy"].cuda.get_current_stream(device.index)
-    return device._lane_for(stream.ptr, stream)
+def cupy_stream(context: Context) -> StreamState:
+    stream = sys.modules["cupy"].cuda.get_current_stream(context.index)
+    return context.stream_for(stream.ptr, stream)
 
 
-def current_lanes(device: Device) -> list[Lane]:
+def current_streams(context: Context) -> list[StreamState]:
     """The current stream of each library that is loaded."""
-    readers = (("torch", "Tensor", torch_lane), ("cupy", "ndarray", cupy_lane))
-    return [read(device) for name, kind, read in readers if hasattr(sys.modules.get(name), kind)]
+    readers = (("torch", "Tensor", torch_stream), ("cupy", "ndarray", cupy_stream))
+    return [read(context) for name, kind, read in readers if hasattr(sys.modules.get(name), kind)]
 
 
-class CupySource(Source):
+class CupyArray(ForeignArray):
     has_current_stream = True
 
-    def __init__(self, array: Any, device: Device) -> None:
+    def __init__(self, array: Any, context: Context) -> None:
         super().__init__(array)
         self.key = id(array), array.data.ptr
-        self._device = device
+        self._context = context
 
-    def lane(self) -> Lane:
-        return cupy_lane(self._device)
+    def stream(self) -> StreamState:
+        return cupy_stream(self._context)
 
 
-class TorchSource(Source):
-    def __init__(self, tensor: Any, device: Device | None) -> None:
+class TorchArray(ForeignArray):
+    def __init__(self, tensor: Any, context: Context | None) -> None:
         # `module.half()` and `tensor.data = ...` swap the storage under the same tensor object.
         super().__init__((tensor, tensor.untyped_storage()))
         self.key = id(tensor), tensor.data_ptr()
         self._tensor = tensor
-        self._device = device
-        self.has_current_stream = device is not None
+        self._context = context
+        self.has_current_stream = context is not None
 
-    def lane(self) -> Lane | None:
-        return None if self._device is None else torch_lane(self._device)
+    def stream(self) -> StreamState | None:
+        return None if self._context is None else torch_stream(self._context)
 
     def note_write(self) -> None:
         # So that autograd notices if it had saved the old values.

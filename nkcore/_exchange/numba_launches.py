@@ -3,8 +3,8 @@
 import contextlib
 from types import FrameType
 
-from nkcore._errors import DeviceError
-from nkcore._order import Export
+from nkcore._base import DeviceError
+from nkcore._ordering.exports import Export
 
 
 def is_numbas(frame: FrameType) -> bool:
@@ -13,10 +13,10 @@ def is_numbas(frame: FrameType) -> bool:
 
 def prepare_compiler() -> None:
     """numba-cuda cannot compile on NumPy 2.5 by itself, and it types its arguments first."""
-    from nkcore._compiler import gpu
+    from nkcore._compiler.numba_cuda import target
 
     with contextlib.suppress(DeviceError):  # Numba will meet the same fault, and report it.
-        gpu.prepare()
+        target.prepare()
 
 
 def keep_until_launched(frame: FrameType, export: Export) -> None:

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from nkcore import _modes, _order, _runtime
+from nkcore._base import HostArray, Layout, as_int
 from nkcore._device import Device
 from nkcore._device import device as find_device
-from nkcore._dtypes import HostArray
 from nkcore._exchange import dlpack, interface, libraries, numba_launches
-from nkcore._lane import Lane
-from nkcore._layout import Layout
-from nkcore._order import Export
-from nkcore._units import as_int
-from nkcore._view import View, host_array
+from nkcore._memory.view import View, host_array
+from nkcore._ordering import host
+from nkcore._ordering.exports import Export
+from nkcore._runtime import modes, process
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState
 
 _NO_ORDERING = -1
 _HOST = (dlpack.CPU, 0)
@@ -21,45 +21,45 @@ _HOST = (dlpack.CPU, 0)
 
 def cuda_interface(view: View, export: Export) -> dict[str, Any]:
     # PyTorch ignores `stream`, so each library's current stream is made to wait.
-    device = view._allocation().device
-    lanes = libraries.current_lanes(device) or [device._default_lane]
-    is_pending = _modes.ordering_now() is not _modes.OFF and not _order.is_done(view)
-    for lane in lanes:
-        export.remember(view, lane)
-    described = interface.describe(view._ptr, view._layout, view._readonly)
+    context = view.allocation().context
+    streams = libraries.current_streams(context) or [context.default_stream]
+    is_pending = modes.ordering_now() is not modes.OFF and not host.is_done(view)
+    for stream in streams:
+        export.remember(view, stream)
+    described = interface.describe(view.ptr, view.layout, view.readonly)
     # CuPy and Numba block the host on the stream that is named.
-    return described | {"stream": lanes[-1].handle if is_pending else None}
+    return described | {"stream": streams[-1].handle if is_pending else None}
 
 
 def wait_for_host(view: View) -> None:
-    _order.wait(view, write=not view._readonly)
+    host.synchronize(view, write=not view.readonly)
 
 
 def to_host_array(view: View) -> HostArray:
     export = Export(view)
     wait_for_host(view)
-    return host_array(view._ptr, view._layout, view._readonly, export)
+    return host_array(view.ptr, view.layout, view.readonly, export)
 
 
 def dlpack_device(view: View) -> tuple[int, int]:
-    allocation = view._allocation()
-    if allocation.device._backend.is_host:
+    allocation = view.allocation()
+    if allocation.context.backend.is_host:
         return _HOST
     if allocation.kind == "pinned":
         return dlpack.CUDA_HOST, 0
     kind = dlpack.CUDA_MANAGED if allocation.kind == "managed" else dlpack.CUDA
-    return kind, allocation.device.index
+    return kind, allocation.context.index
 
 
-def _consumer_lane(device: Device, stream: Any) -> Lane | None:
+def _consumer_stream(context: Context, stream: Any) -> StreamState | None:
     handle = 1 if stream is None else as_int(stream, "stream")
     if handle == _NO_ORDERING:
         return None
     if not 0 < handle < 1 << 64:
         raise ValueError(f"a DLPack stream is None, -1, 1, 2 or a handle, not {stream}")
     # If it is a library's current stream, this finds the object that keeps it alive.
-    current = [lane for lane in libraries.current_lanes(device) if lane.handle == handle]
-    return current[0] if current else device._lane_for(handle)
+    current = [state for state in libraries.current_streams(context) if state.handle == handle]
+    return current[0] if current else context.stream_for(handle)
 
 
 def to_dlpack(
@@ -72,51 +72,51 @@ def to_dlpack(
     consumer: FrameType,
 ) -> Any:
     """`copy_of(device)` copies the view; `None` stands for its own device."""
-    _runtime.collect()
-    dlpack.check_expressible(view._layout)
+    process.collect()
+    dlpack.check_expressible(view.layout)
     own = dlpack_device(view)
     place = own if dl_device is None else tuple(dl_device)
-    must_copy = place == _HOST and not view._allocation().is_on_host
+    must_copy = place == _HOST and not view.allocation().is_on_host
     if place not in (own, _HOST) or (must_copy and copy is False):
         raise BufferError(f"cannot export memory on DLPack device {own} as device {dl_device}")
     is_for_host = place[0] in (dlpack.CPU, dlpack.CUDA_HOST)
     if place == _HOST and stream not in (None, _NO_ORDERING):
         raise ValueError(f"host memory is exported with stream=None, not {stream}")
-    lane = None if is_for_host else _consumer_lane(view._allocation().device, stream)
+    state = None if is_for_host else _consumer_stream(view.allocation().context, stream)
     copied = bool(copy or must_copy)
     if copied:
         view = copy_of(find_device("cpu") if must_copy else None)
     versioned = max_version is not None and max_version[0] >= 1
-    if view._readonly and not versioned:
+    if view.readonly and not versioned:
         raise BufferError(
             "legacy DLPack cannot mark an array read-only; ask for max_version=(1, 0), or a copy"
         )
     export = Export(view)
     if is_for_host:
         wait_for_host(view)
-    elif lane is not None:
-        export.remember(view, lane)
+    elif state is not None:
+        export.remember(view, state)
     if numba_launches.is_numbas(consumer):
         numba_launches.prepare_compiler()
         numba_launches.keep_until_launched(consumer, export)
     return dlpack.make_capsule(
-        view._ptr,
-        view._layout,
+        view.ptr,
+        view.layout,
         (place[0], place[1]),
         export,
         versioned=versioned,
-        readonly=view._readonly,
+        readonly=view.readonly,
         copied=copied,
     )
 
 
 def _require_writable(view: View, library: str) -> None:
-    if view._readonly:
+    if view.readonly:
         raise ValueError(f"{library} has no read-only arrays, and this one is; convert a .copy()")
 
 
 def to_torch(view: View) -> Any:
-    allocation, layout = view._allocation(), view._layout
+    allocation, layout = view.allocation(), view.layout
     _require_writable(view, "PyTorch")
     if layout.low < 0:
         raise ValueError(
@@ -126,39 +126,39 @@ def to_torch(view: View) -> Any:
     import torch
 
     on_host = dlpack_device(view)[0] in (dlpack.CPU, dlpack.CUDA_HOST)
-    index = allocation.device.index
+    index = allocation.context.index
     if not layout.size:
         dtype = getattr(torch, layout.dtype.name)
         return torch.empty(layout.shape, dtype=dtype, device="cpu" if on_host else f"cuda:{index}")
-    _runtime.collect()
+    process.collect()
     export = Export(view)
     if on_host:
         wait_for_host(view)
     else:
         torch.cuda.init()
-        export.remember(view, libraries.torch_lane(allocation.device))
+        export.remember(view, libraries.torch_stream(allocation.context))
     # An axis of one element may carry any stride, and PyTorch rejects a negative one even there.
     layout = Layout(layout.dtype, layout.shape, tuple(map(abs, layout.strides)))
     place = _HOST if on_host else (dlpack.CUDA, index)
-    return torch.from_dlpack(dlpack.make_capsule(view._ptr, layout, place, export, versioned=False))
+    return torch.from_dlpack(dlpack.make_capsule(view.ptr, layout, place, export, versioned=False))
 
 
 def to_cupy(view: View) -> Any:
-    allocation, layout = view._allocation(), view._layout
-    if allocation.device._backend.is_host:
+    allocation, layout = view.allocation(), view.layout
+    if allocation.context.backend.is_host:
         raise TypeError(
-            f"CuPy cannot use memory on {allocation.device.name}; numpy.asarray(a) gives a view"
+            f"CuPy cannot use memory on {allocation.context.name}; numpy.asarray(a) gives a view"
         )
     _require_writable(view, "CuPy")
     import cupy
 
-    index = allocation.device.index
+    index = allocation.context.index
     with cupy.cuda.Device(index):
         if not layout.size:
             return cupy.empty(layout.shape, layout.dtype)
         export = Export(view)
-        export.remember(view, libraries.cupy_lane(allocation.device))
-        low, high = view._span()
+        export.remember(view, libraries.cupy_stream(allocation.context))
+        low, high = view.span()
         memory = cupy.cuda.UnownedMemory(low, high - low, export, index)
         pointer = cupy.cuda.MemoryPointer(memory, -layout.low)
         return cupy.ndarray(layout.shape, layout.dtype, pointer, layout.strides)

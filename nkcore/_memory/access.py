@@ -8,9 +8,9 @@ import itertools
 import weakref
 
 from nkcore._backends import Slab
-from nkcore._device import Device
-from nkcore._errors import DeviceError
+from nkcore._base import DeviceError
 from nkcore._memory.allocation import Allocation, slabs
+from nkcore._runtime.context import Context
 
 Decision = tuple[int, bool]  # when it was made, and whether access is allowed
 
@@ -19,7 +19,7 @@ _clock = itertools.count(1)
 _used_by_peers: weakref.WeakSet[Allocation] = weakref.WeakSet()
 
 
-def decide(owner: Device, kind: str, peer: Device, allowed: bool) -> Decision | None:
+def decide(owner: Context, kind: str, peer: Context, allowed: bool) -> Decision | None:
     """Check a request; `None` if there is nothing to change. The caller holds the lock."""
     if peer.kind != owner.kind:
         if not allowed:
@@ -33,37 +33,37 @@ def decide(owner: Device, kind: str, peer: Device, allowed: bool) -> Decision | 
         raise ValueError(f"{peer.name} can always use {kind} memory on {owner.name}")
     if not allowed:
         for allocation in _used_by_peers:
-            allocation.open_history().revoke_shortcuts()  # A repeated launch checks nothing else.
-    elif not owner._backend.has_peer(peer.index):
+            allocation.open_history().revoke_repeats()  # A repeated launch checks nothing else.
+    elif not owner.backend.has_peer(peer.index):
         raise DeviceError(
             f"{peer.name} has no direct path to memory on {owner.name}; nk.copy works without one"
         )
     return next(_clock), allowed
 
 
-def map_for(owner: Device, slab: Slab, peer: Device) -> None:
+def map_for(owner: Context, slab: Slab, peer: Context) -> None:
     if peer not in slab.access:
-        owner._backend.map_for_peer(slab, peer.index)
+        owner.backend.map_for_peer(slab, peer.index)
         slab.access[peer] = _NEVER_ALLOWED
 
 
-def set_for_allocation(allocation: Allocation, peer: Device, allowed: bool) -> None:
-    decision = decide(allocation.device, allocation.kind, peer, allowed)
+def set_for_allocation(allocation: Allocation, peer: Context, allowed: bool) -> None:
+    decision = decide(allocation.context, allocation.kind, peer, allowed)
     if decision is None or not allocation.nbytes:
         return
     slab = _slab_of(allocation)
     if slab is None:
         raise TypeError("only memory from an nkcore Pool can be opened to a peer; use a .copy()")
     if allowed:
-        map_for(allocation.device, slab, peer)
+        map_for(allocation.context, slab, peer)
     allocation.access = {**(allocation.access or {}), peer: decision}
 
 
-def can_use(device: Device, allocation: Allocation) -> bool:
+def can_use(context: Context, allocation: Allocation) -> bool:
     """The caller holds the lock."""
-    if device is allocation.device:
+    if context is allocation.context:
         return True
-    if device.kind != allocation.device.kind:
+    if context.kind != allocation.context.kind:
         return False
     if allocation.kind != "device" or not allocation.nbytes:
         return True
@@ -71,8 +71,8 @@ def can_use(device: Device, allocation: Allocation) -> bool:
     if slab is None:
         return False
     _used_by_peers.add(allocation)
-    own = (allocation.access or {}).get(device, _NEVER_ALLOWED)
-    return max(own, slab.access.get(device, _NEVER_ALLOWED))[1]
+    own = (allocation.access or {}).get(context, _NEVER_ALLOWED)
+    return max(own, slab.access.get(context, _NEVER_ALLOWED))[1]
 
 
 def _slab_of(allocation: Allocation) -> Slab | None:

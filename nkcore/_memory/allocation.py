@@ -1,19 +1,21 @@
-"""The life of one allocation: live while it is anchored, then pending, then freed."""
+"""The life of one allocation: live while anything refers to it, then pending, then freed."""
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
-from nkcore import _native, _runtime
 from nkcore._backends import Slab
-from nkcore._device import Device
-from nkcore._history import History
-from nkcore._holds import Hold
-from nkcore._lane import Lane, Timeline
+from nkcore._base import native
 from nkcore._memory import journal
 from nkcore._memory.address_map import AddressMap
-from nkcore._memory.sites import Site
+from nkcore._memory.callers import CallSite, caller
+from nkcore._runtime import hooks, process
+from nkcore._runtime.blockers import Blocker
+from nkcore._runtime.context import Context
+from nkcore._runtime.history import History
+from nkcore._runtime.stream_state import StreamState, Timeline
 
 slabs: AddressMap[Slab] = AddressMap()  # Sharing goes by address, so it works through adaptors.
 exported: AddressMap[Allocation] = AddressMap()  # To recognise our memory when it comes back.
@@ -24,39 +26,45 @@ pending: dict[Allocation, None] = {}
 class Allocation:
     """As it stands, memory that needs no freeing. Use it only under the lock."""
 
-    anchors = 1
+    refs = 1
     lent = 0  # handles in flight, and holders in other processes
     history: History[Timeline] | None = None
-    birth: tuple[Lane, int] | None = None  # the previous tenant's last use
-    exports: dict[Lane, int] | None = None  # other libraries' streams, each with a count
-    suspects: frozenset[Hold] = frozenset()  # peers' unfinished work that the contents depend on
+    ready_after: tuple[StreamState, int] | None = None  # the block's last user
+    exports: dict[StreamState, int] | None = None  # other libraries' streams, each with a count
+    peer_work: frozenset[Blocker] = frozenset()  # Unfinished, and the contents depend on it.
     buffer: weakref.ref[Any] | None = None
     shared_as: tuple[str, int] | None = None
     shared_place: tuple[int, int, int, int] | None = None
-    access: dict[Device, tuple[int, bool]] | None = None  # `Buffer.allow_access` and its reverse
-    site: Site | None = None
+    access: dict[Context, tuple[int, bool]] | None = None  # `Buffer.allow_access` and its reverse
+    site: CallSite | None = None
     library: str | None = None  # that allocated it from us
     is_logged = False
     is_freed = False
+    is_internal = False
     is_foreign = False
     is_borrowed = False  # Another process made it.
     was_received = False
     frees_in_stream_order = False
 
-    def __init__(self, device: Device, kind: str, ptr: int, nbytes: int) -> None:
-        self.device, self.kind, self.ptr, self.nbytes = device, kind, ptr, nbytes
+    def __init__(self, context: Context, kind: str, ptr: int, nbytes: int) -> None:
+        self.context, self.kind, self.ptr, self.nbytes = context, kind, ptr, nbytes
 
     @property
     def is_on_host(self) -> bool:
-        return self.kind != "device" or self.device._backend.is_host
-
-    @property
-    def is_internal(self) -> bool:
-        return False
+        return self.kind != "device" or self.context.backend.is_host
 
     def log(self, action: str) -> None:
         made = f", made at {self.site}"
-        journal.note(action, self.kind, self.device.name, self.ptr, self.nbytes, made)
+        journal.note(action, self.kind, self.context.name, self.ptr, self.nbytes, made)
+
+    def announce(self) -> None:
+        self.site = caller()
+        for listener in tuple(journal.listeners):
+            listener(self)
+        if journal.is_enabled(journal.LEVEL) and not self.is_internal:
+            self.is_logged = True
+            self.log("allocate")
+            journal.flush()
 
     def open_history(self) -> History[Timeline]:
         if self.history is None:
@@ -65,83 +73,87 @@ class Allocation:
 
     def unfinished(self, low: int, high: int, write: bool) -> dict[Timeline, int]:
         needs = {} if self.history is None else self.history.conflicts(low, high, write)
-        if self.birth is not None:
-            lane, position = self.birth
-            if position <= lane.done:
-                self.birth = None
+        if self.ready_after is not None:
+            stream, position = self.ready_after
+            if position <= stream.done:
+                self.ready_after = None
             else:
-                needs[lane] = max(position, needs.get(lane, 0))
+                needs[stream] = max(position, needs.get(stream, 0))
         return needs
 
-    def last_uses(self) -> dict[Timeline, int]:
+    def last_accesses(self) -> dict[Timeline, int]:
         return self.unfinished(self.ptr, self.ptr + self.nbytes, write=True)
 
+    def add_peer_work(self, more: Iterable[Blocker]) -> None:
+        self.peer_work = self.peer_work.union(more)
+        self.open_history().revoke_repeats()
+
     def forget_settled(self) -> None:
-        self.suspects = frozenset(hold for hold in self.suspects if not hold.is_settled())
+        self.peer_work = frozenset(one for one in self.peer_work if not one.is_settled())
 
     def revive(self) -> None:
-        """Count one more anchor. The memory may be pending, but must not have been freed."""
-        if not self.anchors:
+        """Count one more reference. The memory may be pending, but must not have been freed."""
+        if not self.refs:
             pending.pop(self, None)
             self.count_as_live(True)
-        self.anchors += 1
+        self.refs += 1
 
-    def drop_anchor(self) -> None:
-        self.anchors -= 1
-        if not self.anchors:
+    def drop_ref(self) -> None:
+        self.refs -= 1
+        if not self.refs:
             self.count_as_live(False)
             if not self.try_free():
                 pending[self] = None
 
     def try_free(self) -> bool:
-        if self.lent or self.device._backend.failure is not None:
+        if self.lent or self.context.backend.failure is not None:
             return False
-        uses = self.last_uses()
+        uses = self.last_accesses()
         if uses and not self._can_free_behind(uses):
             uses = {timeline: at for timeline, at in uses.items() if not timeline.is_done(at)}
             if uses and not self._can_free_behind(uses):
                 return False
         self.is_freed = True
         if self.history is not None:
-            self.history.revoke_shortcuts()
+            self.history.revoke_repeats()
         exported.discard(self)
         owned.pop(self, None)
         if self.is_logged:
             self.log("free")
-        lane: Any
-        lane, position = uses.popitem() if uses else (None, 0)
-        self.free(lane, position)
+        stream: Any
+        stream, position = uses.popitem() if uses else (None, 0)
+        self.free(stream, position)
         return True
 
     def _can_free_behind(self, uses: dict[Timeline, int]) -> bool:
-        lane = next(iter(uses))
-        is_one_lane = len(uses) == 1 and isinstance(lane, Lane) and lane.device is self.device
-        return self.frees_in_stream_order and is_one_lane
+        stream = next(iter(uses))
+        is_ours = isinstance(stream, StreamState) and stream.context is self.context
+        return self.frees_in_stream_order and len(uses) == 1 and is_ours
 
     def count_as_live(self, live: bool) -> None:
         pass
 
-    def free(self, lane: Lane | None, position: int) -> None:
-        """Only `lane`, if any, may still be using the memory."""
+    def free(self, stream: StreamState | None, position: int) -> None:
+        """Only `stream`, if any, may still be using the memory."""
 
 
 class ForeignAllocation(Allocation):
-    """Another library's memory. Each lane that uses it keeps `owner` alive."""
+    """Another library's memory. Each stream that uses it keeps `owner` alive."""
 
     is_foreign = True
 
-    def __init__(self, device: Device, kind: str, ptr: int, nbytes: int, owner: object) -> None:
-        super().__init__(device, kind, ptr, nbytes)
-        self.history = device._foreign_history
+    def __init__(self, context: Context, kind: str, ptr: int, nbytes: int, owner: object) -> None:
+        super().__init__(context, kind, ptr, nbytes)
+        self.history = context.foreign_history
         self.owner = owner
 
     def try_free(self) -> bool:
-        _runtime.discarded.append(self.owner)
+        process.discarded.append(self.owner)
         self.owner = None
         return True
 
 
-class Anchor:
+class AllocationRef:
     """Arrays, buffers and exports refer to this; when the last of them goes, so does it."""
 
     __slots__ = ("allocation",)
@@ -151,23 +163,23 @@ class Anchor:
         self.allocation = allocation
 
     @classmethod
-    def another(cls, allocation: Allocation) -> Anchor:
+    def another(cls, allocation: Allocation) -> AllocationRef:
         allocation.revive()
         return cls(allocation)
 
-    def __del__(self, _drop: Any = _runtime.dropped.append) -> None:
-        _drop(self.allocation.drop_anchor)
+    def __del__(self, _drop: Any = process.dropped.append) -> None:
+        _drop(self.allocation.drop_ref)
 
 
 def of_users() -> list[Allocation]:
     return [allocation for allocation in list(owned) if not allocation.is_internal]
 
 
+@hooks.FREE.add
 def _free_pending() -> None:
     for allocation in list(pending):
         if allocation.try_free():
             del pending[allocation]
 
 
-_runtime.collectors.append(_free_pending)
-_native.leak((owned, pending))
+native.leak((owned, pending))

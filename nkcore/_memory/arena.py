@@ -13,14 +13,15 @@ from nkcore._backends import Slab
 
 
 class Block:
-    """Part of a slab. Until `lane` is done with `position`, only that lane may use it again."""
+    """Part of a slab. Until `stream` is done with `position`, only that stream may use it again."""
 
-    __slots__ = ("after", "before", "is_free", "lane", "position", "ptr", "size", "slab")
+    __slots__ = ("after", "before", "is_free", "position", "ptr", "size", "slab", "stream")
 
     def __init__(
-        self, slab: Slab, ptr: int, size: int, lane: Any = None, position: int = 0
+        self, slab: Slab, ptr: int, size: int, stream: Any = None, position: int = 0
     ) -> None:
-        self.slab, self.ptr, self.size, self.lane, self.position = slab, ptr, size, lane, position
+        self.slab, self.ptr, self.size = slab, ptr, size
+        self.stream, self.position = stream, position
         self.before: Block | None = None
         self.after: Block | None = None
         self.is_free = False
@@ -28,7 +29,7 @@ class Block:
 
 class Arena:
     def __init__(self) -> None:
-        # Sorted (size, ptr, block) for each lane; the idle blocks are under None.
+        # Sorted (size, ptr, block) for each stream; the idle blocks are under None.
         self._free: dict[Any, list[tuple[int, int, Block]]] = {}
         self._loose: dict[Block, None] = {}  # Free, but out of the lists while they are changed.
         self.nbytes = 0
@@ -42,11 +43,11 @@ class Arena:
         while self._loose:
             self.give(next(iter(self._loose)))
 
-    def take(self, size: int, lane: Any) -> Block | None:
-        """The smallest block that is idle or was last used on `lane`, cut to size."""
+    def take(self, size: int, stream: Any) -> Block | None:
+        """The smallest block that is idle or was last used on `stream`, cut to size."""
         fits = [
             entries[index]
-            for entries in (self._free.get(key, []) for key in {lane, None})
+            for entries in (self._free.get(key, []) for key in {stream, None})
             if (index := bisect_left(entries, (size,))) < len(entries)
         ]
         if not fits:
@@ -55,16 +56,16 @@ class Arena:
         self._remove(block)
         return self._hand_out(block, size)
 
-    def take_joined(self, size: int, lane: Any) -> Block | None:
-        """Like `take`, but from a run of idle blocks and the lane's own.
+    def take_joined(self, size: int, stream: Any) -> Block | None:
+        """Like `take`, but from a run of idle blocks and the stream's own.
 
-        They are not joined sooner, because idle memory would then wait for the lane.
+        They are not joined sooner, because idle memory would then wait for the stream.
         """
         seen: set[Block] = set()
-        for _, _, block in self._free.get(lane, []):
+        for _, _, block in self._free.get(stream, []):
             if block in seen:
                 continue
-            run = self._run_around(block, lane)
+            run = self._run_around(block, stream)
             seen.update(run)
             if sum(part.size for part in run) >= size:
                 first, *rest = run
@@ -78,26 +79,26 @@ class Arena:
     def give(self, block: Block) -> None:
         self._loose[block] = None
         before, after = block.before, block.after
-        if after is not None and after.is_free and after.lane is block.lane:
+        if after is not None and after.is_free and after.stream is block.stream:
             self._remove(after)
             self._absorb(block, after)
-        if before is not None and before.is_free and before.lane is block.lane:
+        if before is not None and before.is_free and before.stream is block.stream:
             self._remove(before)
             self._absorb(before, block)
             block = before
         self._insert(block)
 
     def busy(self) -> Iterator[Block]:
-        """The free blocks that a lane may still be using."""
-        for lane, entries in self._free.items():
-            if lane is not None:
+        """The free blocks that a stream may still be using."""
+        for stream, entries in self._free.items():
+            if stream is not None:
                 yield from (block for _, _, block in entries)
 
     def settle(self) -> None:
         """Make idle the blocks whose last use is known to be done."""
-        for block in [block for block in self.busy() if block.position <= block.lane.done]:
+        for block in [block for block in self.busy() if block.position <= block.stream.done]:
             self._remove(block)
-            block.lane, block.position = None, 0
+            block.stream, block.position = None, 0
             self.give(block)
 
     def idle_slabs(self) -> list[Slab]:
@@ -118,7 +119,7 @@ class Arena:
     def _cut(self, block: Block, size: int) -> Block:
         if block.size > size:
             rest = Block(
-                block.slab, block.ptr + size, block.size - size, block.lane, block.position
+                block.slab, block.ptr + size, block.size - size, block.stream, block.position
             )
             rest.before, rest.after = block, block.after
             if block.after is not None:
@@ -129,11 +130,11 @@ class Arena:
         return block
 
     @staticmethod
-    def _run_around(block: Block, lane: Any) -> list[Block]:
-        while (before := block.before) and before.is_free and before.lane in (lane, None):
+    def _run_around(block: Block, stream: Any) -> list[Block]:
+        while (before := block.before) and before.is_free and before.stream in (stream, None):
             block = before
         run = [block]
-        while (after := run[-1].after) and after.is_free and after.lane in (lane, None):
+        while (after := run[-1].after) and after.is_free and after.stream in (stream, None):
             run.append(after)
         return run
 
@@ -141,22 +142,22 @@ class Arena:
         position = max(block.position, after.position)
         del self._loose[after]
         block.size += after.size
-        block.lane, block.position = block.lane or after.lane, position
+        block.stream, block.position = block.stream or after.stream, position
         block.after = after.after
         if after.after is not None:
             after.after.before = block
 
     def _insert(self, block: Block) -> None:
-        entries = self._free.setdefault(block.lane, [])
+        entries = self._free.setdefault(block.stream, [])
         index = bisect_left(entries, (block.size, block.ptr))
         entries[index:index] = [(block.size, block.ptr, block)]
         block.is_free = True
         del self._loose[block]
 
     def _remove(self, block: Block) -> None:
-        entries = self._free[block.lane]
+        entries = self._free[block.stream]
         del entries[bisect_left(entries, (block.size, block.ptr))]
         block.is_free = False
         self._loose[block] = None
         if not entries:
-            del self._free[block.lane]
+            del self._free[block.stream]

@@ -8,14 +8,13 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 
-from nkcore import _holds, _runtime
 from nkcore._backends import Slab, host_memory
-from nkcore._device import Device
-from nkcore._errors import DeviceError, warn_cleanup
-from nkcore._lane import Lane
+from nkcore._base import DeviceError, MiB, closed, round_up, warn_cleanup
 from nkcore._memory import access, allocation, journal
 from nkcore._memory.arena import Arena, Block
-from nkcore._units import MiB, round_up
+from nkcore._runtime import blockers, hooks, process
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState
 
 _SMALL = MiB  # Small blocks have slabs of their own, so that they do not pin large ones.
 _SLAB_UNIT = 2 * MiB
@@ -30,38 +29,42 @@ _closing: set[Heap] = set()
 class Heap:
     """Use it only under the lock."""
 
-    def __init__(self, device: Device, kind: str, limit: int | None) -> None:
-        self.device, self.backend, self.kind, self.limit = device, device._backend, kind, limit
+    def __init__(
+        self, context: Context, kind: str, limit: int | None = None, is_internal: bool = False
+    ) -> None:
+        self.context, self.backend, self.kind, self.limit = context, context.backend, kind, limit
+        self.is_internal, self.is_closed = is_internal, False
         # Freed blocks by size. They are merged only when a request misses.
         self.recent: defaultdict[int, list[Block]] = defaultdict(list)
         self.raw: dict[int, Block] = {}  # What `Pool.allocate` gave out.
         self.live = self.pending = self.reserved = self.peak = 0
         self._arenas = Arena(), Arena()  # small, large
         self._slabs: dict[Slab, float | None] = {}  # Since when each is known to be idle.
-        self._peers: dict[Device, access.Decision] = {}
+        self._peers: dict[Context, access.Decision] = {}
         _open.add(self)
 
     @property
     def cached(self) -> int:
         return self.reserved - self.live - self.pending
 
-    @property
-    def is_internal(self) -> bool:
-        return self in (self.device._scratch._heap, self.device._staging._heap)
+    def check(self) -> None:
+        self.context.check()
+        if self.is_closed:
+            raise closed("Pool")
 
     @property
-    def source(self) -> Device | None:
-        return source_of(self.device, self.kind)
+    def source(self) -> Context | None:
+        return source_of(self.context, self.kind)
 
-    def take(self, size: int, lane: Lane | None) -> Block | None:
-        block = self._find(size, lane) or self._grow(size)
+    def take(self, size: int, stream: StreamState | None) -> Block | None:
+        block = self._find(size, stream) or self._grow(size)
         if block is not None:
             self.live += size
             self._slabs[block.slab] = None
         return block
 
     def busy(self) -> Iterator[Block]:
-        """The free blocks that a lane may still be using."""
+        """The free blocks that a stream may still be using."""
         self._merge_recent()
         for arena in self._arenas:
             yield from arena.busy()
@@ -75,22 +78,22 @@ class Heap:
         self.recent.clear()
 
     def _settle(self) -> None:
-        latest: dict[Lane, int] = {}
+        latest: dict[StreamState, int] = {}
         for block in self.busy():
-            latest[block.lane] = max(block.position, latest.get(block.lane, 0))
-        for lane, position in latest.items():
-            lane.is_done(position)
+            latest[block.stream] = max(block.position, latest.get(block.stream, 0))
+        for stream, position in latest.items():
+            stream.is_done(position)
         for arena in self._arenas:
             arena.settle()
 
-    def _find(self, size: int, lane: Lane | None) -> Block | None:
+    def _find(self, size: int, stream: StreamState | None) -> Block | None:
         arena = self._arenas[size > _SMALL]
         self._merge_recent()
-        if block := arena.take(size, lane):
+        if block := arena.take(size, stream):
             return block
-        _runtime.sweep()
+        process.sweep()
         self._settle()
-        return arena.take(size, lane) or (arena.take_joined(size, lane) if lane else None)
+        return arena.take(size, stream) or (arena.take_joined(size, stream) if stream else None)
 
     def _grow(self, size: int) -> Block | None:
         # Slabs grow with the arena, because each one that is shareable costs a descriptor.
@@ -120,25 +123,25 @@ class Heap:
             for peer, decision in self._peers.items():
                 self._apply(slab, peer, decision)
         except DeviceError:
-            release_slab(self.device, slab)
+            release_slab(self.context, slab)
             raise
-        adopt_slab(self.device, slab)
+        adopt_slab(self.context, slab)
         self._slabs[slab] = None
         self.reserved += slab.nbytes
         self.peak = max(self.peak, self.reserved)
         self._log("reserve", slab)
 
-    def set_access(self, peer: Device, allowed: bool) -> None:
-        if decision := access.decide(self.device, self.kind, peer, allowed):
+    def set_access(self, peer: Context, allowed: bool) -> None:
+        if decision := access.decide(self.context, self.kind, peer, allowed):
             for slab in self._slabs if allowed else ():
-                access.map_for(self.device, slab, peer)  # All of them first, as this can fail.
+                access.map_for(self.context, slab, peer)  # All of them first, as this can fail.
             for slab in self._slabs:
                 self._apply(slab, peer, decision)
             self._peers[peer] = decision
 
-    def _apply(self, slab: Slab, peer: Device, decision: access.Decision) -> None:
+    def _apply(self, slab: Slab, peer: Context, decision: access.Decision) -> None:
         if decision[1]:
-            access.map_for(self.device, slab, peer)
+            access.map_for(self.context, slab, peer)
         if peer in slab.access:
             slab.access[peer] = decision
 
@@ -147,7 +150,7 @@ class Heap:
         if self.backend.failure is not None:
             return {}
         self._settle()
-        if self.backend.release_blocks(self.kind) and _holds.active():
+        if self.backend.release_blocks(self.kind) and blockers.active():
             return {}
         now = time.monotonic()
         idle = {s: self._slabs[s] or now for arena in self._arenas for s in arena.idle_slabs()}
@@ -159,7 +162,7 @@ class Heap:
             arena.discard_idle_slab(slab)
         del self._slabs[slab]
         self.reserved -= slab.nbytes
-        release_slab(self.device, slab)
+        release_slab(self.context, slab)
         self._log("release", slab)
 
     def trim(self) -> int:
@@ -174,38 +177,39 @@ class Heap:
 
     def _log(self, action: str, slab: Slab) -> None:
         if journal.is_enabled(journal.LEVEL) and not self.is_internal:
-            journal.note(action, self.kind, self.device.name, slab.ptr, slab.nbytes)
+            journal.note(action, self.kind, self.context.name, slab.ptr, slab.nbytes)
 
 
-def source_of(device: Device, kind: str) -> Device | None:
+def source_of(context: Context, kind: str) -> Context | None:
     """The GPU whose memory this kind uses up, or `None` for the host's."""
-    return None if kind == "pinned" or device._backend.is_host else device
+    return None if kind == "pinned" or context.backend.is_host else context
 
 
-def capacity(source: Device | None) -> int:
-    return host_memory.total_memory() if source is None else source._backend.total_memory
+def capacity(source: Context | None) -> int:
+    return host_memory.total_memory() if source is None else source.backend.total_memory
 
 
 def heaps() -> list[Heap]:
     return list({*_open, *_closing})
 
 
-def adopt_slab(device: Device, slab: Slab) -> None:
+def adopt_slab(context: Context, slab: Slab) -> None:
     allocation.slabs.add(slab)
-    device._foreign_history.revoke_shortcuts()  # These addresses may have been another library's.
+    context.foreign_history.revoke_repeats()  # These addresses may have been another library's.
 
 
-def release_slab(device: Device, slab: Slab) -> None:
+def release_slab(context: Context, slab: Slab) -> None:
     allocation.slabs.discard(slab)
     if slab.on_release is not None:
         slab.on_release()
     try:
-        device._backend.release_slab(slab)
+        context.backend.release_slab(slab)
     except (DeviceError, OSError) as error:
         what = f"a slab of {slab.nbytes} bytes at {slab.ptr:#x}"
-        _runtime.deferred.append(functools.partial(warn_cleanup, what, error))
+        process.deferred.append(functools.partial(warn_cleanup, what, error))
 
 
+@hooks.TRIM.add
 def _trim_closing() -> None:
     for heap in list(_closing):
         heap.trim()
@@ -213,10 +217,11 @@ def _trim_closing() -> None:
             _closing.discard(heap)
 
 
+@hooks.TICK.add
 def _bound_idle_slabs() -> None:
     """Other libraries cannot ask for our cache when they run short, so it must stay small."""
-    with _runtime.lock:
-        by_source: dict[Device | None, list[Heap]] = {}
+    with process.lock:
+        by_source: dict[Context | None, list[Heap]] = {}
         for heap in heaps():
             by_source.setdefault(heap.source, []).append(heap)
         for source, rivals in by_source.items():
@@ -231,7 +236,3 @@ def _release_surplus(rivals: list[Heap], allowance: int) -> None:
         allowance -= slab.nbytes
         if allowance < 0 and time.monotonic() - since >= _IDLE_SECONDS:
             heap.release(slab)
-
-
-_runtime.collectors.append(_trim_closing)
-_runtime.tickers.append(_bound_idle_slabs)

@@ -16,18 +16,18 @@ from typing import Any
 
 import numpy as np
 
-from nkcore import _runtime
-from nkcore._device import Device
-from nkcore._lane import Lane
-from nkcore._layout import Layout
-from nkcore._memory.allocation import Allocation, Anchor, exported
-from nkcore._memory.sites import PACKAGE, ipython_shell
+from nkcore._base import Layout
+from nkcore._memory.allocation import Allocation, AllocationRef, exported
+from nkcore._memory.callers import PACKAGE, ipython_shell
+from nkcore._runtime import process
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState
 
 Root = tuple[str, object]
 
 _NAMES_PER_BLOCK = 4
 _MOST_OBJECTS = 2_000_000
-_DEAD_ENDS = (int, float, str, bytes, type(None), CodeType, ModuleType, Device, Lane, Layout)
+_DEAD_ENDS = int, float, str, bytes, type(None), CodeType, ModuleType, Context, StreamState, Layout
 _LAST_ERROR = ("last_exc", "last_value", "last_traceback", "last_type")
 _OUTPUT_ALIAS = re.compile(r"_{1,3}|_\d+|_oh|Out")
 HISTORY = "Out[", "the traceback", "an earlier output"  # How the names from `_history` start.
@@ -36,7 +36,7 @@ HISTORY = "Out[", "the traceback", "an earlier output"  # How the names from `_h
 def find(wanted: Collection[Allocation], *, in_libraries: bool) -> dict[Allocation, list[str]]:
     """The holders of each, nearest first. `in_libraries` looks further for those that have none."""
     names = {allocation: _outside_python(allocation) for allocation in wanted}
-    if any(allocation.anchors for allocation in wanted):
+    if any(allocation.refs for allocation in wanted):
         _search([*_history(), *_variables(of_user=True)], names, _NAMES_PER_BLOCK)
     nameless = {allocation: found for allocation, found in names.items() if not found}
     if nameless and in_libraries:
@@ -47,12 +47,12 @@ def find(wanted: Collection[Allocation], *, in_libraries: bool) -> dict[Allocati
 def _outside_python(allocation: Allocation) -> list[str]:
     if allocation.lent:
         return ["another process, or a handle on its way to one"]
-    return [] if allocation.anchors else ["queued work"]
+    return [] if allocation.refs else ["queued work"]
 
 
 def _search(roots: Iterable[Root], names: dict[Allocation, list[str]], most: int) -> None:
     """Breadth first from all roots at once. At most `most` of them pass through any one object."""
-    arrays = Anchor, *_foreign_array_types()
+    arrays = AllocationRef, *_foreign_array_types()
     roles: dict[int, str] = {}  # By the type's id, because a metaclass can forbid hashing.
     # Every function refers to its module's variables, which are roots in their own right.
     walls = [*_namespaces(), ipython_shell()]
@@ -98,7 +98,7 @@ def _foreign_array_types() -> list[type]:
 
 def _allocation_of(obj: Any) -> Allocation | None:
     """Other libraries' arrays hold our memory from native code, so they are matched by address."""
-    if isinstance(obj, Anchor):
+    if isinstance(obj, AllocationRef):
         return obj.allocation
     try:
         if isinstance(obj, np.ndarray):
@@ -107,7 +107,7 @@ def _allocation_of(obj: Any) -> Allocation | None:
             ptr = obj.data_ptr() if hasattr(obj, "data_ptr") else obj.data.ptr
     except Exception:  # A sparse or fake tensor has no address, and each refuses in its own way.
         return None
-    with _runtime.lock:
+    with process.lock:
         return exported.covering(ptr, ptr + 1)
 
 

@@ -1,13 +1,16 @@
-"""The log of allocations and frees. Handlers are a user's code, so they run outside the lock."""
+"""Who is told of allocations. Log handlers are a user's code, so they run outside the lock."""
 
 import logging
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
-from nkcore import _runtime
+from nkcore._runtime import process
 
 _logger = logging.getLogger("nkcore.memory")
 _entries: deque[tuple[str, dict[str, object]]] = deque()
 
+listeners: list[Callable[[Any], None]] = []  # Each is given every new `Allocation`.
 LEVEL = logging.DEBUG
 is_enabled = _logger.isEnabledFor
 
@@ -16,11 +19,11 @@ def note(action: str, kind: str, device: str, ptr: int, nbytes: int, detail: str
     message = f"{action} {nbytes} bytes of {kind} memory at {ptr:#x} on {device}{detail}"
     fields = {"action": action, "kind": kind, "device": device, "ptr": ptr, "nbytes": nbytes}
     _entries.append((message, fields))
-    _runtime.deferred.append(flush)
+    process.deferred.append(flush)
 
 
 def flush() -> None:
-    while not _runtime.lock._is_owned():
+    while not process.lock._is_owned():
         try:
             message, fields = _entries.popleft()
         except IndexError:

@@ -4,8 +4,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from nkcore import _holds
-from nkcore._device import Device
+from nkcore._runtime import blockers
+from nkcore._runtime.context import Context
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ def _torch_cuda() -> Any:
     return cuda if hasattr(cuda, "empty_cache") and cuda.is_initialized() else None
 
 
-def usage(gpu: Device) -> list[LibraryUsage]:
+def usage(gpu: Context) -> list[LibraryUsage]:
     found = []
     if cupy := _cupy():
         with cupy.cuda.Device(gpu.index):
@@ -44,13 +44,13 @@ def usage(gpu: Device) -> list[LibraryUsage]:
     ]
 
 
-def empty_caches(gpu: Device) -> int:
+def empty_caches(gpu: Context) -> int:
     """Return the bytes that they gave back on this GPU."""
     cupy, cuda = _cupy(), _torch_cuda()
     # They call cudaFree, which blocks behind a held stream and spoils a graph capture.
-    if _holds.active() or (cuda and cuda.is_current_stream_capturing()):
+    if blockers.active() or (cuda and cuda.is_current_stream_capturing()):
         return 0
-    if cupy and gpu._backend.is_capturing(cupy.cuda.get_current_stream(gpu.index).ptr):
+    if cupy and gpu.backend.is_capturing(cupy.cuda.get_current_stream(gpu.index).ptr):
         return 0
     before = sum(library.cached for library in usage(gpu))
     if cupy:

@@ -3,24 +3,21 @@
 import gc
 from collections.abc import Callable, Iterator
 
-from nkcore import _holds, _runtime
 from nkcore._backends import host_memory
-from nkcore._deadline import Deadline
-from nkcore._device import Device, opened
-from nkcore._lane import Lane, Timeline
+from nkcore._base import Deadline, format_bytes
 from nkcore._memory import allocation, holders, neighbours, releases
 from nkcore._memory.heap import capacity, heaps, source_of
-from nkcore._units import format_bytes
+from nkcore._runtime import blockers, hooks, process
+from nkcore._runtime.context import Context, opened
+from nkcore._runtime.stream_state import StreamState, Timeline
 
-own_caches: list[_runtime.Chore] = []  # Each lets go of blocks that were kept only for speed.
 
-
-def efforts(device: Device, kind: str, could_fit: Callable[[], bool]) -> Iterator[bool]:
+def efforts(context: Context, kind: str, could_fit: Callable[[], bool]) -> Iterator[bool]:
     """Yields after each step that may have made room, cheapest first.
 
     Caches are left alone unless `could_fit()`, because emptying them does not lift a limit.
     """
-    source = source_of(device, kind)
+    source = source_of(context, kind)
     releases.settle()
     yield True
     if releases.inside_resource.depth:
@@ -33,59 +30,58 @@ def efforts(device: Device, kind: str, could_fit: Callable[[], bool]) -> Iterato
     if could_fit():
         _trim(source)
         yield True
-        if not device._backend.is_host:
-            neighbours.empty_caches(device)
+        if not context.backend.is_host:
+            neighbours.empty_caches(context)
             yield True
 
 
-def _finish_dropped(source: Device | None) -> None:
+def _finish_dropped(source: Context | None) -> None:
     """Wait for work on dropped memory, unless a latch or a peer could make that endless."""
     releases.settle()
-    with _runtime.lock:
+    with process.lock:
         uses: list[tuple[Timeline, int]] = []
         for heap in heaps():
             if heap.source is source:
-                uses += [(block.lane, block.position) for block in heap.busy()]
+                uses += [(block.stream, block.position) for block in heap.busy()]
         for dropped in allocation.pending:
-            if source_of(dropped.device, dropped.kind) is source and not dropped.lent:
-                uses += dropped.last_uses().items()
+            if source_of(dropped.context, dropped.kind) is source and not dropped.lent:
+                uses += dropped.last_accesses().items()
         if source is not None:  # Other libraries' arrays that only our queued work keeps alive.
-            for lane in (source._default_lane, *source._lanes.values()):
-                uses += [(lane, entry.position) for entry in lane.kept.values()]
-        uses = [use for use in uses if _will_finish(*use)]
+            for stream in (source.default_stream, *source.streams.values()):
+                uses += [(stream, entry.position) for entry in stream.kept.values()]
+        uses = [last for last in uses if _will_finish(*last)]
     for timeline, position in uses:
-        timeline.wait(position, Deadline())
+        timeline.synchronize(position, Deadline())
     releases.settle()
 
 
 def _will_finish(timeline: Timeline, position: int) -> bool:
-    if not isinstance(timeline, Lane) or position <= timeline.done:
+    if not isinstance(timeline, StreamState) or position <= timeline.done:
         return position > timeline.done and timeline.can_wait(position)
     if timeline.backend.failure is not None:
         return False
     return not (
-        _holds.is_held(timeline, position) or timeline.backend.is_capturing(timeline.handle)
+        blockers.is_blocked(timeline, position) or timeline.backend.is_capturing(timeline.handle)
     )
 
 
-def _trim(source: Device | None) -> None:
-    with _runtime.lock:
-        for release in own_caches:
-            release()
-        _runtime.drain()
+def _trim(source: Context | None) -> None:
+    with process.lock:
+        hooks.SHORT_OF_MEMORY.run()
+        process.drain()
         for heap in heaps():
             if heap.source is source:
                 heap.trim()
 
 
 def _reserved() -> int:
-    with _runtime.lock:
+    with process.lock:
         return sum(heap.reserved for heap in heaps())
 
 
-def working_gpus() -> list[Device]:
-    devices = list(opened.values())
-    return [gpu for gpu in devices if not gpu._backend.is_host and gpu._backend.failure is None]
+def working_gpus() -> list[Context]:
+    backends = {context: context.backend for context in list(opened.values())}
+    return [gpu for gpu, its in backends.items() if not its.is_host and its.failure is None]
 
 
 def reclaim(*, history: bool = False) -> int:
@@ -94,7 +90,7 @@ def reclaim(*, history: bool = False) -> int:
     It collects garbage and waits for work on dropped arrays, unless a latch or another process
     holds that up. `history=True` first drops the last traceback and IPython's stored outputs.
     """
-    _runtime.check_not_forked()
+    process.check_not_forked()
     before = _reserved()
     if history:
         holders.forget_history()
@@ -103,23 +99,23 @@ def reclaim(*, history: bool = False) -> int:
     for source in (*gpus, None):
         _finish_dropped(source)
         _trim(source)
-    _runtime.collect()
+    process.collect()
     return max(0, before - _reserved()) + sum(map(neighbours.empty_caches, gpus))
 
 
-def free_memory(source: Device | None) -> int:
-    free = host_memory.free_memory() if source is None else source._backend.free_memory("device")
+def free_memory(source: Context | None) -> int:
+    free = host_memory.free_memory() if source is None else source.backend.free_memory("device")
     return max(0, free)
 
 
-def explain(reason: str, device: Device, kind: str) -> str:
+def explain(reason: str, context: Context, kind: str) -> str:
     """The text of an out-of-memory error: why, who holds what, and what to do."""
     if releases.inside_resource.depth:
         return reason
-    source = source_of(device, kind)
-    with _runtime.lock:
+    source = source_of(context, kind)
+    with process.lock:
         ours = sum(heap.reserved for heap in heaps() if heap.source is source)
-        rivals = [a for a in allocation.of_users() if source_of(a.device, a.kind) is source]
+        rivals = [a for a in allocation.of_users() if source_of(a.context, a.kind) is source]
     total, shares = capacity(source), [f"nkcore {format_bytes(ours)}"]
     for library in [] if source is None else neighbours.usage(source):
         shares.append(f"{library.name} {format_bytes(library.live + library.cached)}")
@@ -134,6 +130,6 @@ def explain(reason: str, device: Device, kind: str) -> str:
         names = holders.find([largest], in_libraries=False)[largest]
         held = f", held by {' and '.join(names)}" if names else ""
         sentences.append(f"The largest block is {format_bytes(largest.nbytes)}{made}{held}")
-    advice = ", or release the latch that holds dropped ones" if _holds.active() else ""
+    advice = ", or release the latch that holds dropped ones" if blockers.active() else ""
     sentences.append(f"Drop or close arrays that you no longer need{advice}")
     return ". ".join([*sentences, "See nk.memory_report()."])

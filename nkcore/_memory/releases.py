@@ -7,15 +7,16 @@ import sys
 import threading
 from collections import deque
 
-from nkcore import _native, _runtime
-from nkcore._memory.sites import Site, caller
+from nkcore._base import native
+from nkcore._memory.callers import CallSite, caller
+from nkcore._runtime import hooks, process
 
 
 class _Inside(threading.local):
     """A `with` block round a call of a resource. `site` is where the outermost one came from."""
 
     depth = 0
-    site: Site | None = None
+    site: CallSite | None = None
 
     def __enter__(self) -> None:
         if not self.depth:
@@ -30,22 +31,23 @@ class _Inside(threading.local):
 
 inside_resource = _Inside()
 
-_due: deque[_runtime.Chore] = deque()  # Each stays until it has run, so that others wait for it.
+_due: deque[hooks.Chore] = deque()  # Each stays until it has run, so that others wait for it.
 _running = threading.Lock()
 
 
-def schedule(release: _runtime.Chore) -> None:
+def schedule(release: hooks.Chore) -> None:
     _due.append(release)
-    _runtime.deferred.append(run)
+    process.deferred.append(run)
 
 
+@hooks.TICK.add
 def run(*, wait: bool = False) -> bool:
     """Make the calls that are due; return whether there were any."""
-    if not _due or inside_resource.depth or _runtime.lock._is_owned():
+    if not _due or inside_resource.depth or process.lock._is_owned():
         return False
-    if _runtime.forked or sys.is_finalizing():
+    if process.forked or sys.is_finalizing():
         return False
-    if not _running.acquire(timeout=-1 if wait else _runtime.BRIEF_SECONDS):
+    if not _running.acquire(timeout=-1 if wait else process.BRIEF_SECONDS):
         return False
     try:
         with inside_resource:
@@ -61,10 +63,9 @@ def run(*, wait: bool = False) -> bool:
 
 def settle() -> None:
     """Release all that can be released now, and wait for what another thread is releasing."""
-    _runtime.collect()
+    process.collect()
     while run(wait=True):
-        _runtime.collect()
+        process.collect()
 
 
-_runtime.tickers.append(run)
-_native.leak(_due)
+native.leak(_due)

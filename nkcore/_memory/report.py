@@ -6,13 +6,13 @@ from collections import Counter
 from dataclasses import dataclass
 from operator import attrgetter
 
-from nkcore import _runtime
-from nkcore._device import Device
+from nkcore._base import Displayed, format_bytes
 from nkcore._memory import allocation, holders, neighbours, pressure, releases
 from nkcore._memory.allocation import Allocation
 from nkcore._memory.heap import Heap, capacity, heaps
 from nkcore._memory.neighbours import LibraryUsage
-from nkcore._units import format_bytes
+from nkcore._runtime import process
+from nkcore._runtime.context import Context
 
 BLOCKS_SHOWN = 20
 
@@ -63,23 +63,12 @@ class BlockUsage:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class MemoryReport:
+class MemoryReport(Displayed):
     """A snapshot, which prints as text and keeps no memory alive. The largest block is first."""
 
     pools: tuple[Usage, ...]
     libraries: tuple[LibraryUsage, ...]
     blocks: tuple[BlockUsage, ...]
-
-    def _by_library(self) -> Counter[tuple[str, str]]:
-        """The bytes that other libraries took from our pools, by device and library."""
-        pooled: Counter[tuple[str, str]] = Counter()
-        for block in self.blocks:
-            if block.library is not None:
-                pooled[block.device, block.library] += block.nbytes
-        return pooled
-
-    def _is_held_by_history(self) -> bool:
-        return any(name.startswith(holders.HISTORY) for b in self.blocks for name in b.holders)
 
     def __repr__(self) -> str:
         lines = [*map(str, self.pools)]
@@ -90,20 +79,28 @@ class MemoryReport:
         ]
         lines += [
             f"{device}, {library} in nkcore's memory: {format_bytes(nbytes)}"
-            for (device, library), nbytes in sorted(self._by_library().items())
+            for (device, library), nbytes in sorted(by_library(self).items())
         ]
         lines += [f"  {block}" for block in self.blocks[:BLOCKS_SHOWN]]
         if rest := self.blocks[BLOCKS_SHOWN:]:
             nbytes = format_bytes(sum(block.nbytes for block in rest))
             lines.append(f"  and {nbytes} in {len(rest):,} smaller blocks; see .blocks")
-        if self._is_held_by_history():
+        if is_held_by_history(self):
             lines.append("nk.reclaim(history=True) drops stored tracebacks and outputs.")
         return "\n".join(lines) or "nkcore holds no memory."
 
-    def _repr_html_(self) -> str | None:
-        from nkcore._notebook import reports
 
-        return reports.memory(self)
+def by_library(report: MemoryReport) -> Counter[tuple[str, str]]:
+    """The bytes that other libraries took from our pools, by device and library."""
+    pooled: Counter[tuple[str, str]] = Counter()
+    for block in report.blocks:
+        if block.library is not None:
+            pooled[block.device, block.library] += block.nbytes
+    return pooled
+
+
+def is_held_by_history(report: MemoryReport) -> bool:
+    return any(name.startswith(holders.HISTORY) for b in report.blocks for name in b.holders)
 
 
 def memory_report() -> MemoryReport:
@@ -111,15 +108,15 @@ def memory_report() -> MemoryReport:
 
     It collects garbage first. It opens no device and waits for no work.
     """
-    _runtime.check_not_forked()
+    process.check_not_forked()
     gc.collect()
     releases.settle()
     gpus = pressure.working_gpus()
-    with _runtime.lock:
-        groups: dict[tuple[Device, str], list[Heap]] = {}
-        for heap in sorted(heaps(), key=lambda heap: (heap.device.name, heap.kind)):
+    with process.lock:
+        groups: dict[tuple[Context, str], list[Heap]] = {}
+        for heap in sorted(heaps(), key=lambda heap: (heap.context.name, heap.kind)):
             if heap.reserved:
-                groups.setdefault((heap.device, heap.kind), []).append(heap)
+                groups.setdefault((heap.context, heap.kind), []).append(heap)
         pools = tuple(_usage(group, gpus) for group in groups.values())
         allocations, raw = allocation.of_users(), raw_blocks()
     blocks = sorted([*describe(allocations), *raw], key=attrgetter("nbytes"), reverse=True)
@@ -127,10 +124,10 @@ def memory_report() -> MemoryReport:
     return MemoryReport(pools=pools, libraries=libraries, blocks=tuple(blocks))
 
 
-def _usage(group: list[Heap], working: list[Device]) -> Usage:
+def _usage(group: list[Heap], working: list[Context]) -> Usage:
     users, source = [heap for heap in group if not heap.is_internal], group[0].source
     return Usage(
-        device=group[0].device.name,
+        device=group[0].context.name,
         kind=group[0].kind,
         live=sum(heap.live for heap in users),
         pending=sum(heap.pending for heap in users),
@@ -145,11 +142,11 @@ def _usage(group: list[Heap], working: list[Device]) -> Usage:
 def describe(allocations: list[Allocation]) -> list[BlockUsage]:
     return [
         BlockUsage(
-            device=held.device.name,
+            device=held.context.name,
             kind=held.kind,
             ptr=held.ptr,
             nbytes=held.nbytes,
-            state="live" if held.anchors else "pending",
+            state="live" if held.refs else "pending",
             lent=bool(held.lent),
             received=held.is_borrowed,
             holders=tuple(names),
@@ -166,7 +163,7 @@ def raw_blocks() -> list[BlockUsage]:
     starts = sorted(held.ptr for held in allocation.of_users()) if blocks else []
     return [
         BlockUsage(
-            device=heap.device.name,
+            device=heap.context.name,
             kind=heap.kind,
             ptr=block.ptr,
             nbytes=block.size,

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from nkcore._dtypes import HostArray, is_bfloat16, is_inexact
-from nkcore._errors import ClosedError, DeviceError, KernelError, PeerError
+from nkcore._base import HostArray, format_bytes, is_bfloat16
+from nkcore._base.dtypes import is_inexact
+from nkcore._base.errors import ClosedError, DeviceError, KernelError, PeerError
 from nkcore._exchange.inbound import Host, operand
 from nkcore._exchange.libraries import is_tensor
 from nkcore._notebook import peek
 from nkcore._notebook.markup import AMBER, GREEN, GREY, RED, Markup, card, note, svg, tag
 from nkcore._ops import recall
-from nkcore._ops.comparison import Comparison
-from nkcore._units import format_bytes
+from nkcore._ops.comparison import Comparison, has_failed, inputs_of
 
 _MOST_ROWS, _MOST_COLUMNS = 48, 64
 _WIDTH, _HEIGHT, _MARGIN = 384, 240, 60
@@ -29,7 +29,7 @@ def comparison(c: Comparison) -> str | None:
             advice = note("Show it again later, or `await` it.")
             return card("Comparison", "pending", advice, colour=AMBER)
         # Reading the result would take the error from the wait that should raise it.
-        if c._ahead is not None and c._ahead.has_failed:
+        if has_failed(c):
             advice = note("Reading it raises the KernelError.")
             return card("Comparison", "a kernel failed", advice, colour=RED)
         summary, *details = str(c).splitlines()
@@ -44,7 +44,7 @@ def comparison(c: Comparison) -> str | None:
 
 
 def _where(c: Comparison) -> list[Markup]:
-    shape = c._subject.shape
+    shape = inputs_of(c)[0].shape
     height, width = math.prod(shape[:-1]), shape[-1]
     assert c.first_index is not None
     first = int(np.ravel_multi_index(c.first_index, shape))
@@ -70,10 +70,10 @@ def _bins(extent: int, most: int) -> list[int]:
 
 
 def _mismatches(c: Comparison) -> HostArray:
-    subject = c._subject
-    if c._operands is None:
+    subject, operands = inputs_of(c)
+    if operands is None:
         raise peek.Unavailable("a pattern is not drawn")
-    actual, expected, equal_nan = c._operands
+    actual, expected, equal_nan = operands
     a = _values(actual)
     b = _widened(np.asarray(subject.scalar)) if subject.scalar is not None else _values(expected)
     if a.shape != subject.shape or b.shape not in (a.shape, ()):
@@ -88,7 +88,7 @@ def _values(remembered: Any) -> HostArray:
     if (obj := recall.recall(remembered)) is None:
         raise peek.Unavailable("the arrays are no longer at hand")
     found = operand(obj.detach() if is_tensor(obj) else obj)
-    layout = found._layout
+    layout = found.layout
     if not layout.size:
         raise peek.Unavailable("the arrays have changed since")
     if max(layout.nbytes, layout.high - layout.low) > recall.LARGEST:

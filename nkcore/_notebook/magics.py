@@ -12,11 +12,11 @@ from IPython.core.error import UsageError
 from IPython.core.magic import needs_local_scope, no_var_expand, output_can_be_silenced
 from IPython.display import display
 
-from nkcore import _holds
-from nkcore._deadline import SLICE
+from nkcore._base import SLICE
 from nkcore._memory.report import MemoryReport, memory_report
 from nkcore._notebook import statements
-from nkcore._ops.latch import _LatchHold
+from nkcore._ops.latch import LatchBlocker
+from nkcore._runtime import blockers
 from nkcore._tools.timing import Timing
 from nkcore._tools.trace import trace
 
@@ -88,14 +88,14 @@ class _LatchGuard:
     """An interrupted cell never reaches its `release()`, and would hold up all later cells."""
 
     def __init__(self) -> None:
-        self._earlier: list[list[_holds.Hold]] = []  # A magic may run one cell inside another.
+        self._earlier: list[list[blockers.Blocker]] = []  # A magic may run one cell inside another.
         # The cell that loads the extension, if it is a cell that does, has already begun.
-        self._at_load = list(_holds.holds)
+        self._at_load = list(blockers.listed)
         self._heartbeat = _Heartbeat()
         self._heartbeat.start()
 
     def begin(self, info: Any) -> None:
-        self._earlier.append(list(_holds.holds))
+        self._earlier.append(list(blockers.listed))
         self._heartbeat.start()
 
     def end(self, result: Any) -> None:
@@ -107,10 +107,10 @@ class _LatchGuard:
         if result and not _is_interruption(result.error_before_exec or result.error_in_exec):
             return
         latches = [
-            hold
-            for hold in list(_holds.holds)
-            if isinstance(hold, _LatchHold) and hold.thread == threading.get_ident()
-            if hold.is_active() and hold not in earlier
+            blocker
+            for blocker in list(blockers.listed)
+            if isinstance(blocker, LatchBlocker) and blocker.thread == threading.get_ident()
+            if blocker.is_active() and blocker not in earlier
         ]
         for latch in latches:
             latch.release()

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nkcore import _holds, _runtime
-from nkcore._array import Array
-from nkcore._dtypes import DType
-from nkcore._errors import ClosedError, DeviceError
-from nkcore._memory.pool import Pool
+from nkcore._array.array import Array
+from nkcore._array.base import where
+from nkcore._base import ClosedError, DeviceError, DType, KiB, format_bytes
+from nkcore._device import Pool, Stream, heap_of, state_of
+from nkcore._memory.view import view_of
 from nkcore._notebook import peek
 from nkcore._notebook.markup import AMBER, BLUE, GREEN, GREY, Markup, bar, card, note, swatch, table
-from nkcore._stream import Stream
-from nkcore._units import KiB, format_bytes
+from nkcore._runtime import blockers, process
 
 _EDGE = 3  # Elements shown at each end of an axis.
 _LONGEST_VALUE = 40
@@ -20,11 +19,11 @@ _LARGEST_ITEM = 64 * KiB
 
 
 def array(a: Array) -> str | None:
-    facts = [f"{a.dtype} {a.shape}{a._where()}", format_bytes(a.nbytes)]
-    if not a._layout.is_c_contiguous:
+    facts = [f"{a.dtype} {a.shape}{where(view_of(a))}", format_bytes(a.nbytes)]
+    if not view_of(a).layout.is_c_contiguous:
         facts.append(f"strides {a.strides}")
     try:
-        a._open_anchor()
+        view_of(a).open_ref()
         return card("Array", ", ".join(facts), *_corners(a) if a.nbytes else ())
     except peek.Unavailable as why:
         return card("Array", ", ".join(facts), note(f"Values not shown: {why}."), colour=AMBER)
@@ -46,7 +45,7 @@ def _corners(a: Array) -> list[Markup]:
     down, across = (0, 0, *a.strides)[-2:]
     rows, columns = _edges(height), _edges(width)
     places = [(i, j) for i in rows if i is not None for j in columns if j is not None]
-    data = peek.read(a, [(i * down + j * across, a.dtype.itemsize) for i, j in places])
+    data = peek.read(view_of(a), [(i * down + j * across, a.dtype.itemsize) for i, j in places])
     size = a.dtype.itemsize
     values = {at: _format(data[n * size :][:size], a.dtype) for n, at in enumerate(places)}
     body = [["…" if i is None or j is None else values[i, j] for j in columns] for i in rows]
@@ -74,22 +73,22 @@ def _format(element: bytes, dtype: DType) -> str:
 
 def stream(s: Stream) -> str | None:
     try:
-        with _runtime.lock:
-            lane = s._open_lane()
-            holds = [hold for hold in _holds.ahead_of([lane.clock]) if hold.is_active()]
-            if any(hold.is_latch for hold in holds):
+        with process.lock:
+            stream = state_of(s)
+            ahead = [one for one in blockers.ahead_of([stream.dependencies]) if one.is_active()]
+            if any(blocker.is_latch for blocker in ahead):
                 state, colour = "held by a latch", AMBER
-            elif holds:
+            elif ahead:
                 state, colour = "waiting for another process", AMBER
-            elif lane.backend.is_capturing(lane.handle):
+            elif stream.backend.is_capturing(stream.handle):
                 state, colour = "being captured", AMBER
             else:
-                is_idle = lane.backend.is_idle(lane.handle)
+                is_idle = stream.backend.is_idle(stream.handle)
                 state, colour = ("idle", GREEN) if is_idle else ("running", BLUE)
     except (ClosedError, DeviceError):
         return None
-    facts = f"{lane.label.removeprefix('stream ')} on {s.device.name}"
-    facts += f", priority {lane.priority}" if lane.priority else ""
+    facts = f"{stream.label.removeprefix('stream ')} on {s.device.name}"
+    facts += f", priority {stream.priority}" if stream.priority else ""
     return card("Stream", facts, swatch(colour, state), colour=colour)
 
 
@@ -101,11 +100,10 @@ USAGE_HEAD = swatch(BLUE, "live"), swatch(AMBER, "pending"), swatch(GREY, "cache
 
 
 def pool(p: Pool) -> str | None:
-    if p.closed or p.device._backend.failure is not None:
+    if (heap := heap_of(p)).is_closed or heap.backend.failure is not None:
         return None
-    with _runtime.lock:  # Not `stats()`, which may run a user's `deallocate`.
-        _runtime.sweep()
-        heap = p._heap
+    with process.lock:  # Not `stats()`, which may run a user's `deallocate`.
+        process.sweep()
         parts, reserved, peak = (heap.live, heap.pending, heap.cached), heap.reserved, heap.peak
     facts = f"{p.kind} memory on {p.device.name}"
     facts += "" if p.limit is None else f", limit {format_bytes(p.limit)}"

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nkcore import _holds, _order, _runtime
-from nkcore._deadline import Deadline
-from nkcore._dtypes import HostArray
+from nkcore._base import Deadline, HostArray
+from nkcore._device import state_of
+from nkcore._memory.view import View
 from nkcore._ops.device_copy import pinned_bytes
-from nkcore._view import View
+from nkcore._ordering import submit
+from nkcore._runtime import blockers, process
 
 _COPY_SECONDS = 1.0  # Only a GPU that something else has tied up takes this long.
 
@@ -19,45 +20,45 @@ class Unavailable(Exception):
 
 
 def _require_settled(view: View) -> None:
-    with _runtime.lock:
-        writes = _order.unfinished(view, write=False)
+    with process.lock:
+        writes = submit.unfinished(view, write=False)
         if not all(timeline.is_done(position) for timeline, position in writes.items()):
             raise Unavailable("queued work has yet to write it")
-        if not all(hold.is_settled() for hold in view._allocation().suspects):
+        if not all(blocker.is_settled() for blocker in view.allocation().peer_work):
             raise Unavailable("it depends on work that another process has not finished")
 
 
 def read(view: View, runs: Sequence[tuple[int, int]]) -> bytes:
     """The bytes of each (offset, length) from the view's first element, end to end."""
-    anchor = view._open_anchor()  # Keeps the memory, should another thread close the view.
-    allocation, device = anchor.allocation, anchor.allocation.device
+    ref = view.open_ref()  # Keeps the memory, should another thread close the view.
+    allocation, context = ref.allocation, ref.allocation.context
     _require_settled(view)
     if allocation.is_on_host:
-        return b"".join(ctypes.string_at(view._ptr + offset, length) for offset, length in runs)
-    if _holds.active(device):  # A copy could land in the same hardware queue as the held stream.
+        return b"".join(ctypes.string_at(view.ptr + offset, length) for offset, length in runs)
+    if blockers.active(context):  # A copy could land in the same hardware queue as the held stream.
         raise Unavailable("a stream of its GPU is held")
-    backend, total = device._backend, sum(length for _, length in runs)
-    landing = pinned_bytes(device, total)
-    with device.stream() as stream:
-        lane, at = stream._open_lane(), landing._ptr
+    backend, total = context.backend, sum(length for _, length in runs)
+    landing = pinned_bytes(context, total)
+    with context.owner.stream() as stream:
+        state, at = state_of(stream), landing.ptr
         try:
-            with _runtime.lock:
+            with process.lock:
                 for offset, length in runs:
-                    backend.copy(lane.handle, at, view._ptr + offset, length)
+                    backend.copy(state.handle, at, view.ptr + offset, length)
                     at += length
-            Deadline(_COPY_SECONDS).poll(lambda: backend.is_idle(lane.handle))
+            Deadline(_COPY_SECONDS).poll(lambda: backend.is_idle(state.handle))
         except BaseException as error:  # The copies outlive this call, so they go on record.
-            with _runtime.lock:
-                _order.note_unseen(allocation, view._span(), lane, write=False)
-                _order.note_unseen(landing._allocation(), landing._span(), lane, write=True)
+            with process.lock:
+                submit.note_unseen(allocation, view.span(), state, write=False)
+                submit.note_unseen(landing.allocation(), landing.span(), state, write=True)
             if isinstance(error, TimeoutError):
                 raise Unavailable("its GPU is busy") from None
             raise
-    return ctypes.string_at(landing._ptr, total)
+    return ctypes.string_at(landing.ptr, total)
 
 
 def whole(view: View) -> HostArray:
     """A host copy of a view that is not empty. It reads all the bytes that the view spans."""
-    layout = view._layout
+    layout = view.layout
     data = read(view, [(layout.low, layout.high - layout.low)])
     return np.ndarray(layout.shape, layout.dtype, data, -layout.low, layout.strides)

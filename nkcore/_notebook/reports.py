@@ -1,10 +1,11 @@
 """Timings and the memory report as HTML."""
 
+from nkcore._base import format_bytes
+from nkcore._memory import report as usage
 from nkcore._memory.report import BLOCKS_SHOWN, BlockUsage, MemoryReport
 from nkcore._notebook.markup import AMBER, BLUE, GREEN, Markup, bar, card, note, svg, table, tag
 from nkcore._notebook.objects import USAGE_HEAD, usage_bar
 from nkcore._tools.timing import Timing, remark, rows
-from nkcore._units import format_bytes
 
 _STRIP = 160
 
@@ -41,7 +42,7 @@ def memory(report: MemoryReport) -> str:
     if report.pools or report.libraries:
         head = ["", *USAGE_HEAD, "", "free"]
         body.append(table(_usage_rows(report), head, (1, 2, 3)))
-    pooled = report._by_library().items()
+    pooled = usage.by_library(report).items()
     for library, device, size in sorted((name, where, size) for (where, name), size in pooled):
         body.append(note(f"{library} has {format_bytes(size)} of nkcore's memory on {device}."))
     if blocks := report.blocks:
@@ -50,7 +51,7 @@ def memory(report: MemoryReport) -> str:
     if rest := blocks[BLOCKS_SHOWN:]:
         nbytes = format_bytes(sum(block.nbytes for block in rest))
         body.append(note(f"And {nbytes} in {len(rest):,} smaller blocks; see .blocks."))
-    if report._is_held_by_history():
+    if usage.is_held_by_history(report):
         body.append(note("nk.reclaim(history=True) drops stored tracebacks and outputs."))
     return card("Memory", "who holds what" if body else "nkcore holds none", *body)
 

@@ -4,22 +4,11 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from nkcore._notebook.markup import (
-    AMBER,
-    BLUE,
-    GREEN,
-    GREY,
-    Markup,
-    card,
-    join,
-    note,
-    svg,
-    swatch,
-    tag,
-)
-from nkcore._tools.timeline import Span, Timeline, Wait, source_name
+from nkcore._base import format_bytes
+from nkcore._notebook.markup import AMBER, BLUE, GREEN, GREY, Markup, card, note, svg, swatch, tag
+from nkcore._tools.timeline import Recording, Span, StreamWait, source_name
 from nkcore._tools.timing import format_seconds
-from nkcore._units import format_bytes
+from nkcore._tools.trace import Trace, recording_of
 
 _WIDTH, _LEFT, _RIGHT, _TOP = 860, 130, 24, 22
 _CALLS, _ROW, _BAR, _CURVE = 18, 38, 20, 58  # heights
@@ -31,7 +20,7 @@ _COLOURS = BLUE, GREEN, "#9b6cf0", "#e0609c", "#14a5c2", "#7f9c2a"
 class _Axis:
     """From the first thing that happened to the last."""
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Recording) -> None:
         spans = [span for row in timeline.rows for span in row.spans]
         times = [time for span in spans for time in (span.queued, span.end)]
         times += [made.time for made in timeline.allocations]
@@ -53,7 +42,9 @@ class _Axis:
             yield tag("text", text, x=x, y=_TOP - 9, text_anchor="middle", opacity=0.75)
 
 
-def draw(timeline: Timeline) -> str:
+def draw(trace: Trace) -> str | None:
+    if (timeline := recording_of(trace)) is None:
+        return None
     if not (timeline.rows or timeline.allocations):
         return card("Trace", "nothing was queued or allocated")
     axis, rows = _Axis(timeline), timeline.rows[:_MOST_ROWS]
@@ -82,7 +73,7 @@ def draw(timeline: Timeline) -> str:
     }
     notes = [note(f"{count:,} {what}.") for what, count in omissions.items() if count]
     named = colours.items() if len(colours) <= len(_COLOURS) else ()  # Or they would repeat.
-    legend = tag("div", *(join([swatch(colour, name), "\u2003"]) for name, colour in named))
+    legend = tag("div", *(tag("span", swatch(colour, name), "\u2003") for name, colour in named))
     picture = svg(_WIDTH, height + 2, "a timeline of streams", shapes)
     return card("Trace", f"{summary}, {format_seconds(axis.seconds)}", picture, legend, *notes)
 
@@ -91,7 +82,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _colours(timeline: Timeline) -> dict[str, str]:
+def _colours(timeline: Recording) -> dict[str, str]:
     names = dict.fromkeys(s.name for row in timeline.rows for s in row.spans if not s.is_latch)
     return dict(zip(names, itertools.cycle(_COLOURS)))
 
@@ -110,7 +101,7 @@ def _label(text: str, middle: float, opacity: float = 1.0) -> Markup:
     return tag("text", shown, title, x=_LEFT - 8, y=middle + 4, text_anchor="end", opacity=opacity)
 
 
-def _calls(timeline: Timeline, axis: _Axis) -> list[Markup]:
+def _calls(timeline: Recording, axis: _Axis) -> list[Markup]:
     """When the host queued each operation."""
     xs = {round(axis.x(span.queued)) for row in timeline.rows for span in row.spans}
     ticks = "".join(f"M{x} {_TOP + 4}v10" for x in sorted(xs))
@@ -152,7 +143,7 @@ def _box(name: str, title: str, x: float, y: int, width: float, **paint: object)
     return tag("g", *shapes)
 
 
-def _arrow(timeline: Timeline, wait: Wait, axis: _Axis) -> Markup:
+def _arrow(timeline: Recording, wait: StreamWait, axis: _Axis) -> Markup:
     """From the end of what was waited for to the start of what waited."""
     source, target = wait.source, wait.target
     ready = max(wait.queued, source.end) if source else wait.queued

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nkcore._dtypes import DType, encode, is_bfloat16, is_inexact
+from nkcore._base import DType, encode, is_bfloat16
+from nkcore._base.dtypes import is_inexact
 from nkcore.kernels import params
 
 _PACKED = struct.Struct("@6q2d4Q")  # Rule, Screen

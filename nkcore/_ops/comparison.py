@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nkcore import _runtime
-from nkcore._deadline import as_seconds
-from nkcore._dtypes import DType
-from nkcore._ops.reports import Receipt
+from nkcore._base import Displayed, DType, as_seconds
+from nkcore._ops import recall
+from nkcore._ops.mismatches import Receipt
+from nkcore._runtime import process
 from nkcore.kernels import params
 
 
@@ -37,7 +37,7 @@ class _Outcome(NamedTuple):
 _EQUAL = _Outcome()
 
 
-class Comparison:
+class Comparison(Displayed):
     """From `nk.compare` or `nk.verify_pattern`. Reading any result blocks until it is known."""
 
     _operands: tuple[Any, ...] | None = None  # For the display; see `recall`.
@@ -50,8 +50,8 @@ class Comparison:
     @property
     def is_done(self) -> bool:
         state = self._state
-        with _runtime.lock:
-            return isinstance(state, _Outcome) or state.pending().poll()
+        with process.lock:
+            return isinstance(state, _Outcome) or state.as_wait().poll()
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the result is known. A timeout or Ctrl-C abandons only the wait."""
@@ -60,7 +60,7 @@ class Comparison:
     def __await__(self) -> Generator[Any, None, Self]:
         """Like `synchronize`, but suspends the task. Gives the comparison, ready to be read."""
         if isinstance(state := self._state, Receipt):
-            yield from state.pending().suspend(None)
+            yield from state.as_wait().suspend(None)
         if self._ahead is not None:
             self._ahead.check(again=True)
         return self
@@ -133,16 +133,26 @@ class Comparison:
         """Unlike `str`, this never waits."""
         if not self.is_done:
             summary = "pending"
-        elif self._ahead is not None and self._ahead.has_failed:
+        elif has_failed(self):
             summary = "a kernel failed"
         else:
             summary = str(self).partition("\n")[0]
         return f"<nkcore.Comparison: {summary}>"
 
-    def _repr_html_(self) -> str | None:
-        from nkcore._notebook import comparisons
 
-        return comparisons.comparison(self)
+def has_failed(done: Comparison) -> bool:
+    """Whether reading it would raise a `KernelError`, which this leaves for that read."""
+    return done._ahead is not None and done._ahead.has_failed
+
+
+def noted(comparison: Comparison, actual: Any, expected: Any, equal_nan: bool) -> Comparison:
+    kept = recall.remember(actual), recall.remember(expected), equal_nan
+    comparison._operands = recall.Remembered(kept)
+    return comparison
+
+
+def inputs_of(comparison: Comparison) -> tuple[Subject, tuple[Any, ...] | None]:
+    return comparison._subject, comparison._operands
 
 
 def _decode(report: bytes, subject: Subject) -> _Outcome:

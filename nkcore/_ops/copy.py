@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from nkcore import _order
+from nkcore._device import state_of
 from nkcore._exchange.inbound import Host, Operand, operand
+from nkcore._memory.view import ForeignArray, View
 from nkcore._ops import transfer
 from nkcore._ops.device_copy import copy_views
-from nkcore._ops.operands import Target, require_writable, usual_lane
-from nkcore._view import Source, View
+from nkcore._ops.operands import StreamChoice, require_writable, usual_case
+from nkcore._ordering import host
 
 
 def copy(dst: Any, src: Any, *, stream: Any = None) -> None:
@@ -18,44 +19,45 @@ def copy(dst: Any, src: Any, *, stream: Any = None) -> None:
     The copy is queued, except that the call waits for it when `dst` is ordinary host memory, and
     for `src` when the two are on different devices with no peer access.
     """
-    if (lane := usual_lane(stream, dst, src)) is not None:
+    if usual := usual_case(stream, dst, src):
+        state, dst, src = usual
         check_match(dst, src)
-        copy_views(dst, src, lane)
+        copy_views(dst, src, state)
         return
-    target = Target(stream)
-    copy_operands(operand(dst, target.lane), operand(src, target.lane), target)
+    choice = StreamChoice(stream)
+    copy_operands(operand(dst, choice.state), operand(src, choice.state), choice)
 
 
-def copy_operands(dst: Operand, src: Operand, target: Target) -> None:
+def copy_operands(dst: Operand, src: Operand, choice: StreamChoice) -> None:
     check_match(dst, src)
     if isinstance(dst, Host):
         if isinstance(src, Host):
             np.copyto(dst.array, src.array)
         else:
-            lane = target.choose({"src": src})
-            _order.refuse_behind_latch(lane, [src], [])
-            if target.stream is not None:
-                target.stream.synchronize()
+            stream = choice.choose({"src": src})
+            host.refuse_behind_latch(stream, [src], [])
+            if choice.given is not None:
+                choice.given.synchronize()
             transfer.download(src, dst.array)
         dst.source.note_write()
         return
-    if isinstance(src, View) and target.common_device([dst, src]) is None:
-        if src._allocation().device is dst._allocation().device:
-            target.choose({"dst": dst, "src": src})  # The stream is the odd one out.
-        if target.stream is not None and target.stream.device is src._allocation().device:
-            target.stream.synchronize()
-            target = Target(None)
-        target.choose({"dst": dst})  # Refuse a third device before waiting.
-        src = Host(to_host(src), Source(None))
-    lane = target.choose({"dst": dst, "src": src})
+    if isinstance(src, View) and choice.common_device([dst, src]) is None:
+        if src.allocation().context is dst.allocation().context:
+            choice.choose({"dst": dst, "src": src})  # The stream is the odd one out.
+        if choice.given is not None and state_of(choice.given).context is src.allocation().context:
+            choice.given.synchronize()
+            choice = StreamChoice(None)
+        choice.choose({"dst": dst})  # Refuse a third device before waiting.
+        src = Host(to_host(src), ForeignArray(None))
+    stream = choice.choose({"dst": dst, "src": src})
     if isinstance(src, Host):
-        transfer.upload(dst, src.array, lane)
+        transfer.upload(dst, src.array, stream)
     else:
-        copy_views(dst, src, lane)
+        copy_views(dst, src, stream)
 
 
 def check_match(dst: Operand, src: Operand) -> None:
-    to, source = dst._layout, src._layout
+    to, source = dst.layout, src.layout
     if to.shape != source.shape:
         raise ValueError(f"cannot copy shape {source.shape} into shape {to.shape}")
     if to.dtype != source.dtype:
@@ -68,7 +70,7 @@ def check_match(dst: Operand, src: Operand) -> None:
 
 
 def to_host(view: View) -> Any:
-    layout = view._layout
+    layout = view.layout
     out = np.empty(layout.shape, layout.dtype)
     transfer.download(view, out)
     return out

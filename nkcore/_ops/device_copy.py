@@ -1,90 +1,69 @@
 """Copies between two views on one device."""
 
-import enum
-from functools import partial
-
 import numpy as np
 
-from nkcore import _order
-from nkcore._device import Device
-from nkcore._lane import Lane
-from nkcore._layout import Layout, dense_layout
-from nkcore._memory.allocation import Anchor
-from nkcore._memory.pool import PoolAllocation
-from nkcore._memory.resource import MemoryResource, allocate
+from nkcore._base import Layout, dense_layout
+from nkcore._device import MemoryResource, allocate
+from nkcore._memory.heap import Heap
+from nkcore._memory.pool import allocate_in
+from nkcore._memory.view import View
 from nkcore._ops import walks
 from nkcore._ops.walks import LINE, Ints
-from nkcore._view import View
+from nkcore._ordering import submit
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.work import Batch, Copy, Work
 from nkcore.kernels.params import VECTOR
 
 
-class _Way(enum.Enum):
-    NOTHING = enum.auto()
-    ONE_RUN = enum.auto()
-    THROUGH_TEMPORARY = enum.auto()
+def internal(heap: Heap, nbytes: int, stream: StreamState | None) -> View:
+    ref = allocate_in(heap, nbytes, stream)
+    return View(ref, ref.allocation.ptr, dense_layout(nbytes, np.uint8))
 
 
-def pinned_bytes(device: Device, nbytes: int) -> View:
+def pinned_bytes(context: Context, nbytes: int) -> View:
     """Pinned memory that the host may touch at once."""
-    pool = device._staging
-    allocation = PoolAllocation(pool, pool._take(nbytes, None), nbytes)
-    return View(Anchor(allocation), allocation.ptr, dense_layout(nbytes, np.uint8))
+    return internal(context.staging, nbytes, None)
 
 
-def temporary(lane: Lane, layout: Layout, memory: MemoryResource | None = None) -> View:
-    anchor = allocate(lane.device._memory if memory is None else memory, layout.nbytes, lane)
-    return View(anchor, anchor.allocation.ptr, layout)
+def temporary(stream: StreamState, layout: Layout, memory: MemoryResource | None = None) -> View:
+    ref = allocate(stream.context.memory if memory is None else memory, layout.nbytes, stream)
+    return View(ref, ref.allocation.ptr, layout)
 
 
 def dense(view: View) -> Layout:
-    return Layout(view._layout.dtype, view._layout.shape)
+    return Layout(view.layout.dtype, view.layout.shape)
 
 
-def copy_views(dst: View, src: View, lane: Lane) -> int:
-    """Equal shapes and item sizes, in any layouts. Returns the copy's position on the lane."""
-    to, source, a, b = dst._layout, src._layout, dst._ptr, src._ptr
-    device = lane.device
-    kinds = dst._open_anchor().allocation.kind, src._open_anchor().allocation.kind
-    way = _choose_way(device, lane.handle, a, to, b, source, kinds)
-    if isinstance(way, bytes):
-        return _order.enqueue(lane, (src,), (dst,), (way, device._backend.submit))
-    if way is _Way.ONE_RUN:
-        run = partial(copy_run, lane, a + to.low, b + to.low, to.nbytes)
-        return _order.enqueue(lane, (src,), (dst,), run)
-    if way is _Way.NOTHING:
-        return _order.enqueue(lane, (src,), (dst,), lambda: None)
-    if way is _Way.THROUGH_TEMPORARY:
-        _order.claim(lane, (src,), (dst,))
-        between = temporary(lane, dense(src))
-        copy_views(between, src, lane)
-        return copy_views(dst, between, lane)
-    issue = partial(way.queue, lane, a, b, b"")
-    return _order.enqueue(lane, (src,), (dst,), issue, len(way.passes))
-
-
-def copy_run(lane: Lane, dst: int, src: int, nbytes: int) -> None:
-    # A capture replaces `lane.backend`, so it is looked up only when the copy is queued.
-    lane.backend.copy(lane.handle, dst, src, nbytes)
+def copy_views(dst: View, src: View, stream: StreamState) -> int:
+    """Equal shapes and item sizes, in any layouts. Returns the copy's position on the stream."""
+    kinds = dst.open_ref().allocation.kind, src.open_ref().allocation.kind
+    if work := _choose_way(stream.context, dst.ptr, dst.layout, src.ptr, src.layout, kinds):
+        return submit.enqueue(stream, (src,), (dst,), work)
+    submit.claim(stream, (src,), (dst,))
+    between = temporary(stream, dense(src))
+    copy_views(between, src, stream)
+    return copy_views(dst, between, stream)
 
 
 @walks.remembered
 def _choose_way(
-    device: Device, stream: int, a: int, to: Layout, b: int, source: Layout, kinds: tuple[str, str]
-) -> _Way | walks.Plan | bytes:
-    """The bytes are the command of a launch that makes the whole copy."""
+    context: Context, a: int, to: Layout, b: int, source: Layout, kinds: tuple[str, str]
+) -> Work | None:
+    """`None` if the two overlap."""
     if not to.size or (a == b and to.strides == source.strides):
-        return _Way.NOTHING
+        return Batch(())
     if a + to.low < b + source.high and b + source.low < a + to.high:
-        return _Way.THROUGH_TEMPORARY
-    backend, itemsize = device._backend, to.dtype.itemsize
+        return None
+    backend, itemsize = context.backend, to.dtype.itemsize
     is_small = kinds == ("device", "device") and to.nbytes <= backend.tuning.launched_copy_bytes
     # The driver's copy from host memory to host memory would block the caller.
     would_block = "device" not in kinds and not backend.is_host
     is_one_run = _is_one_run(to.shape, itemsize, to.strides, source.strides)
     if is_one_run and not (is_small or would_block):
-        return _Way.ONE_RUN
-    plan = _plan(device, to.shape, itemsize, a % LINE, to.strides, b % LINE, source.strides)
-    return plan.command(stream, a, b) or plan
+        return Copy(a + to.low, b + to.low, to.nbytes)
+    plan = _plan(context, to.shape, itemsize, a % LINE, to.strides, b % LINE, source.strides)
+    return plan.work(a, b)
 
 
 @walks.remembered
@@ -95,7 +74,7 @@ def _is_one_run(shape: Ints, itemsize: int, a_strides: Ints, b_strides: Ints) ->
 
 @walks.remembered
 def _plan(
-    device: Device, shape: Ints, itemsize: int, a: int, a_strides: Ints, b: int, b_strides: Ints
+    context: Context, shape: Ints, itemsize: int, a: int, a_strides: Ints, b: int, b_strides: Ints
 ) -> walks.Plan:
     a_start, b_start, axes = walks.in_memory_order(walks.in_c_order(shape, a_strides, b_strides))
     axes = walks.merged([*axes, (itemsize, 1, 1)])
@@ -105,5 +84,5 @@ def _plan(
         bits |= a_stride | b_stride
     unit = bits & -bits
     axes = walks.merged([*axes, (run // unit, unit, unit)])
-    operands = walks.Operands(a, unit, b, unit)
-    return walks.plan(device, "strided_copy", operands, axes, start=(a_start, b_start))
+    operands = walks.Addresses(a, unit, b, unit)
+    return walks.plan(context, "strided_copy", operands, axes, start=(a_start, b_start))

@@ -2,23 +2,22 @@
 
 import hashlib
 import struct
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nkcore import _modes, _order
-from nkcore._device import Device
-from nkcore._dtypes import encode
+from nkcore._base import Layout, as_int, encode
 from nkcore._exchange.inbound import operand
-from nkcore._lane import Lane
-from nkcore._layout import Layout
+from nkcore._memory.view import View
 from nkcore._ops import transfer, walks
 from nkcore._ops.device_copy import copy_views, temporary
-from nkcore._ops.operands import Staging, Target, require_writable, usual_lane
+from nkcore._ops.operands import Staging, StreamChoice, require_writable, usual_case
 from nkcore._ops.walks import LINE, Ints
-from nkcore._units import as_int
-from nkcore._view import View
+from nkcore._ordering import submit
+from nkcore._runtime import modes
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.work import Work
 from nkcore.kernels.params import HASH, RAMP, VECTOR
 
 PATTERN = struct.Struct("@qQ")  # kind, key
@@ -26,55 +25,49 @@ PATTERN = struct.Struct("@qQ")  # kind, key
 
 def fill(a: Any, value: Any, *, stream: Any = None) -> None:
     """Queue setting every element of `a` to `value`. Bytes outside the view are untouched."""
-    if (lane := usual_lane(stream, a, a)) is not None and not a._readonly:
-        fill_view(a, encode(value, a._layout.dtype), lane)
+    if (usual := usual_case(stream, a, a)) and not (view := usual[1]).readonly:
+        fill_view(view, encode(value, view.layout.dtype), usual[0])
         return
-    target = Target(stream)
-    found = operand(a, target.lane)
+    choice = StreamChoice(stream)
+    found = operand(a, choice.state)
     require_writable("the array", found)
-    element = encode(value, found._layout.dtype)
-    lane = target.choose({"the array": found})
+    element = encode(value, found.layout.dtype)
+    state = choice.choose({"the array": found})
     if isinstance(found, View):
-        fill_view(found, element, lane)
+        fill_view(found, element, state)
     else:
         staging = Staging([found])
-        fill_view(staging.views(lane, [0])[0], element, lane)
+        fill_view(staging.views(state, [0])[0], element, state)
         staging.copy_back()
 
 
-def fill_view(view: View, element: bytes, lane: Lane) -> None:
-    layout = view._layout
+def fill_view(view: View, element: bytes, stream: StreamState) -> None:
+    layout = view.layout
     if not layout.size:
         return
     if VECTOR % len(element):  # Such an element does not tile a vector, so broadcast it.
-        one = temporary(lane, Layout(layout.dtype, ()))
-        with _modes.changed(capture=None):
-            transfer.upload(one, np.frombuffer(element, layout.dtype).reshape(()), lane)
-        if _modes.capture_now():  # The graph may be launched on any stream, in any mode.
-            _order.hide_setup(one, lane)
-        copy_views(view, one._part(0, one._layout.broadcast(layout.shape)), lane)
+        one = temporary(stream, Layout(layout.dtype, ()))
+        with modes.changed(capture=None):
+            transfer.upload(one, np.frombuffer(element, layout.dtype).reshape(()), stream)
+        if modes.capture_now():  # The graph may be launched on any stream, in any mode.
+            submit.hide_setup(one, stream)
+        copy_views(view, one.part(0, one.layout.broadcast(layout.shape)), stream)
         return
-    device, value = lane.device, element * (VECTOR // len(element))
-    plan, command = _fill_at(device, lane.handle, view._ptr, layout)
-    if command:
-        _order.enqueue(lane, (), (view,), (command + value, device._backend.submit))
-    else:
-        issue = partial(plan.queue, lane, view._ptr, 0, value)
-        _order.enqueue(lane, (), (view,), issue, len(plan.passes))
+    submit.enqueue(stream, (), (view,), _fill_at(stream.context, view.ptr, layout, element))
 
 
 @walks.remembered
-def _fill_at(device: Device, stream: int, ptr: int, layout: Layout) -> tuple[walks.Plan, bytes]:
-    plan = _fill_plan(device, layout.shape, layout.dtype.itemsize, ptr % LINE, layout.strides)
-    return plan, plan.command(stream, ptr, 0)
+def _fill_at(context: Context, ptr: int, layout: Layout, element: bytes) -> Work:
+    plan = _fill_plan(context, layout.shape, layout.dtype.itemsize, ptr % LINE, layout.strides)
+    return plan.work(ptr, 0, element * (VECTOR // len(element)))
 
 
 @walks.remembered
-def _fill_plan(device: Device, shape: Ints, itemsize: int, a: int, strides: Ints) -> walks.Plan:
+def _fill_plan(context: Context, shape: Ints, itemsize: int, a: int, strides: Ints) -> walks.Plan:
     start, _, axes = walks.in_memory_order(walks.in_c_order(shape, strides))
     if (a + start) % itemsize and axes and axes[-1][1] == itemsize:  # As bytes, it has vectors.
         itemsize, axes = 1, [*axes[:-1], (axes[-1][0] * itemsize, 1, 0)]
-    return walks.plan(device, "fill", walks.Operands(a, itemsize), axes, start=(start, 0))
+    return walks.plan(context, "fill", walks.Addresses(a, itemsize), axes, start=(start, 0))
 
 
 def fill_pattern(a: Any, seed: int = 0, *, kind: str = "hash", stream: Any = None) -> None:
@@ -84,16 +77,15 @@ def fill_pattern(a: Any, seed: int = 0, *, kind: str = "hash", stream: Any = Non
     releases. `"ramp"` is `(seed + i) % 256`.
     """
     pattern = PATTERN.pack(*pattern_of(seed, kind))
-    target = Target(stream)
-    found = operand(a, target.lane)
+    choice = StreamChoice(stream)
+    found = operand(a, choice.state)
     require_writable("the array", found)
-    lane = target.choose({"the array": found})
+    state = choice.choose({"the array": found})
     staging = Staging([found])
-    (view,) = staging.views(lane, [0])
-    if view._layout.size:
-        plan = pattern_plan("fill_pattern", view, lane)
-        issue = partial(plan.queue, lane, view._ptr, 0, pattern)
-        _order.enqueue(lane, (), (view,), issue, len(plan.passes))
+    (view,) = staging.views(state, [0])
+    if view.layout.size:
+        plan = pattern_plan("fill_pattern", view, state)
+        submit.enqueue(state, (), (view,), plan.work(view.ptr, 0, pattern))
     staging.copy_back()
 
 
@@ -106,16 +98,17 @@ def pattern_of(seed: int, kind: str) -> tuple[int, int]:
     raise ValueError(f"kind must be 'hash' or 'ramp', not {kind!r}")
 
 
-def pattern_plan(kernel: str, view: View, lane: Lane) -> walks.Plan:
-    layout = view._layout
-    itemsize, a = layout.dtype.itemsize, view._ptr % LINE
-    return _pattern_plan(lane.device, kernel, layout.shape, itemsize, a, layout.strides)
+def pattern_plan(kernel: str, view: View, stream: StreamState) -> walks.Plan:
+    layout = view.layout
+    itemsize, a = layout.dtype.itemsize, view.ptr % LINE
+    return _pattern_plan(stream.context, kernel, layout.shape, itemsize, a, layout.strides)
 
 
 @walks.remembered
 def _pattern_plan(
-    device: Device, kernel: str, shape: Ints, itemsize: int, a: int, strides: Ints
+    context: Context, kernel: str, shape: Ints, itemsize: int, a: int, strides: Ints
 ) -> walks.Plan:
     axes = walks.merged([*walks.in_c_order(shape, strides), (itemsize, 1, 0)])
     reduces = kernel == "verify_pattern"
-    return walks.plan(device, kernel, walks.Operands(a, 1), axes, keep_order=True, reduces=reduces)
+    addresses = walks.Addresses(a, 1)
+    return walks.plan(context, kernel, addresses, axes, keep_order=True, reduces=reduces)

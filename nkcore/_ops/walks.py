@@ -9,12 +9,11 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from nkcore import _builtins
-from nkcore._backends import COMMAND_HEAD, GEOMETRY, Function, Tuning
-from nkcore._device import Device
-from nkcore._lane import Lane
-from nkcore._layout import merge_axes
-from nkcore._units import round_up
+from nkcore._backends import GEOMETRY, Function, Tuning
+from nkcore._base import merge_axes, round_up
+from nkcore._runtime import loading
+from nkcore._runtime.context import Context
+from nkcore._runtime.work import Batch, KernelLaunch, Work
 from nkcore.kernels.params import MAX_AXES, VECTOR, Line, Tiling
 
 Axis = tuple[int, ...]  # extent, stride in a, stride in b; while planning, also in the index
@@ -25,53 +24,28 @@ F = TypeVar("F", bound=Callable[..., object])
 ONE_THREAD = GEOMETRY.pack(1, 1, 1, 1, 1, 1, 0)
 LINE = 128  # A plan holds for all addresses that are equal modulo this.
 
-_HEAD = struct.Struct(COMMAND_HEAD)
-_HEAD_AND_OPERANDS = struct.Struct(COMMAND_HEAD + "2q")
+_ADDRESSES = struct.Struct("@2q")
 _WALK = struct.Struct(f"@{17 + 4 * MAX_AXES}q")  # kernels.params.Walk, after the two addresses
 _MAX_BLOCKS = (1 << 31) - 1
-
-
-class Pass(NamedTuple):
-    geometry: bytes
-    a_offset: int
-    b_offset: int
-    walk: bytes
 
 
 class Plan(NamedTuple):
     """The launches of one operation, apart from the stream, the addresses and the values."""
 
     function: Function
-    passes: list[Pass]
+    passes: list[tuple[bytes, int, int, bytes]]  # geometry, the two offsets, and the walk
 
-    def queue(self, lane: Lane, a: int, b: int, parameters: bytes) -> None:
-        function, backend = self.function.handle, lane.backend
-        for geometry, a_offset, b_offset, walk in self.passes:
-            head = _HEAD_AND_OPERANDS.pack(
-                function, lane.handle, geometry, a + a_offset, b + b_offset
-            )
-            if status := backend.submit(head + walk + parameters):
-                backend.launch_failed(status)
-
-    def command(self, stream: int, a: int, b: int) -> bytes:
-        """The only launch, without the values; empty if there are several."""
-        if len(self.passes) > 1:
-            return b""
-        geometry, a_offset, b_offset, walk = self.passes[0]
-        operands = a + a_offset, b + b_offset
-        return _HEAD_AND_OPERANDS.pack(self.function.handle, stream, geometry, *operands) + walk
+    def work(self, a: int, b: int, values: bytes = b"") -> Work:
+        launches = [
+            KernelLaunch(self.function, geometry, _ADDRESSES.pack(a + at, b + bt) + walk + values)
+            for geometry, at, bt, walk in self.passes
+        ]
+        return launches[0] if len(launches) == 1 else Batch(launches)
 
 
 def remembered(planner: F) -> F:
     """Planning costs several times what a launch does."""
     return functools.lru_cache(maxsize=1024)(planner)  # type: ignore[return-value]
-
-
-def launch(lane: Lane, function: Function, geometry: bytes, parameters: bytes) -> None:
-    if status := lane.backend.submit(
-        _HEAD.pack(function.handle, lane.handle, geometry) + parameters
-    ):
-        lane.backend.launch_failed(status)
 
 
 def in_c_order(shape: Ints, a_strides: Ints, b_strides: Ints | None = None) -> list[Axis]:
@@ -95,7 +69,7 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
     return merge_axes(*zip(*axes, strict=True)) if axes else []
 
 
-class Operands(NamedTuple):
+class Addresses(NamedTuple):
     """Addresses modulo `LINE`, and item sizes. Without a `b`, its strides are zero."""
 
     a: int
@@ -105,9 +79,9 @@ class Operands(NamedTuple):
 
 
 def plan(
-    device: Device,
+    context: Context,
     kernel: str,
-    operands: Operands,
+    operands: Addresses,
     axes: Sequence[Axis],
     *,
     start: tuple[int, int] = (0, 0),
@@ -127,7 +101,7 @@ def plan(
     operands = operands._replace(a=operands.a + start[0], b=operands.b + start[1])
     line, lead = _cut_line(operands, line_axis, [*outer, *row_axes], vectorize)
     rows = math.prod(axis[0] for axis in row_axes)
-    tuning = device._backend.tuning
+    tuning = context.backend.tuning
     if kernel == "strided_copy" and not is_crosswise:
         tuning = dataclasses.replace(tuning, chunk=tuning.copy_chunk)
     geometry, tiling = _tile(tuning, line, lead, rows, is_crosswise, reduces)
@@ -140,8 +114,8 @@ def plan(
         a = start[0] + sum(i * axis[1] for i, axis in zip(corner, outer, strict=True))
         b = start[1] + sum(i * axis[2] for i, axis in zip(corner, outer, strict=True))
         walk = _WALK.pack(number * rows * line.extent, number == len(corners) - 1, *shared)
-        passes.append(Pass(geometry, a, b, walk))
-    return Plan(_builtins.function(device, kernel), passes)
+        passes.append((geometry, a, b, walk))
+    return Plan(loading.builtin(context, kernel), passes)
 
 
 def _sort_for_memory(axes: list[Axis]) -> bool:
@@ -156,7 +130,7 @@ def _sort_for_memory(axes: list[Axis]) -> bool:
 
 
 def _cut_line(
-    operands: Operands, axis: Axis, others: Sequence[Axis], vectorize: bool
+    operands: Addresses, axis: Axis, others: Sequence[Axis], vectorize: bool
 ) -> tuple[Line, int]:
     """The runs of a row, and the most positions by which they may start before it."""
     (a, a_size, b, b_size), (extent, a_stride, b_stride, index_stride) = operands, axis

@@ -6,11 +6,11 @@ from multiprocessing.reduction import ForkingPickler
 from types import FrameType
 from typing import Any, NoReturn
 
-from nkcore import _runtime
-from nkcore._array import Array, Buffer
-from nkcore._errors import Error
+from nkcore._array.array import Array, Buffer
+from nkcore._base import Error
+from nkcore._device import Event
+from nkcore._runtime import hooks
 from nkcore._sharing.starting import Starting
-from nkcore._stream import Event
 
 
 class _Undelivered:
@@ -26,19 +26,10 @@ class _Undelivered:
         return f"<nkcore object that was not delivered: {self._error}>"
 
 
-class _UndeliveredArray(_Undelivered, Array):
-    pass
-
-
-class _UndeliveredBuffer(_Undelivered, Buffer):
-    pass
-
-
-class _UndeliveredEvent(_Undelivered, Event):
-    pass
-
-
-STAND_INS = {"array": _UndeliveredArray, "buffer": _UndeliveredBuffer, "event": _UndeliveredEvent}
+STAND_INS = {
+    kind.__name__.lower(): type(f"_Undelivered{kind.__name__}", (_Undelivered, kind), {})
+    for kind in (Array, Buffer, Event)
+}
 
 
 def _undelivered(kind: str, error: Exception) -> Any:
@@ -90,6 +81,7 @@ def _send(obj: Array | Buffer | Event) -> tuple[Any, ...]:
 _arguments: list[tuple[Starting, Any]] = []  # handles on their way to a starting process
 
 
+@hooks.TICK.add
 def _withdraw_from_the_dead() -> None:
     """A child may fail to start, or die before it has opened its arguments."""
     if not _arguments:
@@ -116,6 +108,5 @@ def _receive(handle: Any) -> Any:
         return _undelivered(handle["type"], error)
 
 
-_runtime.tickers.append(_withdraw_from_the_dead)
 for _kind in (Array, Buffer, Event, *STAND_INS.values()):
     ForkingPickler.register(_kind, _send)

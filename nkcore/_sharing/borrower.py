@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass
 
-from nkcore import _holds, _runtime
 from nkcore._backends import Slab
-from nkcore._device import Device
-from nkcore._errors import DeviceError, PeerError
-from nkcore._lane import Lane
-from nkcore._memory.allocation import Allocation, Anchor, owned
+from nkcore._base import DeviceError, PeerError
+from nkcore._memory.allocation import Allocation, AllocationRef, owned
 from nkcore._memory.heap import adopt_slab, release_slab
+from nkcore._runtime import blockers, hooks, process
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState
 from nkcore._sharing import loans, server, transport
 from nkcore._sharing.lender import MemoryId, known_memory
 from nkcore._sharing.loans import Place
@@ -20,7 +20,7 @@ from nkcore._sharing.peers import Gone, Patience, Peer
 
 @dataclass(eq=False)
 class _Mapping:
-    device: Device
+    context: Context
     origin: Peer
     slab: Slab
     users: int = 0
@@ -32,14 +32,14 @@ class Borrowed(Allocation):
 
     def __init__(self, mapping: _Mapping, place: Place, lease: int | None) -> None:
         slab = mapping.slab
-        super().__init__(mapping.device, slab.kind, slab.ptr + place.offset, place.nbytes)
+        super().__init__(mapping.context, slab.kind, slab.ptr + place.offset, place.nbytes)
         self.shared_as = mapping.origin.address, place.number
         self._mapping, self._lease = mapping, lease
         mapping.users += 1
         owned[self] = None
         known_memory[self.shared_as] = self
 
-    def free(self, lane: Lane | None, position: int) -> None:
+    def free(self, stream: StreamState | None, position: int) -> None:
         mapping = self._mapping
         mapping.users -= 1
         mapping.epoch = mapping.origin.slab_epoch()
@@ -50,29 +50,33 @@ class Borrowed(Allocation):
 _mappings: dict[tuple[str, int], _Mapping] = {}
 
 
-def held(identity: MemoryId) -> Anchor | None:
-    """Another anchor on memory that this process has already. The caller holds the lock."""
+def held(identity: MemoryId) -> AllocationRef | None:
+    """Another reference on memory that this process has already. The caller holds the lock."""
     allocation = known_memory.get(identity)
-    return None if allocation is None or allocation.is_freed else Anchor.another(allocation)
+    return None if allocation is None or allocation.is_freed else AllocationRef.another(allocation)
 
 
-def claim(origin: Peer, ticket: int, identity: MemoryId, device: Device) -> Anchor | None:
+def claim(origin: Peer, ticket: int, identity: MemoryId, context: Context) -> AllocationRef | None:
     """Turn the owner's ticket into a lease, if its slab is mapped. The caller holds the lock."""
     if origin.page is None or origin.holder is None:
         return None
     table, slot = origin.page.loans, ticket % loans.SLOTS
     place = table.place(slot)  # This is the ticket's, if the swap below succeeds.
     mapping = _mappings.get((origin.address, place.slab_key))
-    if mapping is None or mapping.device is not device or place.number != identity[1]:
+    if mapping is None or mapping.context is not context or place.number != identity[1]:
         return None
     if not table.swap(slot, ticket, origin.holder):
         return None
-    return Anchor(Borrowed(mapping, place, slot))
+    return AllocationRef(Borrowed(mapping, place, slot))
 
 
 def fetch(
-    origin: Peer, sender: Peer | None, identity: MemoryId, device: Device, patience: Patience | None
-) -> Anchor:
+    origin: Peer,
+    sender: Peer | None,
+    identity: MemoryId,
+    context: Context,
+    patience: Patience | None,
+) -> AllocationRef:
     """Ask the owner for a lease, so that it outlives any process that passed the handle on."""
     source = origin
     try:
@@ -86,47 +90,47 @@ def fetch(
         undo.callback(transport.close_all, fds)
         lease = undo.enter_context(contextlib.ExitStack())
         lease.callback(source.give_back, reply["loan"])
-        if reply["device"] != device.uuid:
+        if reply["device"] != context.backend.uuid:
             raise PeerError("this handle is malformed: it names another device than its memory's")
         place = Place(*reply["place"])
-        with _runtime.lock:
-            if anchor := held(identity):  # Another thread was quicker.
-                return anchor
+        with process.lock:
+            if ref := held(identity):  # Another thread was quicker.
+                return ref
             key = origin.address, place.slab_key
             if key not in _mappings:
-                slab = device._backend.import_slab(reply["kind"], fds[0], reply["bytes"])
+                slab = context.backend.import_slab(reply["kind"], fds[0], reply["bytes"])
                 fds.pop()
                 slab.key = place.slab_key
-                adopt_slab(device, slab)
-                _mappings[key] = _Mapping(device, origin, slab)
+                adopt_slab(context, slab)
+                _mappings[key] = _Mapping(context, origin, slab)
             if source is not origin:
-                return Anchor(Borrowed(_mappings[key], place, None))
+                return AllocationRef(Borrowed(_mappings[key], place, None))
             lease.pop_all()
-            return Anchor(Borrowed(_mappings[key], place, reply["loan"]))
+            return AllocationRef(Borrowed(_mappings[key], place, reply["loan"]))
 
 
+@hooks.TICK.add
 def _unmap_unwanted() -> None:
-    with _runtime.lock:
+    with process.lock:
         for key, mapping in list(_mappings.items()):
-            backend = mapping.device._backend
+            backend = mapping.context.backend
             # An idle slab stays mapped for the next message, until its owner releases any slab.
             is_wanted = not mapping.origin.is_gone and mapping.origin.slab_epoch() == mapping.epoch
             if mapping.users or is_wanted or backend.failure is not None:
                 continue
-            if not (backend.release_blocks(mapping.slab.kind) and _holds.active()):
-                release_slab(mapping.device, _mappings.pop(key).slab)
+            if not (backend.release_blocks(mapping.slab.kind) and blockers.active()):
+                release_slab(mapping.context, _mappings.pop(key).slab)
 
 
 def _is_work_finished() -> bool:
     """Others can see what we write to shared memory, so an exit must not cut that short."""
     for allocation in list(known_memory.values()):
-        if not allocation.is_freed and allocation.device._backend.failure is None:
+        if not allocation.is_freed and allocation.context.backend.failure is None:
             with contextlib.suppress(DeviceError):
-                for timeline, position in allocation.last_uses().items():
-                    if isinstance(timeline, Lane) and not timeline.is_done(position):
+                for timeline, position in allocation.last_accesses().items():
+                    if isinstance(timeline, StreamState) and not timeline.is_done(position):
                         return False
     return True
 
 
-_runtime.tickers.append(_unmap_unwanted)
-_runtime.last_exit_steps.append(lambda: server.wait_at_exit(_is_work_finished))
+hooks.EXIT_FINISH.add(lambda: server.wait_at_exit(_is_work_finished))

@@ -9,10 +9,8 @@ from collections.abc import Callable
 from multiprocessing import context, reduction
 from typing import Any, NoReturn, Self, TypeVar
 
-from nkcore import _runtime
-from nkcore._closing import Closing
-from nkcore._deadline import Deadline
-from nkcore._errors import PeerError, closed
+from nkcore._base import Closing, Deadline, PeerError, closed
+from nkcore._runtime import process
 from nkcore._sharing import directory, exiting, messages, transport
 from nkcore._sharing.endpoint import Endpoint
 from nkcore._sharing.peers import Patience, Unanswered
@@ -116,14 +114,6 @@ class Channel(_Awaitable):
             raise
         return cls._over(connection)
 
-    def _claimed(self) -> Endpoint:
-        endpoint = self._endpoint
-        if not endpoint.is_claimed or endpoint.moving_to is not None:
-            endpoint.claim()
-        if endpoint.wire.is_shut:
-            raise closed("Channel")
-        return endpoint
-
     def send(self, obj: Any, timeout: float | None = None) -> None:
         """Send a value. Its arrays are shared, in order after the work pending on them now.
 
@@ -134,7 +124,7 @@ class Channel(_Awaitable):
             PeerError: The other end is closed or dead.
             ValueError: The value pickles to more than 64 MiB, not counting its arrays.
         """
-        deadline, endpoint = Deadline(timeout), self._claimed()
+        deadline, endpoint = Deadline(timeout), endpoint_of(self)
         data, found = messages.pack(obj)
         try:
             endpoint.send(data, found, deadline)
@@ -151,7 +141,7 @@ class Channel(_Awaitable):
             EOFError: The other end was closed, and all that it sent has been received.
             PeerError: The other end died, or an array in the message can no longer be opened.
         """
-        deadline, endpoint = Deadline(timeout), self._claimed()
+        deadline, endpoint = Deadline(timeout), endpoint_of(self)
         patience = Patience(deadline, _ANSWER_SECONDS)
         try:
             arrival = endpoint.receive(deadline)
@@ -167,7 +157,7 @@ class Channel(_Awaitable):
         """Like `recv`, but suspends the task. Cancelling loses no message."""
         import asyncio
 
-        endpoint, seconds = self._claimed(), _BRIEF_ANSWER_SECONDS
+        endpoint, seconds = endpoint_of(self), _BRIEF_ANSWER_SECONDS
         connection = endpoint.wire.connection
         while True:
             arrival = await self._when_ready(connection, lambda: endpoint.receive(None))
@@ -241,7 +231,7 @@ class Listener(_Awaitable):
             except FileExistsError:
                 raise directory.in_use(name) from None
         self._pid = os.getpid()
-        _runtime.close_at_exit(self)
+        process.close_at_exit(self)
 
     @property
     def name(self) -> str:
@@ -300,6 +290,16 @@ class Listener(_Awaitable):
         return f"<nkcore listener {self._name!r}{', closed' * self.closed}>"
 
 
+def endpoint_of(channel: Channel) -> Endpoint:
+    """Using it claims it for this process."""
+    endpoint = channel._endpoint
+    if not endpoint.is_claimed or endpoint.moving_to is not None:
+        endpoint.claim()
+    if endpoint.wire.is_shut:
+        raise closed("Channel")
+    return endpoint
+
+
 def adopt(fd: int) -> Channel:
     os.set_inheritable(fd, False)
     return Channel._over(socket.socket(fileno=fd))
@@ -312,7 +312,7 @@ def _rebuild(duplicate: Any) -> Channel:
 def _reduce_for_child(channel: Channel) -> Any:
     if (popen := context.get_spawning_popen()) is None:
         channel.__reduce__()
-    endpoint = channel._claimed()
+    endpoint = endpoint_of(channel)
     endpoint.move_to(popen)
     return _rebuild, (reduction.DupFd(endpoint.wire.connection.fileno()),)
 

@@ -11,13 +11,12 @@ import functools
 import weakref
 from typing import Any
 
-from nkcore import _holds, _runtime
 from nkcore._backends import Slab, host_memory
-from nkcore._deadline import Deadline
-from nkcore._device import Device
-from nkcore._errors import PeerError
-from nkcore._holds import Hold
-from nkcore._lane import Lane, Timeline
+from nkcore._base import Deadline, PeerError
+from nkcore._runtime import blockers, hooks, process
+from nkcore._runtime.blockers import Blocker
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState, Timeline
 from nkcore._sharing import loans
 
 WORDS = 8192
@@ -33,42 +32,40 @@ class Page:
     def __init__(self, slab: Slab) -> None:
         self.slab = slab
         self.words = (ctypes.c_uint64 * WORDS).from_address(slab.ptr)
-        self._devices: list[Device] = []
+        self._devices: list[Context] = []
         self.loans = loans.Table(slab.ptr + _COUNTER_BYTES)
 
-    def address(self, slot: int, device: Device) -> int:
-        if device not in self._devices:
-            device._backend.expose_host_memory(self.slab.ptr, _COUNTER_BYTES)
-            self._devices.append(device)
+    def address(self, slot: int, context: Context) -> int:
+        if context not in self._devices:
+            context.backend.expose_host_memory(self.slab.ptr, _COUNTER_BYTES)
+            self._devices.append(context)
         return self.slab.ptr + 8 * slot
 
-    def __del__(self, _drop: Any = _runtime.dropped.append, _bind: Any = functools.partial) -> None:
+    def __del__(self, _drop: Any = process.dropped.append, _bind: Any = functools.partial) -> None:
         _drop(_bind(_unused_pages.append, (self.slab, self._devices)))
 
 
-_unused_pages: list[tuple[Slab, list[Device]]] = []
+_unused_pages: list[tuple[Slab, list[Context]]] = []
 
 
+@hooks.TRIM.add
 def _release_pages() -> None:
-    while _unused_pages and not _holds.active():  # Unregistering would block behind a hold.
+    while _unused_pages and not blockers.active():  # Unregistering would block behind a blocker.
         slab, devices = _unused_pages.pop()
-        for device in devices:
-            if device._backend.failure is None:
-                device._backend.hide_host_memory(slab.ptr)
+        for context in devices:
+            if context.backend.failure is None:
+                context.backend.hide_host_memory(slab.ptr)
         host_memory.release(slab)
 
 
-_runtime.collectors.append(_release_pages)
-
-
 class Counter(Timeline):
-    """Another process's lane, as far as its counter tells."""
+    """Another process's stream, as far as its counter tells."""
 
     def __init__(self, origin: str, slot: int, page: Page | None) -> None:
         self.origin, self.slot, self.page = origin, slot, page
         self.is_broken = page is None
-        self._fences: weakref.WeakValueDictionary[tuple[Device, int], Fence]
-        self._fences = weakref.WeakValueDictionary()
+        self._blockers: weakref.WeakValueDictionary[tuple[Context, int], PeerBlocker]
+        self._blockers = weakref.WeakValueDictionary()
 
     def is_done(self, position: int) -> bool:
         if position > self.done and (page := self.page) is not None:
@@ -81,24 +78,24 @@ class Counter(Timeline):
         """Whether it is done, and not merely broken."""
         return position <= self.done or (self.is_done(position) and position <= self.done)
 
-    def wait(self, position: int, deadline: Deadline) -> None:
+    def synchronize(self, position: int, deadline: Deadline) -> None:
         if not self.is_done(position):
             deadline.poll(lambda: self.is_done(position))
 
-    def hold_back(self, lane: Lane, position: int) -> None:
+    def enqueue_wait(self, stream: StreamState, position: int) -> None:
         if self.is_done(position):
             return
         assert self.page is not None
-        lane.close_gate()
-        lane.backend.wait_counter(lane.handle, self.page.address(self.slot, lane.device), position)
-        lane.learn({self: position})
-        lane.advance()
-        lane.keep(self.page, _COUNTER_BYTES)
-        if (fence := self.fence(lane.device, position)) not in _holds.holds:
-            _holds.holds.append(fence)
+        stream.record_before_wait()
+        address = self.page.address(self.slot, stream.context)
+        stream.backend.wait_counter(stream.handle, address, position)
+        stream.depend_on({self: position})
+        stream.advance()
+        stream.keep(self.page, _COUNTER_BYTES)
+        blockers.add(self.blocker(stream.context, position))
 
-    def fence(self, device: Device, position: int) -> Fence:
-        return self._fences.setdefault((device, position), Fence(device, self, position))
+    def blocker(self, context: Context, position: int) -> PeerBlocker:
+        return self._blockers.setdefault((context, position), PeerBlocker(context, self, position))
 
     def break_off(self) -> None:
         """Its process has gone, so nothing else writes the counter. This needs no lock."""
@@ -111,7 +108,7 @@ class Counter(Timeline):
         self.page = None
 
 
-class Fence(Hold):
+class PeerBlocker(Blocker):
     """Work in another process that something here depends on."""
 
     timeline: Counter

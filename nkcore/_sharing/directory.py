@@ -18,8 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from nkcore._deadline import Deadline
-from nkcore._errors import PeerError
+from nkcore._base import Deadline, PeerError
 
 PROCESS, ARRAY, CHANNEL = ".process", ".array", ".channel"
 LONGEST_NAME = 200  # bytes

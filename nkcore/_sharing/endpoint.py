@@ -10,15 +10,13 @@ import weakref
 from collections import deque
 from typing import Any
 
-from nkcore import _runtime
-from nkcore._deadline import Deadline
-from nkcore._errors import PeerError
+from nkcore._base import Deadline, MiB, PeerError, format_bytes
+from nkcore._runtime import hooks, process
 from nkcore._sharing import exiting, handles, lender, loans, messages, transport
 from nkcore._sharing.handles import Fields
 from nkcore._sharing.peers import Patience
 from nkcore._sharing.starting import Starting
 from nkcore._sharing.wire import Wire
-from nkcore._units import MiB, format_bytes
 
 MAX_MESSAGE = 64 * MiB
 _UNOPENED_SHARE = 8  # Unopened messages may keep up to an eighth of a device's memory.
@@ -39,12 +37,12 @@ class Endpoint:
         self._postponed: deque[messages.Arrival] = deque()
         self._is_inherited = self._is_abandoned = False
         _open.add(self)
-        _runtime.close_at_exit(self)
+        process.close_at_exit(self)
 
     def claim(self) -> None:
         self.finish_moving()
         self.is_claimed = True
-        _runtime.start_service()  # A forked child has none yet.
+        process.start_service()  # A forked child has none yet.
 
     def send(self, data: bytes, found: list[Fields], deadline: Deadline) -> None:
         """If this raises, the handles are withdrawn, unless Ctrl-C came as the message left."""
@@ -75,7 +73,7 @@ class Endpoint:
 
     def _note_unopened(self, found: list[Fields]) -> None:
         assert lender.current is not None
-        with _runtime.lock:
+        with process.lock:
             self._forget_opened(lender.current.table)
             if len(self._unopened) > self._sift_at:
                 self._sift(lender.current.table)
@@ -87,7 +85,7 @@ class Endpoint:
                     self._unopened_bytes += nbytes
                     if allocation is not None:
                         self._most_bytes = (
-                            allocation.device._backend.total_memory // _UNOPENED_SHARE
+                            allocation.context.backend.total_memory // _UNOPENED_SHARE
                         )
             _watched.add(self)
 
@@ -96,7 +94,7 @@ class Endpoint:
         if self._unopened_bytes <= self._most_bytes:
             return False
         assert lender.current is not None
-        with _runtime.lock:
+        with process.lock:
             self._sift(lender.current.table)
             distinct = {memory: nbytes for _, memory, nbytes in self._unopened}
         return sum(distinct.values()) > self._most_bytes
@@ -120,8 +118,8 @@ class Endpoint:
 
     def receive(self, deadline: Deadline | None) -> messages.Arrival | None:
         """Without a deadline, only what is there already."""
-        if _runtime.dropped:  # The last message's arrays, which their sender may be waiting for.
-            _runtime.collect(wait=False)
+        if process.dropped:  # The last message's arrays, which their sender may be waiting for.
+            process.collect(wait=False)
         if self._postponed and not self.wire.is_shut:
             with contextlib.suppress(IndexError):  # Another thread was quicker.
                 return self._postponed.popleft()
@@ -176,7 +174,7 @@ class Endpoint:
         self.finish_moving()
         # What was sent before this end moved can still be received.
         has_hung_up = self.wire.has_hung_up() and not self._is_abandoned
-        with _runtime.lock:
+        with process.lock:
             if self._unopened and lender.current is not None:
                 for ticket, _, _ in self._unopened if has_hung_up else ():
                     lender.current.table.cancel(ticket)
@@ -188,6 +186,7 @@ class Endpoint:
             _watched.add(self)
 
 
+@hooks.TICK.add
 def _tend_all() -> None:
     for endpoint in list(_watched):
         endpoint.tend()
@@ -200,6 +199,7 @@ def fail_all(but: Endpoint | None = None) -> None:
             endpoint.close(is_clean=False)
 
 
+@hooks.EXIT_UNBLOCK.add
 def _fail_all_after_an_exception() -> None:
     if exiting.is_failing():
         fail_all()
@@ -219,8 +219,6 @@ def _note_fork(in_child: bool) -> None:
         _watched.clear()
 
 
-_runtime.tickers.append(_tend_all)
-_runtime.first_exit_steps.append(_fail_all_after_an_exception)
 with contextlib.suppress(RuntimeError):  # This process is exiting already.
     threading._register_atexit(_fail_all_after_a_failed_target)  # type: ignore[attr-defined]
 os.register_at_fork(

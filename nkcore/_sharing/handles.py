@@ -5,55 +5,53 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from nkcore import _holds, _modes, _order, _runtime
-from nkcore._array import Array, Buffer
-from nkcore._deadline import Deadline
-from nkcore._device import Device, by_uuid
-from nkcore._errors import PeerError
-from nkcore._handle import Handle
-from nkcore._holds import Hold
-from nkcore._lane import Lane, Timeline
-from nkcore._layout import Layout
-from nkcore._memory.allocation import Allocation, Anchor
+from nkcore._array.array import Array, Buffer, buffer_over
+from nkcore._array.base import ArrayBase
+from nkcore._base import Deadline, Layout, PeerError
+from nkcore._device import Event, Point, by_uuid, context_of, point_of
+from nkcore._memory.allocation import Allocation, AllocationRef
+from nkcore._memory.view import View, view_of
+from nkcore._ordering import submit
+from nkcore._runtime import blockers, modes, process
+from nkcore._runtime.blockers import Blocker
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState, Timeline
 from nkcore._sharing import borrower, counters, lender, loans, peers, server, transport
 from nkcore._sharing.counters import Counter
 from nkcore._sharing.peers import Patience
-from nkcore._stream import Event
 
 VERSION = 1
 PASSING = transport.Shortage, peers.Unanswered, KeyboardInterrupt  # A later open may work.
 
 Fields = dict[str, Any]
-Point = tuple[Timeline, int]
 
 _checked_layout = functools.lru_cache(maxsize=1024)(Layout.checked)
 
 
-def export(obj: Handle | Event) -> Fields:
+def export(obj: ArrayBase | Event) -> Fields:
     """Capture the order that is pending now, and lend the memory until the handle is opened."""
-    _modes.refuse_in_capture("sending an array or event")
-    if _holds.holds:
+    modes.refuse_in_capture("sending an array or event")
+    if blockers.listed:
         for timeline in _pending(obj):
-            if isinstance(timeline, Lane):
-                _holds.admit(timeline, may_wait=not _runtime.lock._is_owned())
-    with _runtime.lock:
-        allocation = None
+            if isinstance(timeline, StreamState):
+                blockers.admit(timeline, may_wait=not process.lock._is_owned())
+    with process.lock:
+        allocation, points = None, [*_needs(obj).items()]
         if isinstance(obj, Event):
-            points = [(obj._open_timeline(), obj._position)]
-            suspects: Any = obj._suspects
-            fields: Fields = {"version": VERSION, "type": "event", "device": obj._device.uuid}
+            peer_work: Any = point_of(obj).peer_work
+            fields: Fields = {"version": VERSION, "type": "event", "device": obj.device.uuid}
         else:
-            points, allocation = [*_needs(obj).items()], obj._allocation()
-            fields = _describe(obj, allocation)
-            suspects, allocation = allocation.suspects, allocation if obj._layout.size else None
+            allocation = (view := view_of(obj)).allocation()
+            fields = _describe(view, allocation, isinstance(obj, Buffer))
+            peer_work, allocation = allocation.peer_work, allocation if view.layout.size else None
         ours = lender.current or server.start()
         if allocation is not None:
             fields["memory"] = allocation.shared_as or ours.identify(allocation)
-        for hold in suspects:
-            points.append((hold.timeline, hold.position))
+        for blocker in peer_work:
+            points.append((blocker.timeline, blocker.position))
         order, pages = [], []
         for timeline, position in points:
-            if type(timeline) is Lane:
+            if type(timeline) is StreamState:
                 if signal := ours.signal(timeline, position, fields["type"] == "event"):
                     order.append((ours.address, *signal))
             elif type(timeline) is Counter:
@@ -68,44 +66,46 @@ def export(obj: Handle | Event) -> Fields:
     return fields
 
 
-def finish_own_work(obj: Handle | Event) -> None:
+def finish_own_work(obj: ArrayBase | Event) -> None:
     """Wait for what is pending in this process, unless that waits for somebody else to act."""
     for timeline, position in _pending(obj).items():
-        with _runtime.lock:
-            can_finish = isinstance(timeline, Lane) and not _holds.is_held(timeline, position)
-        if can_finish:
-            timeline.wait(position, Deadline())
+        with process.lock:
+            is_blocked = blockers.is_blocked(timeline, position)
+        if isinstance(timeline, StreamState) and not is_blocked:
+            timeline.synchronize(position, Deadline())
 
 
-def _pending(obj: Handle | Event) -> dict[Timeline, int]:
-    with _runtime.lock:
-        return {obj._open_timeline(): obj._position} if isinstance(obj, Event) else _needs(obj)
+def _pending(obj: ArrayBase | Event) -> dict[Timeline, int]:
+    with process.lock:
+        return _needs(obj)
 
 
-def _needs(view: Handle) -> dict[Timeline, int]:
+def _needs(obj: ArrayBase | Event) -> dict[Timeline, int]:
     """Reads too, even of a read-only view: the receiver may be its owner, about to refill it."""
-    return _order.unfinished(view, write=True)
+    if isinstance(obj, Event):
+        return dict([point_of(obj)[:2]])
+    return submit.unfinished(view_of(obj), write=True)
 
 
-def _describe(view: Handle, allocation: Allocation) -> Fields:
-    layout = view._layout
+def _describe(view: View, allocation: Allocation, is_buffer: bool) -> Fields:
+    layout = view.layout
     dtype = layout.dtype.char if layout.dtype.isbuiltin == 1 else layout.dtype  # Quicker to pickle.
     return {
         "version": VERSION,
-        "type": "buffer" if isinstance(view, Buffer) else "array",
-        "device": allocation.device._backend.uuid,
+        "type": "buffer" if is_buffer else "array",
+        "device": allocation.context.backend.uuid,
         "kind": allocation.kind,
         "layout": (dtype, layout.shape, layout.strides),
-        "offset": view._ptr - allocation.ptr,
-        "readonly": view._readonly,
+        "offset": view.ptr - allocation.ptr,
+        "readonly": view.readonly,
     }
 
 
 def open_handle(
     handle: Any, patience: Patience | None = None, may_retry: bool = False
-) -> Handle | Event:
+) -> ArrayBase | Event:
     """The ticket is used up even if this fails; with `may_retry`, not after a `PASSING` error."""
-    _runtime.check_not_forked()
+    process.check_not_forked()
     try:
         try:
             return _open(handle, patience)
@@ -142,13 +142,14 @@ def withdraw(handle: Any) -> None:
             peers.cancel(sender, ticket)
 
 
-def _open(handle: Fields, patience: Patience | None) -> Handle | Event:
+def _open(handle: Fields, patience: Patience | None) -> ArrayBase | Event:
     if (version := handle["version"]) != VERSION:
         raise PeerError(
             f"this handle has format {version!r}, not {VERSION}; run one nkcore release on both "
             "sides"
         )
-    device, identity, ticket = _device_of(handle["device"]), handle.get("memory"), handle["ticket"]
+    context = _context_of(handle["device"])
+    identity, ticket = handle.get("memory"), handle["ticket"]
     sender, origins = None, {}
     if ticket is not None:
         if not loans.is_ticket(ticket):
@@ -157,36 +158,36 @@ def _open(handle: Fields, patience: Patience | None) -> Handle | Event:
     for address, _, _ in handle["order"]:
         if address not in origins:
             origins[address] = _peer(address, sender, patience)
-    anchor = None
+    ref = None
     if identity is not None:
-        with _runtime.lock:
-            anchor = borrower.held(identity)
-            if anchor is None and sender is not None and identity[0] == sender.address:
-                anchor = borrower.claim(sender, ticket, identity, device)
-                if anchor is not None:
+        with process.lock:
+            ref = borrower.held(identity)
+            if ref is None and sender is not None and identity[0] == sender.address:
+                ref = borrower.claim(sender, ticket, identity, context)
+                if ref is not None:
                     ticket = None  # It has become the lease.
-        if anchor is None:
+        if ref is None:
             if (owner := _peer(identity[0], sender, patience)) is None:
                 raise PeerError(lender.STALE)
-            anchor = borrower.fetch(owner, sender, identity, device, patience)
+            ref = borrower.fetch(owner, sender, identity, context, patience)
 
-    opened: Handle | Event
-    with _runtime.lock:
-        points: list[Point] = []
-        suspects: list[Hold] = []
+    opened: ArrayBase | Event
+    with process.lock:
+        points: list[tuple[Timeline, int]] = []
+        peer_work: list[Blocker] = []
         for address, slot, value in handle["order"]:
             points.append(_point(origins[address], slot, value))
         if "lost" in handle:
             points.append((Counter("", 0, None), 1))
         for timeline, at in points:
             if type(timeline) is Counter and not timeline.is_reached(at):
-                suspects.append(timeline.fence(device, at))
+                peer_work.append(timeline.blocker(context, at))
         if handle["type"] == "event":
             # The first point is the event's own, if it is pending; the rest lie before it.
-            timeline, position = points[0] if points else (device._default_lane, 0)
-            opened = Event(device, timeline, position, suspects)
+            timeline, position = points[0] if points else (context.default_stream, 0)
+            opened = Event(context, Point(timeline, position, peer_work))
         else:
-            opened = _as_view(handle, device, anchor, points, suspects)
+            opened = _as_view(handle, context, ref, points, peer_work)
     if sender is None:
         withdraw(handle)
     elif ticket is not None:
@@ -195,8 +196,8 @@ def _open(handle: Fields, patience: Patience | None) -> Handle | Event:
 
 
 @functools.cache
-def _device_of(uuid: object) -> Device:
-    return by_uuid(str(uuid))
+def _context_of(uuid: object) -> Context:
+    return context_of(by_uuid(str(uuid)))
 
 
 def _peer(address: str, sender: peers.Peer | None, patience: Patience | None) -> peers.Peer | None:
@@ -209,36 +210,40 @@ def _peer(address: str, sender: peers.Peer | None, patience: Patience | None) ->
     return found
 
 
-def _point(origin: peers.Peer | None, slot: int, value: int) -> Point:
+def _point(origin: peers.Peer | None, slot: int, value: int) -> tuple[Timeline, int]:
     is_whole = type(slot) is type(value) is int
     if not (is_whole and 0 < slot < counters.WORDS and 0 < value < counters.BROKEN):
         raise ValueError(f"counter {slot!r} cannot reach {value!r}")
     if origin is not None:
         return origin.counter(slot), value
-    lane = server.start().lanes[slot]
-    return lane, min(value, lane.position)
+    stream = server.start().streams[slot]
+    return stream, min(value, stream.position)
 
 
 def _as_view(
-    handle: Fields, device: Device, anchor: Anchor | None, points: list[Point], suspects: list[Hold]
-) -> Handle:
+    handle: Fields,
+    context: Context,
+    ref: AllocationRef | None,
+    points: list[tuple[Timeline, int]],
+    peer_work: list[Blocker],
+) -> ArrayBase:
     layout = _checked_layout(*handle["layout"])
-    anchor = anchor or Anchor(Allocation(device, handle["kind"], 0, 0))
-    allocation, offset = anchor.allocation, handle["offset"]
+    ref = ref or AllocationRef(Allocation(context, handle["kind"], 0, 0))
+    allocation, offset = ref.allocation, handle["offset"]
     if type(offset) is not int or handle["type"] not in ("array", "buffer"):
         raise TypeError(f"a {handle['type']!r} at offset {offset!r}")
     if layout.size and not -layout.low <= offset <= allocation.nbytes - layout.high:
         raise ValueError(f"its layout reaches outside its {allocation.nbytes} bytes")
     if handle["type"] == "buffer" and (layout.low or layout.high != layout.nbytes):
         raise ValueError("a buffer is one run of bytes")
-    array = Array(anchor, allocation.ptr + offset, layout, bool(handle["readonly"]))
+    view = View(ref, allocation.ptr + offset, layout, bool(handle["readonly"]))
     if layout.size:
         allocation.was_received = True
         for timeline, position in points:
             if position > timeline.done:
-                allocation.open_history().note(*array._span(), timeline, position, write=True)
-        if allocation.suspects:  # Or an array that is received again and again would collect them.
+                allocation.open_history().note(*view.span(), timeline, position, write=True)
+        if allocation.peer_work:  # Or an array that is received again and again would collect them.
             allocation.forget_settled()
-        if suspects:
-            _order.add_suspects(allocation, suspects)
-    return Buffer._over(array, array._ptr, layout.nbytes) if handle["type"] == "buffer" else array
+        if peer_work:
+            allocation.add_peer_work(peer_work)
+    return buffer_over(view, view.ptr, layout.nbytes) if handle["type"] == "buffer" else Array(view)

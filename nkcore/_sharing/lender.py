@@ -9,11 +9,12 @@ import itertools
 import weakref
 from collections.abc import Sequence
 
-from nkcore import _holds, _runtime
 from nkcore._backends import Slab, host_memory
-from nkcore._errors import DeviceError, OutOfMemoryError, PeerError
-from nkcore._lane import Lane
+from nkcore._base import DeviceError, OutOfMemoryError, PeerError
+from nkcore._device import state_of
 from nkcore._memory.allocation import Allocation, slabs
+from nkcore._runtime import blockers, hooks
+from nkcore._runtime.stream_state import StreamState
 from nkcore._sharing import counters, loans
 from nkcore._sharing.counters import Page
 
@@ -39,39 +40,40 @@ class Lender:
         self._loans: dict[int, tuple[Allocation | None, Sequence[Page]]] = {}
         self._free_slots: list[int] = []
         self._collect_at = _COLLECT_EVERY
-        self._slots: dict[Lane, int] = {}
-        self.lanes: dict[int, Lane] = {}
-        self._signalled: dict[Lane, int] = {}
+        self._slots: dict[StreamState, int] = {}
+        self.streams: dict[int, StreamState] = {}
+        self._signalled: dict[StreamState, int] = {}
 
-    def signal(self, lane: Lane, position: int, exact: bool) -> tuple[int, int] | None:
-        """Have a counter tell when the lane gets to `position`; return its slot and that value.
+    def signal(self, stream: StreamState, position: int, exact: bool) -> tuple[int, int] | None:
+        """Have a counter tell when the stream gets to `position`; return its slot and that value.
 
         Unless `exact`, it may take in later work, though never a later latch or wait. `None` means
-        that the lane is there already.
+        that the stream is there already.
         """
-        is_ours = lane.priority is not None or lane is lane.device._default_lane
-        if is_ours and position == lane.position:
-            # A lane that was busy at a send moments ago is not worth a driver call to ask again.
-            if position <= lane.done or (lane not in self._signalled and lane.is_idle()):
+        is_ours = stream.priority is not None or stream is stream.context.default_stream
+        if is_ours and position == stream.position:
+            # A stream that was busy at a send moments ago is not worth a driver call to ask again.
+            if position <= stream.done or (stream not in self._signalled and stream.is_idle()):
                 return None
-        elif lane.is_done(position):
+        elif stream.is_done(position):
             return None
-        if not is_ours or position <= lane.gate or (exact and position != lane.position):
-            relay = lane.device.stream()
-            relay._open_lane().follow(lane, position)
-            lane = relay._open_lane()
-        elif (latest := self._signalled.get(lane, 0)) >= position:
-            return self._slots[lane], latest
-        if lane not in self._slots:
+        is_before_a_wait = position <= stream.last_wait_at
+        if not is_ours or is_before_a_wait or (exact and position != stream.position):
+            relay = stream.context.owner.stream()
+            state_of(relay).wait_for(stream, position)
+            stream = state_of(relay)
+        elif (latest := self._signalled.get(stream, 0)) >= position:
+            return self._slots[stream], latest
+        if stream not in self._slots:
             if len(self._slots) + 1 == counters.WORDS:
                 raise PeerError(f"work pending on more than {len(self._slots)} streams was sent")
-            self._slots[lane] = len(self._slots) + 1
-            self.lanes[self._slots[lane]] = lane
-        slot, value = self._slots[lane], lane.advance()
-        lane.backend.write_counter(lane.handle, self._page.address(slot, lane.device), value)
-        self._signalled[lane] = value
-        if _holds.holds:
-            _holds.count(lane)
+            self._slots[stream] = len(self._slots) + 1
+            self.streams[self._slots[stream]] = stream
+        slot, value = self._slots[stream], stream.advance()
+        stream.backend.write_counter(stream.handle, self._page.address(slot, stream.context), value)
+        self._signalled[stream] = value
+        if blockers.listed:
+            blockers.count(stream)
         return slot, value
 
     def identify(self, allocation: Allocation) -> MemoryId:
@@ -129,14 +131,14 @@ class Lender:
 
     def check_signals(self) -> None:
         """After a fault our streams will never write their counters, so break them."""
-        for lane, value in list(self._signalled.items()):
-            slot = self._slots[lane]
+        for stream, value in list(self._signalled.items()):
+            slot = self._slots[stream]
             try:
-                if self._page.words[slot] >= value or lane.is_done(value):
-                    del self._signalled[lane]
+                if self._page.words[slot] >= value or stream.is_done(value):
+                    del self._signalled[stream]
             except DeviceError:
                 self._page.words[slot] |= counters.BROKEN
-                del self._signalled[lane]
+                del self._signalled[stream]
 
     def is_delivered(self) -> bool:
         self.check_signals()
@@ -148,7 +150,7 @@ def slab_of(allocation: Allocation) -> Slab:
     if (
         allocation.is_foreign
         or slab is None
-        or allocation.device._backend.export_slab(slab) is None
+        or allocation.context.backend.export_slab(slab) is None
     ):
         raise TypeError(
             "only memory from a device or pinned nkcore Pool can be shared; send a .copy(), but "
@@ -168,9 +170,7 @@ def place_of(allocation: Allocation) -> tuple[int, int, int, int]:
 current: Lender | None = None
 
 
+@hooks.TAKE_BACK.add
 def _collect() -> None:
     if current is not None:
         current.collect()
-
-
-_runtime.collectors.insert(0, _collect)  # What it returns can be freed in the same sweep.

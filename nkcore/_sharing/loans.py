@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nkcore import _native
+from nkcore._base import native
 
 SLOTS = 1 << 18
 FREE, RETURNED, FIRST_HOLDER = 0, 1, 2
@@ -42,7 +42,7 @@ def is_ticket(value: object) -> bool:
 
 @functools.cache
 def _exchange() -> Callable[[int, int, int], int]:
-    address = _native.load_source(Path(__file__).with_name("loans.ll"))["nk_exchange"]
+    address = native.load_source(Path(__file__).with_name("loans.ll"))["nk_exchange"]
     signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64)
     return signature(address)
 

@@ -14,12 +14,12 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nkcore._array import Array, Buffer
-from nkcore._errors import PeerError
+from nkcore._array.array import Array, Buffer
+from nkcore._base import PeerError
+from nkcore._device import Event
 from nkcore._sharing import STAND_INS, handles
 from nkcore._sharing.handles import Fields
 from nkcore._sharing.peers import Patience
-from nkcore._stream import Event
 
 _SHARED = (Array, Buffer, Event, *STAND_INS.values())
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})

@@ -8,11 +8,10 @@ import pickle
 import secrets
 from typing import Any, NoReturn
 
-from nkcore import _runtime
-from nkcore._array import Array, Buffer
-from nkcore._closing import Closing
-from nkcore._deadline import Deadline
-from nkcore._errors import PeerError
+from nkcore._array.array import Array, Buffer, buffer_over
+from nkcore._base import Closing, Deadline, PeerError
+from nkcore._memory.view import view_of
+from nkcore._runtime import process
 from nkcore._sharing import directory, handles, peers, server, transport
 
 _LEAST_ANSWER_SECONDS = 2.0  # Even a poll must give the owner time to answer.
@@ -23,24 +22,23 @@ class Share(Closing):
 
     def __init__(self, array: Array | Buffer, name: str) -> None:
         self._name, self._path = name, directory.entry(name, directory.ARRAY)
-        if len(pickle.dumps(array._layout.dtype)) > transport.MAX_MESSAGE // 4:
+        view = view_of(array)
+        if len(pickle.dumps(view.layout.dtype)) > transport.MAX_MESSAGE // 4:
             raise ValueError("this dtype has too many fields to share by name; use a Channel")
-        with _runtime.lock:
+        with process.lock:
             lender = server.start()
-            if array._layout.size:
-                lender.identify(array._allocation())
+            if view.layout.size:
+                lender.identify(view.allocation())
         # A view of our own, because the caller may close theirs.
         self._array: Array | Buffer | None = (
-            array[...]
-            if isinstance(array, Array)
-            else Buffer._over(array, array._ptr, array.nbytes)
+            array[...] if isinstance(array, Array) else buffer_over(view, view.ptr, array.nbytes)
         )
         with transport.explained(f"share {name!r}"):
             try:
                 directory.link(self._path, lender.address)
             except FileExistsError:
                 raise directory.in_use(name) from None
-        _runtime.close_at_exit(self)
+        process.close_at_exit(self)
         server.offers[name] = self._make_handle
 
     @property
@@ -58,8 +56,8 @@ class Share(Closing):
 
     def close(self) -> None:
         """Free the name. Arrays that were attached stay valid."""
-        with _runtime.lock:
-            if self._array is None or _runtime.forked:
+        with process.lock:
+            if self._array is None or process.forked:
                 return
             self._array = None
             server.offers.pop(self._name, None)
@@ -84,7 +82,7 @@ def share(array: Array | Buffer, name: str | None = None) -> Share:
             f"only an nkcore Array or Buffer can be shared, not {type(array).__name__}; "
             "share nk.asarray(x).copy(), but note that a copy does not follow its source"
         )
-    array._open_anchor()
+    view_of(array).open_ref()
     return Share(array, f"array-{secrets.token_hex(6)}" if name is None else name)
 
 
@@ -95,7 +93,7 @@ def attach(name: str, *, timeout: float | None = 10) -> Any:
         PeerError: The name did not appear within `timeout` seconds.
     """
     deadline, path = Deadline(timeout), directory.entry(name, directory.ARRAY)
-    _runtime.check_not_forked()
+    process.check_not_forked()
     patience = peers.Patience(deadline, _LEAST_ANSWER_SECONDS)
 
     def look() -> Any:

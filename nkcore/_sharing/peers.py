@@ -12,10 +12,9 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from nkcore import _native, _runtime
 from nkcore._backends import host_memory
-from nkcore._deadline import SLICE, Deadline
-from nkcore._errors import PeerError
+from nkcore._base import SLICE, Deadline, PeerError, native
+from nkcore._runtime import hooks, process
 from nkcore._sharing import counters, directory, loans, transport
 from nkcore._sharing.counters import Counter, Page
 from nkcore._sharing.lender import known_pages
@@ -61,13 +60,13 @@ class Peer:
         if (connection := directory.connect(directory.locate(self.address))) is None:
             return False
         try:
-            process = transport.Process(connection)
+            remote = transport.Process(connection)
         except OSError:
             connection.close()
             raise
         if self._process is not None:
             self._process.close()
-        self._process, self._connection = process, connection
+        self._process, self._connection = remote, connection
         return True
 
     @property
@@ -88,7 +87,7 @@ class Peer:
             with contextlib.suppress(Gone):
                 _, fds = source.ask({"page": self.address}, patience)
                 try:
-                    with _runtime.lock:
+                    with process.lock:
                         if fds and self.page is None:
                             slab = host_memory.attach("pinned", fds[0], counters.PAGE_BYTES)
                             fds.pop()
@@ -128,7 +127,7 @@ class Peer:
     def _exchange(self, request: Message, deadline: Deadline) -> tuple[Message, list[int]]:
         if self._process is None or (self._connection is None and not self._connect()):
             raise Gone
-        connection, process, number = self._connection, self._process, next(self._numbers)
+        connection, remote, number = self._connection, self._process, next(self._numbers)
         assert connection is not None
         self._notes.append(request | {"request": number})
         answers = []
@@ -136,7 +135,7 @@ class Peer:
         def answered(seconds: float) -> bool:
             self._flush()
             if not transport.poll(connection.fileno(), seconds):
-                if process.has_exited():
+                if remote.has_exited():
                     raise EOFError
                 return False
             answers.append(transport.receive(connection, max_fds=1))
@@ -151,10 +150,10 @@ class Peer:
             raise
         except (EOFError, ConnectionError):
             self._disconnect()
-            if directory.look_until(Deadline(_DYING_SECONDS), lambda: process.has_exited() or None):
+            if directory.look_until(Deadline(_DYING_SECONDS), lambda: remote.has_exited() or None):
                 raise Gone from None
             raise transport.Shortage(
-                f"process {process.pid} hung up: it is exiting, or has {transport.TOO_MANY_FILES}"
+                f"process {remote.pid} hung up: it is exiting, or has {transport.TOO_MANY_FILES}"
             ) from None
         self._is_stalled = False
         return answers[0]
@@ -228,7 +227,7 @@ class Peer:
                 counter.break_off()
 
     def bury(self) -> None:
-        with _runtime.lock:
+        with process.lock:
             for counter in self._counters.values():
                 counter.abandon()
             if _peers.get(self.address) is self:
@@ -240,6 +239,10 @@ class Peer:
         return 0 if self.page is None else int(self.page.words[counters.SLAB_EPOCH])
 
 
+def descriptors() -> set[int | None]:
+    return {fd for one in _peers.values() if one._process for fd in one._process.descriptors()}
+
+
 _peers: dict[str, Peer] = {}
 _uncancelled: deque[tuple[str, int]] = deque()
 
@@ -247,10 +250,10 @@ _uncancelled: deque[tuple[str, int]] = deque()
 def peer(address: str) -> Peer:
     if (known := _peers.get(address)) is not None:
         return known
-    with _runtime.lock:
+    with process.lock:
         if address not in _peers:
             _peers[address] = Peer(address)
-            _runtime.start_service()
+            process.start_service()
             _start_watching()
         return _peers[address]
 
@@ -280,6 +283,7 @@ def cancel(address: str, ticket: int) -> None:
             _uncancelled.append((address, ticket))
 
 
+@hooks.TICK.add
 def _tick() -> None:
     for _ in range(len(_uncancelled)):
         cancel(*_uncancelled.popleft())
@@ -289,6 +293,5 @@ def _tick() -> None:
             known.bury()
 
 
-_runtime.tickers.append(_tick)
 os.register_at_fork(after_in_child=_start_watching.cache_clear)
-_native.leak(_peers)  # Or their sockets would warn as the interpreter exits.
+native.leak(_peers)  # Or their sockets would warn as the interpreter exits.

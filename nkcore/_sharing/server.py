@@ -12,10 +12,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from nkcore import _runtime
-from nkcore._deadline import SLICE, Deadline
-from nkcore._device import opened
-from nkcore._errors import Error, PeerError
+from nkcore._base import SLICE, Deadline, Error, PeerError
+from nkcore._runtime import hooks, process
+from nkcore._runtime.context import opened
 from nkcore._sharing import directory, lender, loans, transport
 from nkcore._sharing.lender import Lender, known_memory, known_pages
 from nkcore._sharing.transport import Message
@@ -47,7 +46,7 @@ class _Server:
         self._selector.register(self._listener, selectors.EVENT_READ)
         running.append(self)
         threading.Thread(target=self._serve, name="nkcore-sharing", daemon=True).start()
-        _runtime.last_exit_steps.append(self._finish)
+        hooks.EXIT_DISCONNECT.add(self._finish)
 
     def descriptors(self) -> set[int | None]:
         held = {self._selector.fileno(), self._listener.fileno()}
@@ -119,7 +118,7 @@ class _Server:
         if "request" not in request:
             self._take_back(client, request["return"])
             return
-        with _runtime.lock:  # Until they are sent, so that no descriptor is closed meanwhile.
+        with process.lock:  # Until they are sent, so that no descriptor is closed meanwhile.
             client.holder = client.holder or self.lender.new_holder()
             try:
                 reply, fds = self._reply(client, client.holder, request)
@@ -147,16 +146,17 @@ class _Server:
             raise PeerError(lender.STALE)
         slab = lender.slab_of(allocation)
         assert slab.fd is not None
-        reply = {"kind": allocation.kind, "device": allocation.device.uuid, "bytes": slab.nbytes}
+        uuid = allocation.context.backend.uuid
+        reply = {"kind": allocation.kind, "device": uuid, "bytes": slab.nbytes}
         loan = self.lender.grant_lease(allocation, holder)
         return reply | {"place": lender.place_of(allocation), "loan": loan}, [slab.fd]
 
     def _offer(self, client: _Client, name: str) -> Message:
         if (make_handle := offers.get(name)) is None:
             return {}
-        for device in opened.values():
-            if device._backend.failure is None:
-                device._backend.prepare_service_thread()
+        for context in opened.values():
+            if context.backend.failure is None:
+                context.backend.prepare_service_thread()
         pickled, ticket = make_handle()
         client.tickets = list(filter(self.lender.table.is_unused, client.tickets))
         client.tickets += [] if ticket is None else [ticket]
@@ -176,12 +176,12 @@ class _Server:
                     self._selector.unregister(connection)
                 self._clients.pop(connection).process.close()
             if client.holder is not None:
-                with _runtime.lock:
+                with process.lock:
                     for ticket in client.tickets:
                         self.lender.table.cancel(ticket)
                     self.lender.collect(client.holder)
                 directory.tidy(self._path.parent)
-        with _runtime.lock:
+        with process.lock:
             self.lender.check_signals()
 
     def _finish(self) -> None:
@@ -202,7 +202,7 @@ def wait_at_exit(is_over: Callable[[], bool]) -> None:
     _exit_deadline = _exit_deadline or Deadline(EXIT_WAIT_SECONDS)
 
     def ask() -> bool:
-        with _runtime.lock:
+        with process.lock:
             return is_over()
 
     with contextlib.suppress(TimeoutError):

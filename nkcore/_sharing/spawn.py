@@ -12,9 +12,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from nkcore import _runtime
-from nkcore._deadline import Deadline
-from nkcore._errors import PeerError
+from nkcore._base import Deadline, PeerError
+from nkcore._runtime import process
 from nkcore._sharing import channel, messages, transport
 from nkcore._sharing.endpoint import Endpoint
 from nkcore._sharing.handles import Fields
@@ -33,9 +32,9 @@ class RemoteTraceback(Exception):
 class Spawned(Future[_T]):
     """A `Future` whose process can be killed. It is running from the start."""
 
-    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+    def __init__(self, child: subprocess.Popen[bytes]) -> None:
         super().__init__()
-        self._process = process
+        self._process = child
         self.set_running_or_notify_cancel()
 
     @property
@@ -59,11 +58,11 @@ def spawn(fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Spawned[_T]:
 
     if not callable(fn):
         raise TypeError(f"nk.spawn needs something to call, not {type(fn).__name__}")
-    _runtime.check_not_forked()
+    process.check_not_forked()
     moving: list[Endpoint] = []
 
     def move(end: channel.Channel) -> Any:
-        moving.append(end._claimed())
+        moving.append(channel.endpoint_of(end))
         return channel.adopt, (moving[-1].wire.connection.fileno(),)
 
     data, found = messages.pack((fn, args, kwargs), cloudpickle.Pickler, {channel.Channel: move})
@@ -72,7 +71,7 @@ def spawn(fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Spawned[_T]:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         undo.enter_context(ours)
         with theirs:
-            process = subprocess.Popen(
+            child = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *(end.wire.connection.fileno() for end in moving)],
@@ -83,7 +82,7 @@ def spawn(fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Spawned[_T]:
         end.abandon()
     endpoint = Endpoint(ours, sys.maxsize)
     endpoint.claim()
-    future: Spawned[_T] = Spawned(process)
+    future: Spawned[_T] = Spawned(child)
     threading.Thread(
         target=_attend, args=([future], endpoint, [data, found]), name="nkcore-spawn", daemon=True
     ).start()
@@ -92,9 +91,9 @@ def spawn(fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Spawned[_T]:
 
 def _attend(futures: list[Spawned[Any]], endpoint: Endpoint, request: list[Any]) -> None:
     """The lists are emptied, because a thread keeps its arguments until it ends."""
-    process = futures[0]._process
+    child = futures[0]._process
     _settle(futures.pop(), endpoint, request.pop(0), request.pop())
-    process.wait()
+    child.wait()
     endpoint.close()
 
 
@@ -131,9 +130,9 @@ def _next(endpoint: Endpoint) -> messages.Arrival:
     return arrival
 
 
-def _crash(process: subprocess.Popen[bytes]) -> PeerError:
-    status = process.wait()
+def _crash(child: subprocess.Popen[bytes]) -> PeerError:
+    status = child.wait()
     how = f"exited with status {status}"
     if status < 0:
         how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
-    return PeerError(f"process {process.pid} {how} before it had returned a result")
+    return PeerError(f"process {child.pid} {how} before it had returned a result")

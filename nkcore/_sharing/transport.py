@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nkcore._errors import PeerError
+from nkcore._base import PeerError
 
 HUNG_UP = select.POLLRDHUP | select.POLLHUP | select.POLLERR
 SHORTAGES = errno.EMFILE, errno.ENFILE

@@ -13,11 +13,9 @@ import socket
 import threading
 import time
 
-from nkcore import _runtime
-from nkcore._deadline import Deadline
-from nkcore._errors import Error, PeerError, closed
+from nkcore._base import Deadline, Error, KiB, PeerError, closed, format_bytes
+from nkcore._runtime import process
 from nkcore._sharing import transport
-from nkcore._units import KiB, format_bytes
 
 # A packet starts with the format's name and version, and its own kind.
 _WHOLE, _FIRST, _MIDDLE, _LAST, _GOODBYE = (b"nk1" + bytes([kind]) for kind in b"WFMLG")
@@ -101,7 +99,7 @@ class Wire:
             if time.perf_counter() < spin_until:
                 os.sched_yield()  # The sender may be waiting for this very core.
             else:
-                _runtime.collect()  # Give back what was dropped, since the sender may need it.
+                process.collect()  # Give back what was dropped, since the sender may need it.
                 deadline.block(lambda s: bool(self.is_shut or self._poll(s, select.POLLIN)))
         return data
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import cloudpickle
 
-from nkcore import _holds, _runtime
-from nkcore._array import Array
-from nkcore._deadline import Deadline
-from nkcore._device import opened
-from nkcore._errors import Error, PeerError
-from nkcore._handle import Handle
-from nkcore._memory.allocation import Anchor
+from nkcore._array.array import Array
+from nkcore._array.base import ArrayBase
+from nkcore._base import Deadline, Error, PeerError
+from nkcore._memory.allocation import AllocationRef
+from nkcore._memory.view import View, view_of
+from nkcore._runtime import blockers, process
+from nkcore._runtime.context import opened
 from nkcore._sharing import exiting, handles, messages, transport
 from nkcore._sharing.endpoint import Endpoint, fail_all
 from nkcore._sharing.peers import Patience
@@ -25,14 +25,14 @@ from nkcore._sharing.peers import Patience
 class _Argument:
     """The bytes of an array that was passed in. The function may close it with work pending."""
 
-    def __init__(self, view: Handle) -> None:
-        self._memory, self._ptr, self._layout = view._allocation(), view._ptr, view._layout
+    def __init__(self, view: View) -> None:
+        self._memory, self._ptr, self._layout = view.allocation(), view.ptr, view.layout
 
     def again(self) -> Array | None:
-        with _runtime.lock:
+        with process.lock:
             if self._memory.is_freed:  # Then its work has finished.
                 return None
-            return Array(Anchor.another(self._memory), self._ptr, self._layout)
+            return Array(View(AllocationRef.another(self._memory), self._ptr, self._layout))
 
 
 def main() -> None:
@@ -48,12 +48,12 @@ def main() -> None:
     assert arrival is not None
     try:
         arrival.open(Patience(Deadline(), 0))
-        given += (_Argument(one) for one in arrival.opened if isinstance(one, Handle))
+        given += (_Argument(view_of(one)) for one in arrival.opened if isinstance(one, ArrayBase))
         fn, args, kwargs = arrival.value()
         result = fn(*args, **kwargs)
-        if not _holds.active():  # A fault in work that was only queued must not go unseen.
-            for device in list(opened.values()):
-                device.synchronize()
+        if not blockers.active():  # A fault in work that was only queued must not go unseen.
+            for context in list(opened.values()):
+                context.owner.synchronize()
         packed = _pack(result, given)
     except SystemExit as error:
         if exiting.is_failure(error):

@@ -9,21 +9,21 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nkcore import _holds, _modes
-from nkcore._array import Array
-from nkcore._creation import zeros
-from nkcore._device import Device, default_device, opened
-from nkcore._errors import LatchError, OutOfMemoryError
+from nkcore._array.array import Array
+from nkcore._array.creation import zeros
+from nkcore._base import LatchError, MiB, OutOfMemoryError, parse_bytes
+from nkcore._device import Device, Pool, context_of, default_context
+from nkcore._device.stream import Event, Stream, as_stream, state_of
 from nkcore._exchange import libraries
-from nkcore._lane import Lane, Timeline
-from nkcore._memory.pool import Pool
-from nkcore._observers import Issue, Observer, observing
 from nkcore._ops.compare import compare
 from nkcore._ops.copy import copy
 from nkcore._ops.latch import Latch
-from nkcore._stream import Event, Stream, as_stream
+from nkcore._runtime import blockers, modes
+from nkcore._runtime.context import opened
+from nkcore._runtime.observers import Observer, observing
+from nkcore._runtime.stream_state import StreamState, Timeline
+from nkcore._runtime.work import LatchLaunch, Work
 from nkcore._tools.timing import Timing
-from nkcore._units import MiB, parse_bytes
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 5, 25
 _SAMPLING_SECONDS = 0.25
@@ -32,7 +32,7 @@ _MOST_CALLS = 20  # in a batch
 # batch this short cannot fill the driver's queue.
 _BATCH_DEVICE_SECONDS = 0.0005
 _BATCH_HOST_SECONDS = 0.05
-_BATCH_OPERATIONS = _holds.QUEUE_LIMIT // 4  # A wait or a trace may add two events to each.
+_BATCH_OPERATIONS = blockers.QUEUE_LIMIT // 4  # A wait or a trace may add two events to each.
 _LATCH_SECONDS = 0.3
 _BEYOND_CACHES = 256 * MiB
 _RUNS_LATER = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
@@ -41,30 +41,30 @@ _one_at_a_time = threading.RLock()
 _copy_bandwidths: dict[Device, float] = {}
 
 
-class _Usage(Observer):
+class _StreamsInUse(Observer):
     """The streams that this thread queues work on, in the order of their first use."""
 
     def __init__(self, streams: Iterable[Stream] = ()) -> None:
         self._thread = threading.get_ident()
-        self.streams = {stream._open_lane(): stream for stream in streams}
+        self.streams = {state_of(stream): stream for stream in streams}
         self.operations = 0
 
-    def around(self, lane: Lane, issue: Issue, kernel: int | None) -> Issue:
-        if threading.get_ident() == self._thread:
+    def wrap(self, stream: StreamState, work: Work, wrapped: Work) -> Work:
+        if threading.get_ident() == self._thread and not isinstance(work, LatchLaunch):
             self.operations += 1
-            if lane not in self.streams:
-                self.streams[lane] = Stream(lane)
-                self.join(self.streams[lane])
-        return issue
+            if stream not in self.streams:
+                self.streams[stream] = Stream(stream)
+                self.join(self.streams[stream])
+        return wrapped
 
-    def waits(self, lane: Lane, other: Timeline, position: int) -> None:
+    def waits(self, stream: StreamState, other: Timeline, position: int) -> None:
         self.operations += threading.get_ident() == self._thread
 
     def join(self, stream: Stream) -> None:
         pass
 
 
-class _Batch(_Usage):
+class _Sample(_StreamsInUse):
     """Starts all its streams from one event on each device, and takes the last to end."""
 
     def __init__(self, streams: list[Stream], latch_seconds: float | None) -> None:
@@ -102,22 +102,22 @@ class _Batch(_Usage):
         return None if any(latch.timed_out for latch in self._latches) else seconds / calls
 
 
-class _Subject:
+class _WarmedUp:
     """A function that has been warmed up, and the streams that it uses."""
 
     def __init__(self, fn: Callable[[], object], stream: Stream | None) -> None:
         self._fn = fn
         self._named = [] if stream is None else [stream]
         self.streams = list(self._named)
-        for device in list(opened.values()):  # Earlier work is no part of the first call.
-            if device._backend.failure is None:
-                device.synchronize()
+        for context in list(opened.values()):  # Earlier work is no part of the first call.
+            if context.backend.failure is None:
+                context.owner.synchronize()
         self.first_call = self._watch_one_call()[1]
         self._host_seconds, _, self._operations = self._watch_one_call()
-        self.is_held = self._operations < _holds.QUEUE_LIMIT - _MOST_CALLS
+        self.is_held = self._operations < blockers.QUEUE_LIMIT - _MOST_CALLS
 
     def _watch_one_call(self) -> tuple[float, float, int]:
-        usage = _Usage(self._named)
+        usage = _StreamsInUse(self._named)
         with observing(usage):
             start = time.perf_counter()
             result = self._fn()
@@ -126,9 +126,9 @@ class _Subject:
             result.close()
             raise TypeError("timeit takes a plain function, and this one returns a coroutine")
         del result
-        seen = list(usage.streams.values()) or [default_device().default_stream]
+        seen = list(usage.streams.values()) or [default_context().owner.default_stream]
         unseen = [] if self._named else _library_streams({stream.device for stream in seen})
-        self.streams = list({s._open_lane(): s for s in (*seen, *unseen)}.values())
+        self.streams = list({state_of(s): s for s in (*seen, *unseen)}.values())
         self.drain()
         return returned - start, time.perf_counter() - start, usage.operations
 
@@ -165,13 +165,14 @@ class _Subject:
             if flush:
                 flush()
             patience = _LATCH_SECONDS + 2 * size * self._host_seconds
-            if (seconds := _Batch(self.streams, patience).seconds_each(self._fn, size)) is not None:
+            seconds = _Sample(self.streams, patience).seconds_each(self._fn, size)
+            if seconds is not None:
                 return seconds, size
             self.drain()
         self.is_held = False
         if flush:
             flush()
-        seconds = _Batch(self.streams, None).seconds_each(self._fn, 1)
+        seconds = _Sample(self.streams, None).seconds_each(self._fn, 1)
         assert seconds is not None
         return seconds, 1
 
@@ -197,16 +198,18 @@ def _rounds() -> Iterator[int]:
 
 def _library_streams(devices: Iterable[Device]) -> list[Stream]:
     """Where CuPy, PyTorch and Numba queue work that nkcore does not see."""
-    gpus = [device for device in devices if not device._backend.is_host]
+    gpus = [context_of(device) for device in devices if device.kind == "cuda"]
     return [
-        Stream(lane) for gpu in gpus for lane in (*libraries.current_lanes(gpu), gpu._default_lane)
+        Stream(stream)
+        for gpu in gpus
+        for stream in (*libraries.current_streams(gpu), gpu.default_stream)
     ]
 
 
 @contextlib.contextmanager
 def _scratch(stream: Stream, parts: int) -> Iterator[Array]:
     """Rows that no cache can hold, from a pool that leaves nothing behind."""
-    nbytes = min(_BEYOND_CACHES, stream.device._backend.total_memory // 32)
+    nbytes = min(_BEYOND_CACHES, state_of(stream).backend.total_memory // 32)
     with (
         Pool(stream.device) as pool,
         zeros((parts, nbytes // 4), "uint32", memory=pool, stream=stream) as rows,
@@ -218,14 +221,14 @@ def _copy_bandwidth(device: Device) -> float | None:
     if device not in _copy_bandwidths:
         try:
             with device.stream(name="timeit") as stream, _scratch(stream, 2) as rows:
-                subject = _Subject(lambda: copy(rows[0], rows[1], stream=stream), stream)
+                subject = _WarmedUp(lambda: copy(rows[0], rows[1], stream=stream), stream)
                 _copy_bandwidths[device] = rows.nbytes / min(subject.device_samples())
         except OutOfMemoryError:  # The user's timing is worth having without it.
             return None
     return _copy_bandwidths[device]
 
 
-def _flushed_samples(subject: _Subject) -> tuple[float, ...]:
+def _flushed_samples(subject: _WarmedUp) -> tuple[float, ...]:
     streams = {stream.device: stream for stream in subject.streams}.values()
     with contextlib.ExitStack() as stack:
         buffers = [(stack.enter_context(_scratch(stream, 1)), stream) for stream in streams]
@@ -261,13 +264,13 @@ def timeit(
         raise TypeError(f"timeit takes a plain function of no arguments, not {fn!r}")
     size = None if nbytes is None else parse_bytes(nbytes, "nbytes")
     chosen = as_stream(stream)
-    _modes.refuse_in_capture("timing")
+    modes.refuse_in_capture("timing")
     with _one_at_a_time:
-        if any(hold.is_latch for hold in _holds.active()):
+        if any(blocker.is_latch for blocker in blockers.active()):
             raise LatchError("timeit waits for the device, so release the latch that is held first")
         if chosen is None:
-            default_device()  # Opening it is no part of the first call.
-        subject = _Subject(fn, chosen)
+            default_context()  # Opening it is no part of the first call.
+        subject = _WarmedUp(fn, chosen)
         samples = _flushed_samples(subject) if flush_cache else subject.device_samples()
         return Timing(
             samples=samples,

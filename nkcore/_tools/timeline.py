@@ -22,7 +22,7 @@ class Row(NamedTuple):
     spans: list[Span]
 
 
-class Wait(NamedTuple):
+class StreamWait(NamedTuple):
     """`row` waited for `source_row`, which is `None` for another process.
 
     `source` and `target` are the operations on either side, where the trace has them.
@@ -42,19 +42,19 @@ class Allocated(NamedTuple):
     site: str
 
 
-class Timeline(NamedTuple):
+class Recording(NamedTuple):
     rows: list[Row]
-    waits: list[Wait]
+    waits: list[StreamWait]
     allocations: list[Allocated]
     memory: dict[str, list[tuple[float, int]]]  # Bytes in use in each device's pools.
     left_out: int
 
 
-def source_name(timeline: Timeline, wait: Wait) -> str:
+def source_name(timeline: Recording, wait: StreamWait) -> str:
     return "another process" if wait.source_row is None else timeline.rows[wait.source_row].name
 
 
-def chrome_events(timeline: Timeline) -> Iterator[dict[str, Any]]:
+def chrome_events(timeline: Recording) -> Iterator[dict[str, Any]]:
     """The Trace Event Format: a process for each device, and a thread for each stream."""
     devices = dict.fromkeys([*(row.device for row in timeline.rows), *timeline.memory])
     pids = {device: pid for pid, device in enumerate(devices, 1)}

@@ -3,9 +3,11 @@
 import statistics
 from dataclasses import dataclass
 
+from nkcore._base import Displayed
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Timing:
+class Timing(Displayed):
     """Seconds for one call. `samples` are on the device, and `host_samples` on the host."""
 
     samples: tuple[float, ...]
@@ -34,11 +36,6 @@ class Timing:
     def __repr__(self) -> str:
         lines = [f"{name:<11}{value}  {detail}".rstrip() for name, value, detail in rows(self)]
         return "\n".join([*lines, remark(self)])
-
-    def _repr_html_(self) -> str:
-        from nkcore._notebook import reports
-
-        return reports.timing(self)
 
 
 def format_seconds(seconds: float) -> str:

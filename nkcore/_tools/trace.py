@@ -6,13 +6,15 @@ import os
 from pathlib import Path
 from typing import NoReturn, Self
 
-from nkcore import _runtime
-from nkcore._observers import observing
+from nkcore._base import Displayed
+from nkcore._memory import journal
+from nkcore._runtime import hooks, process
+from nkcore._runtime.observers import observing
 from nkcore._tools.recorder import Recorder
-from nkcore._tools.timeline import Timeline, chrome_events
+from nkcore._tools.timeline import Recording, chrome_events
 
 
-class Trace:
+class Trace(Displayed):
     """The work, waits and allocations of a `with nk.trace()` block. It keeps no array alive."""
 
     def __init__(self) -> None:
@@ -20,42 +22,41 @@ class Trace:
         self._block = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        _runtime.check_not_forked()
-        with _runtime.lock:
+        process.check_not_forked()
+        with process.lock:
             if self._recorder is not None:
                 raise ValueError("a trace records one block; call nk.trace() again for another")
             recorder = self._recorder = Recorder()
-            _runtime.collectors.append(recorder.sample_memory)  # For frees in an idle program.
+            hooks.MEASURE.add(recorder.sample_memory)  # For frees in an idle program.
+            journal.listeners.append(recorder.allocated)
             self._block.enter_context(observing(recorder))
         return self
 
     def __exit__(self, kind: object, *rest: object) -> None:
         recorder = self._started()
         self._block.close()
-        with _runtime.lock:
-            _runtime.collectors.remove(recorder.sample_memory)
+        with process.lock:
+            hooks.MEASURE.remove(recorder.sample_memory)
+            journal.listeners.remove(recorder.allocated)
         try:
             if kind is None:
                 recorder.wait()
-                _runtime.collect()
+                process.collect()
                 recorder.sample_memory()
         finally:
             recorder.is_recording = False
 
     def _started(self) -> Recorder:
-        _runtime.check_not_forked()
+        process.check_not_forked()
         if self._recorder is None:
             raise ValueError("this trace has recorded nothing yet; use `with nk.trace() as t:`")
         return self._recorder
-
-    def _timeline(self) -> Timeline:
-        return self._started().timeline()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON that Perfetto opens. This waits for the traced work that nothing holds."""
         file = Path(path)
         self._started().wait()
-        timeline = self._timeline()
+        timeline = self._started().timeline()
         document = {
             "traceEvents": list(chrome_events(timeline)),
             "otherData": {"left_out": timeline.left_out},
@@ -66,19 +67,17 @@ class Trace:
         raise TypeError("a trace cannot be pickled or copied; use .save(path)")
 
     def __repr__(self) -> str:
-        if self._recorder is None:
+        if (timeline := recording_of(self)) is None:
             return "<nkcore trace, not started>"
-        timeline = self._timeline()
         spans = sum(len(row.spans) for row in timeline.rows)
         return (
             f"<nkcore trace: operations {spans:,}, streams {len(timeline.rows)}, "
             f"waits {len(timeline.waits):,}, allocations {len(timeline.allocations):,}>"
         )
 
-    def _repr_html_(self) -> str | None:
-        from nkcore._notebook import timelines
 
-        return None if self._recorder is None else timelines.draw(self._timeline())
+def recording_of(trace: Trace) -> Recording | None:
+    return None if trace._recorder is None else trace._started().timeline()
 
 
 def trace() -> Trace:

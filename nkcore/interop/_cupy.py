@@ -6,12 +6,11 @@ from typing import Any
 
 import cupy
 
-from nkcore import _order
-from nkcore._device import device
-from nkcore._exchange.libraries import cupy_lane
-from nkcore._lane import Lane
+from nkcore._device import MemoryResource, context_of
+from nkcore._exchange.libraries import cupy_stream
 from nkcore._memory.allocation import Allocation
-from nkcore._memory.resource import MemoryResource
+from nkcore._ordering import submit
+from nkcore._runtime.stream_state import StreamState
 from nkcore.interop._blocks import LibraryBlock, memory_on
 
 
@@ -23,14 +22,14 @@ def _allocate(memory: MemoryResource | None, nbytes: int) -> Any:
     if not nbytes:
         return cupy.cuda.MemoryPointer(cupy.cuda.Memory(0), 0)
     index = cupy.cuda.runtime.getDevice()
-    gpu = device(f"cuda:{index}")
-    lane = cupy_lane(gpu)
+    gpu = context_of(f"cuda:{index}")
+    stream = cupy_stream(gpu)
     block = LibraryBlock(
-        "CuPy", memory_on(gpu, memory), nbytes, lane, functools.partial(_used, lane)
+        "CuPy", memory_on(gpu, memory), nbytes, stream, functools.partial(_used, stream)
     )
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, nbytes, block, index), 0)
 
 
-def _used(lane: Lane, allocation: Allocation) -> None:
+def _used(stream: StreamState, allocation: Allocation) -> None:
     span = allocation.ptr, allocation.ptr + allocation.nbytes
-    _order.note_unseen(allocation, span, lane, write=True)
+    submit.note_unseen(allocation, span, stream, write=True)

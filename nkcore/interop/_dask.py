@@ -3,8 +3,8 @@
 from operator import attrgetter
 from typing import Any
 
-from nkcore._handle import Handle
+from nkcore._array.base import ArrayBase
 
 
 def register_sizes(sizeof: Any) -> None:
-    sizeof.register(Handle)(attrgetter("nbytes"))
+    sizeof.register(ArrayBase)(attrgetter("nbytes"))

@@ -11,11 +11,10 @@ from typing import Any, NoReturn
 from cuda.bindings import driver as cu
 from numba import cuda
 
-from nkcore._compiler import gpu as compiler
-from nkcore._deadline import Deadline
-from nkcore._device import Device, device
-from nkcore._errors import DeviceError
-from nkcore._memory.resource import MemoryResource
+from nkcore._base import Deadline, DeviceError
+from nkcore._compiler.numba_cuda import target as compiler
+from nkcore._device import MemoryResource, context_of, state_of
+from nkcore._runtime.context import Context
 from nkcore.interop._blocks import LibraryBlock, memory_on
 from nkcore.interop._whole_context import WholeContext
 
@@ -27,25 +26,25 @@ class _Manager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
     interface_version = 1
 
     def initialize(self) -> None:
-        self.deallocations.memory_capacity = self._gpu._backend.total_memory
+        self.deallocations.memory_capacity = self._gpu.backend.total_memory
 
     @functools.cached_property
-    def _gpu(self) -> Device:
-        return device(f"cuda:{int(self.context.device.id)}")
+    def _gpu(self) -> Context:
+        return context_of(f"cuda:{int(self.context.device.id)}")
 
     def memalloc(self, size: int) -> Any:
-        gpu, context = self._gpu, _whole_context(self._gpu)
-        with gpu.stream() as idle:
-            memory, lane = memory_on(gpu, _Manager.memory), idle._open_lane()
-            block = LibraryBlock("Numba", memory, max(size, 1), lane, context.note_use)
-            if birth := block.anchor.allocation.birth:
-                birth[0].wait(birth[1], Deadline())
+        gpu, everything = self._gpu, _whole_context(self._gpu)
+        with gpu.owner.stream() as idle:
+            memory, stream = memory_on(gpu, _Manager.memory), state_of(idle)
+            block = LibraryBlock("Numba", memory, max(size, 1), stream, everything.note_use)
+            if ready_after := block.ref.allocation.ready_after:
+                ready_after[0].synchronize(ready_after[1], Deadline())
         pointer = cuda.MemoryPointer(self.context, cu.CUdeviceptr(block.ptr), size)
         pointer.nkcore_block = block  # Every view of the pointer refers to it.
         return pointer
 
     def get_memory_info(self) -> Any:
-        backend = self._gpu._backend
+        backend = self._gpu.backend
         return cuda.MemoryInfo(free=backend.free_memory("device"), total=backend.total_memory)
 
     def get_ipc_handle(self, memory: Any) -> NoReturn:

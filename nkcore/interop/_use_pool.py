@@ -3,9 +3,8 @@
 import importlib
 import sys
 
-from nkcore._device import device
-from nkcore._errors import DeviceError
-from nkcore._memory.resource import MemoryResource, check_resource
+from nkcore._base import DeviceError
+from nkcore._device import MemoryResource, check_resource, device
 
 _LIBRARIES = {"cupy": "cupy", "numba": "numba.cuda"}
 

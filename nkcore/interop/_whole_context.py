@@ -5,22 +5,22 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from nkcore import _holds, _runtime
 from nkcore._backends.cuda import driver
-from nkcore._deadline import Deadline
-from nkcore._device import Device
-from nkcore._exchange.libraries import current_lanes
-from nkcore._lane import Lane, Timeline
+from nkcore._base import Deadline
+from nkcore._exchange.libraries import current_streams
 from nkcore._memory.allocation import Allocation
+from nkcore._runtime import blockers, process
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState, Timeline
 
 _CONTEXT_EVENTS_SINCE = 12, 5
 _IDLE_EVENT_SECONDS = 0.0002  # Even in an idle context, the event takes a moment.
 
 
 class WholeContext(Timeline):
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._backend: Any = device._backend
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._backend: Any = context.backend
         self._position = self._recorded = 0
         has_events = (driver.version() or (0, 0)) >= _CONTEXT_EVENTS_SINCE
         self._event = self._backend.create_event(False) if has_events else None
@@ -32,10 +32,10 @@ class WholeContext(Timeline):
 
     def can_wait(self, position: int) -> bool:
         # Asking about the whole context ruins a graph capture, which only its own thread can see.
-        if _runtime.is_own_thread() or self._backend.failure or _holds.active(self._device):
+        if process.is_own_thread() or self._backend.failure or blockers.active(self._context):
             return False
-        lanes = current_lanes(self._device)
-        return not any(self._backend.is_capturing(lane.handle) for lane in lanes)
+        streams = current_streams(self._context)
+        return not any(self._backend.is_capturing(stream.handle) for stream in streams)
 
     def is_done(self, position: int) -> bool:
         if position <= self.done or self._event is None:
@@ -45,13 +45,13 @@ class WholeContext(Timeline):
         if self._recorded == self.done < position and self.can_wait(position):
             self._backend.call(cu.cuCtxRecordEvent, self._backend.context, self._event)
             self._recorded, end = self._position, time.monotonic() + _IDLE_EVENT_SECONDS
-            may_be_idle = self._backend.is_idle(self._device._default_lane.handle)
+            may_be_idle = self._backend.is_idle(self._context.default_stream.handle)
             while may_be_idle and self.done < self._recorded and time.monotonic() < end:
                 if self._backend.is_reached(self._event):
                     self.done = self._recorded
         return position <= self.done
 
-    def wait(self, position: int, deadline: Deadline) -> None:
+    def synchronize(self, position: int, deadline: Deadline) -> None:
         if self._event is None:
             reached = self._position
             self._backend.call(cu.cuCtxSynchronize)
@@ -59,10 +59,10 @@ class WholeContext(Timeline):
             return
 
         def is_done() -> bool:
-            with _runtime.lock:
+            with process.lock:
                 return self.is_done(position)
 
         deadline.poll(is_done)
 
-    def hold_back(self, lane: Lane, position: int) -> None:
+    def enqueue_wait(self, stream: StreamState, position: int) -> None:
         """Only an `Array` that outlived Numba's own can get here. Like CAI, it is not ordered."""

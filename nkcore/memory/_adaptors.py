@@ -4,13 +4,11 @@ import threading
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from nkcore._device import Device
-from nkcore._errors import OutOfMemoryError
+from nkcore._base import OutOfMemoryError, as_int, format_bytes, parse_bytes
+from nkcore._device import Device, MemoryResource, check_resource
 from nkcore._memory import releases
+from nkcore._memory.callers import CallSite, caller
 from nkcore._memory.pool import as_size
-from nkcore._memory.resource import MemoryResource, check_resource
-from nkcore._memory.sites import Site, caller
-from nkcore._units import as_int, format_bytes, parse_bytes
 
 
 class Adaptor:
@@ -38,7 +36,7 @@ class Adaptor:
         return f"<nkcore.memory.{type(self).__name__} over {self._upstream!r}>"
 
 
-def requester() -> Site:
+def requester() -> CallSite:
     """The line that asked for memory, however many resources lie between it and here."""
     return releases.inside_resource.site or caller()
 
@@ -98,7 +96,7 @@ class TrackedAllocation:
     line: int
 
     def __str__(self) -> str:
-        site = Site(self.filename, self.line)
+        site = CallSite(self.filename, self.line)
         return f"{format_bytes(self.nbytes)} at {self.ptr:#x}, made at {site}"
 
 

@@ -6,20 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from nkcore import _builtins, _modes, _runtime
-from nkcore._deadline import Deadline
-from nkcore._dtypes import HostArray
-from nkcore._errors import Error, warn_without_raising
+from nkcore._base import Deadline, Error, HostArray, Layout, warn_without_raising
+from nkcore._device import MemoryResource, context_of
 from nkcore._exchange.pointer import unordered
-from nkcore._lane import Lane
-from nkcore._layout import Layout
 from nkcore._memory import releases
+from nkcore._memory.callers import CallSite
 from nkcore._memory.pool import ALIGNMENT, as_size
-from nkcore._memory.resource import MemoryResource
-from nkcore._memory.sites import Site
 from nkcore._ops.device_copy import copy_views, dense, pinned_bytes
 from nkcore._ops.fill import fill
-from nkcore._ops.operands import Target
+from nkcore._ops.operands import StreamChoice
+from nkcore._runtime import hooks, loading, modes, process
+from nkcore._runtime.stream_state import StreamState
 from nkcore.memory._adaptors import Adaptor, not_live, requester
 
 _BAND = 4 * ALIGNMENT
@@ -31,29 +28,29 @@ class OverrunError(Error):
 
 
 @dataclass(frozen=True)
-class _Block:
+class _GuardedBlock:
     ptr: int
     nbytes: int
-    site: Site
+    site: CallSite
 
 
 @dataclass(frozen=True, eq=False)
 class _Inspection:
     """A copy of a block's two bands. Reading it is no user's wait, so it takes no KernelError."""
 
-    block: _Block
+    block: _GuardedBlock
     bands: HostArray
-    lane: Lane | None = None
+    stream: StreamState | None = None
     position: int = 0
 
     @property
     def is_done(self) -> bool:
-        with _runtime.lock:
-            return self.lane is None or self.lane.is_done(self.position)
+        with process.lock:
+            return self.stream is None or self.stream.is_done(self.position)
 
     def damage(self) -> str | None:
-        if self.lane is not None:
-            self.lane.wait(self.position, Deadline())
+        if self.stream is not None:
+            self.stream.synchronize(self.position, Deadline())
         block, found = self.block, []
         sides = (-_BAND, "before its start"), (block.nbytes, "past its end")
         for band, (start, where) in zip(self.bands, sides, strict=True):
@@ -77,8 +74,8 @@ class Guarded(Adaptor):
     def __init__(self, upstream: MemoryResource) -> None:
         super().__init__(upstream)
         if upstream.device is not None:
-            _builtins.load_all(upstream.device)  # A free must not have to compile.
-        self._live: dict[int, _Block] = {}
+            loading.load_builtins(context_of(upstream.device))  # A free must not have to compile.
+        self._live: dict[int, _GuardedBlock] = {}
         self._unread: list[_Inspection] = []
         self._damage: list[str] = []
 
@@ -92,7 +89,7 @@ class Guarded(Adaptor):
             self._upstream.deallocate(start, nbytes + 2 * _BAND, stream)
             raise
         with self._lock:
-            self._live[start + _BAND] = _Block(start + _BAND, nbytes, site)
+            self._live[start + _BAND] = _GuardedBlock(start + _BAND, nbytes, site)
         return start + _BAND
 
     def deallocate(self, ptr: int, nbytes: int, stream: Any) -> None:
@@ -145,28 +142,27 @@ class Guarded(Adaptor):
         if self.device is None:
             ctypes.memset(ptr, byte, nbytes)
             return
-        with _modes.changed(capture=None):  # A graph must not poison its arrays at each launch.
-            fill(unordered(self.device, self.kind, ptr, nbytes), byte, stream=stream)
+        with modes.changed(capture=None):  # A graph must not poison its arrays at each launch.
+            fill(unordered(context_of(self.device), self.kind, ptr, nbytes), byte, stream=stream)
 
-    def _inspect(self, block: _Block, stream: Any) -> _Inspection:
+    def _inspect(self, block: _GuardedBlock, stream: Any) -> _Inspection:
         starts = block.ptr - _BAND, block.ptr + block.nbytes
         if self.device is None:
             bands = b"".join(ctypes.string_at(start, _BAND) for start in starts)
             return _Inspection(block, np.frombuffer(bands, np.uint8).reshape(2, _BAND))
-        whole = unordered(self.device, self.kind, starts[0], block.nbytes + 2 * _BAND)
-        both = whole._part(0, Layout(whole._layout.dtype, (2, _BAND), (starts[1] - starts[0], 1)))
-        lane = Target(stream).choose({"the allocation": both})
-        copy = pinned_bytes(self.device, 2 * _BAND)._part(0, dense(both))
-        with _modes.changed(capture=None):
-            return _Inspection(block, copy._host_array(), lane, copy_views(copy, both, lane))
+        context = context_of(self.device)
+        whole = unordered(context, self.kind, starts[0], block.nbytes + 2 * _BAND)
+        both = whole.part(0, Layout(whole.layout.dtype, (2, _BAND), (starts[1] - starts[0], 1)))
+        state = StreamChoice(stream).choose({"the allocation": both})
+        copy = pinned_bytes(context, 2 * _BAND).part(0, dense(both))
+        with modes.changed(capture=None):
+            return _Inspection(block, copy.host_array(), state, copy_views(copy, both, state))
 
 
 _with_unread: set[Guarded] = set()
 
 
+@hooks.TICK.add
 def _read_finished_inspections() -> None:
     for guarded in list(_with_unread):
         guarded._read_inspections()
-
-
-_runtime.tickers.append(_read_finished_inspections)

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from nkcore._errors import DeviceError
+from nkcore._base import DeviceError
 
 _SYSTEM_BATCH = 16
 

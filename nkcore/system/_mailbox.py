@@ -17,8 +17,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
-from nkcore._deadline import SLICE, as_seconds
-from nkcore._errors import DeviceError, closed
+from nkcore._base import SLICE, DeviceError, as_seconds, closed
 from nkcore.system._record import OVERFLOW, EventRecord
 
 if TYPE_CHECKING:

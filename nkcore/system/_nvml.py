@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from nkcore._backends.cuda import driver
-from nkcore._errors import DeviceError
+from nkcore._base import DeviceError
 from nkcore.system import _bindings
 from nkcore.system._bindings import Binding
 from nkcore.system._record import DEVICE_KINDS, SYSTEM_KINDS, EventRecord

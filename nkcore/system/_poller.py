@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from nkcore._errors import DeviceError, warn_cleanup
+from nkcore._base import DeviceError, warn_cleanup
 from nkcore.system._mailbox import Entry, Mailbox
 from nkcore.system._source import GpuLost, NativeSet, Source
 

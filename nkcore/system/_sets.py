@@ -8,10 +8,8 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import NoReturn
 
-from nkcore._closing import Closing
+from nkcore._base import ClosedError, Closing, DeviceError, as_int, closed
 from nkcore._device import Device
-from nkcore._errors import ClosedError, DeviceError, closed
-from nkcore._units import as_int
 from nkcore.system import _poller, _source
 from nkcore.system._mailbox import Mailbox
 from nkcore.system._record import SYSTEM_KINDS, EventRecord, Kinds, choose_kinds

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from nkcore._errors import DeviceError
+from nkcore._base import DeviceError
 from nkcore.system._record import EventRecord
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nkcore._ops.compare import compare_operands, read_operands
-from nkcore._ops.operands import Target
+from nkcore._ops.operands import StreamChoice
 
 # torch.testing's (rtol, atol). Other dtypes are compared exactly.
 _TOLERANCES = {
@@ -38,15 +38,15 @@ def assert_close(
     One that is left out is `torch.testing`'s for the less precise of the two dtypes.
     """
     __tracebackhide__ = True
-    target = Target(stream)
-    operands = read_operands(actual, expected, target)
-    layouts = [found._layout for found in operands.values()]
+    choice = StreamChoice(stream)
+    operands = read_operands(actual, expected, choice)
+    layouts = [found.layout for found in operands.values()]
     if layouts[-1].shape not in (layouts[0].shape, ()):
         raise AssertionError(
             f"actual has shape {layouts[0].shape} but expected {layouts[-1].shape}"
         )
     defaults = max(_TOLERANCES.get(layout.dtype.name, (0.0, 0.0)) for layout in layouts)
     rtol, atol = defaults[0] if rtol is None else rtol, defaults[1] if atol is None else atol
-    comparison = compare_operands(operands, expected, target, rtol, atol, equal_nan)
+    comparison = compare_operands(operands, expected, choice, rtol, atol, equal_nan)
     if not comparison:
         raise AssertionError(str(comparison))

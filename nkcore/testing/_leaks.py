@@ -7,10 +7,10 @@ import os
 import sys
 from pathlib import Path
 
-from nkcore import _runtime
-from nkcore._deadline import Deadline
+from nkcore._base import Deadline
 from nkcore._memory import allocation, releases, report
 from nkcore._memory.allocation import Allocation
+from nkcore._runtime import process
 
 # Queued work, a peer's goodbye and a child's exit all release things a little after a test ends.
 GRACE_SECONDS = 2.0
@@ -21,7 +21,7 @@ class Census:
 
     def __init__(self) -> None:
         releases.settle()
-        with _runtime.lock:
+        with process.lock:
             self._allocations = set(allocation.of_users())
             self._raw = set(report.raw_blocks())
         self._descriptors, self._children = _descriptors(), _children()
@@ -40,13 +40,13 @@ class Census:
 
     def _new_allocations(self) -> list[Allocation]:
         releases.settle()
-        with _runtime.lock:
+        with process.lock:
             new = [held for held in allocation.of_users() if held not in self._allocations]
             # Dropped memory that only our own queued work holds will go back by itself.
-            return [held for held in new if held.anchors or held.lent]
+            return [held for held in new if held.refs or held.lent]
 
     def _other_leaks(self) -> list[str]:
-        with _runtime.lock:
+        with process.lock:
             raw = [str(block) for block in report.raw_blocks() if block not in self._raw]
         descriptors = sorted(_descriptors() - self._descriptors)
         children = [item for item in _children().items() if item[0] not in self._children]
@@ -59,7 +59,7 @@ class Census:
 
 def _descriptors() -> set[tuple[int, str]]:
     found = set()
-    with _runtime.lock:  # So that no slab comes or goes between the two looks.
+    with process.lock:  # So that no slab comes or goes between the two looks.
         lasting = {slab.fd for slab in allocation.slabs} | _sharing_descriptors()
         lasting |= {fd for fd, _ in _helpers()}
         for fd in set(map(int, os.listdir("/proc/self/fd"))) - lasting:
@@ -73,8 +73,7 @@ def _sharing_descriptors() -> set[int | None]:
     from nkcore._sharing import lender, peers, server
 
     pages = {page.slab.fd for page in lender.known_pages.values()}
-    lenders = (peer._process for peer in peers._peers.values())
-    return pages.union(*(each.descriptors() for each in (*server.running, *lenders) if each))
+    return pages.union(peers.descriptors(), *(each.descriptors() for each in server.running))
 
 
 def _helpers() -> list[tuple[int | None, int | None]]:

@@ -5,17 +5,16 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from nkcore._array import Buffer
-from nkcore._creation import empty
+from nkcore._array.array import Buffer
+from nkcore._array.creation import empty
+from nkcore._device import MemoryResource, Pool, Stream, check_resource, context_of, device_of
 from nkcore._exchange.pointer import unordered
 from nkcore._memory import releases
-from nkcore._memory.resource import MemoryResource, check_resource, device_of
+from nkcore._memory.view import View
 from nkcore._ops.compare import compare, verify_pattern
 from nkcore._ops.copy import copy
 from nkcore._ops.fill import fill, fill_pattern
 from nkcore._ops.latch import Latch
-from nkcore._stream import Stream
-from nkcore._view import View
 
 _SIZES = (1, 3, 255, 256, 257, 4096, 100_001, (1 << 20) + 1)
 _ALIGNMENT = 16  # complex128's size, and the widest load that a kernel makes
@@ -66,7 +65,7 @@ class ResourceContract:
         if first is None or second is None:  # Host memory has no streams; it is freed at once.
             memory.deallocate(memory.allocate(nbytes, None), nbytes, None)
             return
-        seen = empty(nbytes, "uint8", memory=first.device._scratch, stream=first)
+        seen = empty(nbytes, "uint8", memory=Pool(first.device), stream=first)
         ptr = memory.allocate(nbytes, first)
         fill(_bytes(memory, ptr, nbytes), 1, stream=first)
         first.synchronize()
@@ -98,7 +97,7 @@ def _stream_on(memory: MemoryResource) -> Stream | None:
 
 
 def _bytes(memory: MemoryResource, ptr: int, nbytes: int) -> View:
-    return unordered(device_of(memory), memory.kind, ptr, nbytes)
+    return unordered(context_of(device_of(memory)), memory.kind, ptr, nbytes)
 
 
 @contextlib.contextmanager

@@ -8,9 +8,8 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Self
 
+from nkcore._base import DeviceError, as_int
 from nkcore._device import Device
-from nkcore._errors import DeviceError
-from nkcore._units import as_int
 from nkcore.system import _poller, _source
 from nkcore.system._record import DEVICE_KINDS, SYSTEM_KINDS, EventRecord, Kinds, choose_kinds
 from nkcore.system._sets import uuid_of

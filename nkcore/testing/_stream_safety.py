@@ -7,21 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from nkcore import _holds, _runtime
-from nkcore._deadline import Deadline, as_seconds
-from nkcore._device import Device
-from nkcore._dtypes import HostArray, is_bfloat16
+from nkcore._base import Deadline, HostArray, as_seconds, is_bfloat16
+from nkcore._device import Stream, state_of
 from nkcore._exchange import libraries
 from nkcore._exchange.inbound import Host, Operand, find_operand
 from nkcore._exchange.pointer import unordered
-from nkcore._lane import Lane
+from nkcore._memory.view import View
 from nkcore._ops import transfer
 from nkcore._ops.copy import to_host
 from nkcore._ops.device_copy import copy_views, dense, temporary
 from nkcore._ops.latch import Latch
-from nkcore._ops.operands import Target
-from nkcore._stream import Stream
-from nkcore._view import View
+from nkcore._ops.operands import StreamChoice
+from nkcore._runtime import blockers, process
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState
 from nkcore.testing._assertions import assert_close
 
 # Another library may have made its stream wait for ours, which nkcore cannot see.
@@ -46,12 +45,12 @@ def assert_stream_safe(fn: Callable[..., Any], *inputs: Any, timeout: float = 5.
     views = {name: view for name, view in arrays.items() if isinstance(view, View)}
     if not views:
         raise ValueError("assert_stream_safe needs at least one input that is a device array")
-    device = Target(None).choose(views).device
-    stream = _unseen_stream(device)
-    _finish_work(device)
-    saved = [_Input(found, stream._open_lane()) for found in arrays.values() if _is_ours(found)]
+    context = StreamChoice(None).choose(views).context
+    stream = _unseen_stream(context)
+    _finish_work(context)
+    saved = [_Input(found, state_of(stream)) for found in arrays.values() if _is_ours(found)]
 
-    expected = _outcome(fn(*inputs, stream=device.default_stream), inputs, device)
+    expected = _outcome(fn(*inputs, stream=context.owner.default_stream), inputs, context)
     for each in saved:
         each.poison()
     stream.synchronize()
@@ -61,7 +60,7 @@ def assert_stream_safe(fn: Callable[..., Any], *inputs: Any, timeout: float = 5.
                 each.restore()
             returned = fn(*inputs, stream=stream)
             synchronized = latch.timed_out
-            _let_stray_work_run(device)
+            _let_stray_work_run(context)
     finally:
         stream.synchronize()
     if synchronized:
@@ -70,7 +69,7 @@ def assert_stream_safe(fn: Callable[..., Any], *inputs: Any, timeout: float = 5.
             f"{timeout:g} s for which the stream was held. Look for a synchronize, a value read on "
             "the host, or a copy to or from ordinary host memory."
         )
-    if difference := _difference(_outcome(returned, inputs, device), expected, stream):
+    if difference := _difference(_outcome(returned, inputs, context), expected, stream):
         raise AssertionError(
             f"{_name(fn)} put work on the wrong stream, or does not repeat its results. With its "
             f"stream held, {difference}"
@@ -95,30 +94,30 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any, Operand | None]]:
 
 def _is_ours(found: Operand) -> bool:
     """Whether we may write it. Another library's read-only memory may really be so."""
-    return not found._readonly or (isinstance(found, View) and not found._allocation().is_foreign)
+    return not found.readonly or (isinstance(found, View) and not found.allocation().is_foreign)
 
 
 class _Input:
     """An input's real values. It writes them unseen: automatic waits would hide the mistake."""
 
-    def __init__(self, found: Operand, lane: Lane) -> None:
-        self._found, self._lane, self._values = found, lane, _values_of(found)
+    def __init__(self, found: Operand, stream: StreamState) -> None:
+        self._found, self._stream, self._values = found, stream, _values_of(found)
         if isinstance(found, View):
-            allocation, (low, high) = found._allocation(), found._span()
-            whole = unordered(allocation.device, allocation.kind, low, high - low)
-            self._target = whole._part(found._ptr - low, found._layout)
-            self._real = temporary(lane, dense(found))
-            transfer.upload(self._real, self._values, lane)
+            allocation, (low, high) = found.allocation(), found.span()
+            whole = unordered(allocation.context, allocation.kind, low, high - low)
+            self._target = whole.part(found.ptr - low, found.layout)
+            self._real = temporary(stream, dense(found))
+            transfer.upload(self._real, self._values, stream)
 
     def poison(self) -> None:
         if isinstance(self._found, View):
-            transfer.upload(self._target, _poison_for(self._values), self._lane)
+            transfer.upload(self._target, _poison_for(self._values), self._stream)
 
     def restore(self) -> None:
         if isinstance(self._found, Host):
             np.copyto(self._found.array, self._values)
         else:
-            copy_views(self._target, self._real, self._lane)
+            copy_views(self._target, self._real, self._stream)
 
 
 def _poison_for(values: HostArray) -> HostArray:
@@ -134,40 +133,40 @@ def _values_of(found: Operand) -> HostArray:
     return values
 
 
-def _unseen_stream(device: Device) -> Stream:
+def _unseen_stream(context: Context) -> Stream:
     """Libraries cache memory by stream, and an old result there could pass for a new one."""
-    streams = [device.stream()]
-    while not device._backend.is_host and streams[-1]._open_lane().position:
-        streams.append(device.stream())
+    streams: list[Stream] = [context.owner.stream()]
+    while not context.backend.is_host and state_of(streams[-1]).position:
+        streams.append(context.owner.stream())
     return streams[-1]
 
 
-def _finish_work(device: Device) -> None:
-    device.synchronize()
-    for lane in _library_lanes(device):
-        Stream(lane).synchronize()
+def _finish_work(context: Context) -> None:
+    context.owner.synchronize()
+    for stream in _library_streams(context):
+        Stream(stream).synchronize()
 
 
-def _library_lanes(device: Device) -> list[Lane]:
-    return [] if device._backend.is_host else libraries.current_lanes(device)
+def _library_streams(context: Context) -> list[StreamState]:
+    return [] if context.backend.is_host else libraries.current_streams(context)
 
 
-def _let_stray_work_run(device: Device) -> None:
-    is_host = device._backend.is_host
+def _let_stray_work_run(context: Context) -> None:
+    is_host = context.backend.is_host
     if not is_host:
         time.sleep(_STRAY_SECONDS)
-    with _runtime.lock:
-        lanes = {device._default_lane, *device._own_lanes, *_library_lanes(device)}
-        ends = [(lane, lane.advance()) for lane in lanes]
-        ends = [end for end in ends if not _holds.is_held(*end)]
+    with process.lock:
+        streams = {context.default_stream, *context.own_streams, *_library_streams(context)}
+        ends = [(stream, stream.advance()) for stream in streams]
+        ends = [end for end in ends if not blockers.is_blocked(*end)]
     deadline = Deadline(None if is_host else _PATIENCE_SECONDS)
     with contextlib.suppress(TimeoutError):
-        for lane, position in ends:
-            lane.wait(position, deadline)
+        for stream, position in ends:
+            stream.synchronize(position, deadline)
 
 
-def _outcome(returned: Any, inputs: tuple[Any, ...], device: Device) -> dict[str, HostArray]:
-    _finish_work(device)
+def _outcome(returned: Any, inputs: tuple[Any, ...], context: Context) -> dict[str, HostArray]:
+    _finish_work(context)
     outcome = {}
     for name, value, found in (*_leaves("result", returned), *_leaves("inputs", inputs)):
         if found is not None:

@@ -6,18 +6,14 @@ import ctypes
 import functools
 import importlib
 import platform
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from nkcore import _native
 from nkcore._backends import Binary, Function, Slab, Tuning, host_memory
 from nkcore._backends.cpu.engine import COPY_BLOCK, Queue, engine
-from nkcore._deadline import Deadline
-from nkcore._errors import DeviceError, OutOfMemoryError
-from nkcore._native.crew import core_count
-from nkcore._units import KiB
+from nkcore._base import Deadline, DeviceError, KiB, OutOfMemoryError, native
+from nkcore._base.native.workers import core_count
 
 _COUNTER_LOOK_NS = 20_000_000
 _MAX_THREADS = 1024
@@ -25,7 +21,7 @@ MAX_SHARED = 48 * KiB
 SCHEDULER = "nkcore_run_blocks"  # imported by kernels whose threads wait for one another
 
 
-class _Event:
+class _QueuePoint:
     __slots__ = ("count", "queue", "timespec")
 
     def __init__(self, timing: bool) -> None:
@@ -40,8 +36,8 @@ class CpuBackend:
 
     def __init__(self, index: int) -> None:
         self._engine = engine()
-        self._events: deque[_Event] = deque()  # Timing events stay: a queue may yet write to one.
-        _native.leak(self._events)
+        self._events: list[_QueuePoint] = []  # Timing events stay: a queue may yet write to one.
+        native.leak(self._events)
         self.index = index
         self.model = _processor_name()
         self.uuid = f"CPU-{index}"
@@ -113,29 +109,29 @@ class CpuBackend:
     def prepare_service_thread(self) -> None:
         pass
 
-    def create_event(self, timing: bool) -> _Event:
-        event = _Event(timing)
+    def create_event(self, timing: bool) -> _QueuePoint:
+        event = _QueuePoint(timing)
         if timing:
             self._events.append(event)
         return event
 
-    def record(self, event: _Event, stream: int) -> None:
+    def record(self, event: _QueuePoint, stream: int) -> None:
         if event.timespec is not None:
             self._queue("nk_stamp", stream, ctypes.addressof(event.timespec))
         event.queue, event.count = stream, Queue.from_address(stream).submitted
 
-    def is_reached(self, event: _Event) -> bool:
+    def is_reached(self, event: _QueuePoint) -> bool:
         return self._has_completed(event.queue, event.count)
 
-    def wait_on_host(self, event: _Event, deadline: Deadline) -> None:
+    def wait_on_host(self, event: _QueuePoint, deadline: Deadline) -> None:
         sleep_on = self._engine.sleep_on
         deadline.block(lambda seconds: sleep_on(event.queue, event.count, int(seconds * 1e9)))
 
-    def wait_on_stream(self, event: _Event, stream: int) -> None:
+    def wait_on_stream(self, event: _QueuePoint, stream: int) -> None:
         if not self.is_reached(event):
             self._queue("nk_wait", stream, event.queue, event.count, -1)
 
-    def elapsed(self, start: _Event, end: _Event) -> float:
+    def elapsed(self, start: _QueuePoint, end: _QueuePoint) -> float:
         assert start.timespec is not None
         assert end.timespec is not None
         (end_s, end_ns), (start_s, start_ns) = end.timespec[:], start.timespec[:]
@@ -185,7 +181,7 @@ def _link(binary: Binary) -> int:
     known = {binary.library.entry: _link_once(binary.library)} if binary.library else {}
     imports = {name: known.get(name) or _find_symbol(name) for name in binary.imports}
     try:
-        return _native.link(binary.image, [binary.entry], imports)[binary.entry]
+        return native.link(binary.image, [binary.entry], imports)[binary.entry]
     except RuntimeError as error:
         raise DeviceError(f"cannot load a kernel on the CPU device: {error}") from None
 
@@ -195,12 +191,12 @@ _link_once = functools.cache(_link)
 
 def _find_symbol(name: str) -> int:
     """The address of a C library function, or of one of Numba's run-time helpers."""
-    if name.startswith("numba") or not hasattr(_native.libc, name):
+    if name.startswith("numba") or not hasattr(native.libc, name):
         importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
-        if address := _native.llvm().address_of_symbol(name):
+        if address := native.llvm().address_of_symbol(name):
             return int(address)
         raise DeviceError(f"this kernel calls {name}, which the CPU device does not have")
-    return ctypes.cast(getattr(_native.libc, name), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(native.libc, name), ctypes.c_void_p).value or 0
 
 
 def _processor_name() -> str:

@@ -1,5 +1,5 @@
 ; The CPU device's streams. Native threads run them, so queued work never needs the GIL.
-; A stream's thread runs commands in order, with one crew (_native/crew.ll) for all streams.
+; A stream's thread runs commands in order, with one set of workers (workers.ll) for all streams.
 
 %Queue = type { i64, i64, ptr, ptr }  ; completed, submitted, oldest node, newest node
 

@@ -6,11 +6,9 @@ import os
 import struct
 from pathlib import Path
 
-from nkcore import _native
 from nkcore._backends import COMMAND_HEAD, GEOMETRY
-from nkcore._errors import DeviceError
-from nkcore._native import crew
-from nkcore._units import MiB
+from nkcore._base import DeviceError, MiB, native
+from nkcore._base.native import workers
 
 COPY_BLOCK = MiB
 
@@ -18,7 +16,7 @@ _SHARES_PER_CORE = 16
 _COMMAND = struct.Struct(COMMAND_HEAD + "3q")
 
 _calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
-    ("calloc", _native.libc)
+    ("calloc", native.libc)
 )
 
 
@@ -33,9 +31,9 @@ class Queue(ctypes.Structure):
 
 class Engine:
     def __init__(self) -> None:
-        cores, source = crew.core_count(), Path(__file__).with_name("engine.ll")
-        self._symbols = crew.load(source, cores, shares=_SHARES_PER_CORE, copy_block=COPY_BLOCK)
-        self.submit = _native.builtin(self._symbols["nk_submit"])
+        cores, source = workers.core_count(), Path(__file__).with_name("engine.ll")
+        self._symbols = workers.load(source, cores, shares=_SHARES_PER_CORE, copy_block=COPY_BLOCK)
+        self.submit = native.builtin(self._symbols["nk_submit"])
         sleep_on = (ctypes.c_int, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int64)
         self.sleep_on = ctypes.CFUNCTYPE(*sleep_on)(self._symbols["nk_sleep_on"])
         # Taking the GIL back can cost 5 ms, so a mere look does not give it up.
@@ -55,7 +53,7 @@ class Engine:
         return _COMMAND.pack(self._symbols[name], queue, geometry, a, b, c)
 
     def _start(self, name: str, argument: int) -> None:
-        if status := crew.start_thread(self._symbols[name], argument):
+        if status := workers.start_thread(self._symbols[name], argument):
             raise DeviceError(
                 f"cannot start a thread for the CPU device: {os.strerror(status)}; "
                 "close streams that are no longer needed"

@@ -10,8 +10,7 @@ from nkcore._backends import Binary, Function, Tuning
 from nkcore._backends.cuda import driver
 from nkcore._backends.cuda.recent import GRAPH
 from nkcore._backends.cuda.slabs import SlabContext
-from nkcore._deadline import Deadline
-from nkcore._errors import DeviceError
+from nkcore._base import Deadline, DeviceError
 
 _LEGACY_STREAM = 1
 _NON_BLOCKING = 1

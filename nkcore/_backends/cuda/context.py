@@ -8,10 +8,9 @@ from typing import Any, NoReturn
 
 from cuda.bindings import driver as cu
 
-from nkcore import _native
 from nkcore._backends.cuda.driver import address_of
 from nkcore._backends.cuda.recent import RecentLaunches
-from nkcore._errors import DeviceError
+from nkcore._base import DeviceError, native
 
 OUT_OF_MEMORY = 2
 _NOT_READY = 600
@@ -20,10 +19,10 @@ _STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721})
 
 @functools.cache
 def _symbols() -> dict[str, int]:
-    return _native.load_source(Path(__file__).with_name("launch.ll"))
+    return native.load_source(Path(__file__).with_name("launch.ll"))
 
 
-class Context:
+class PrimaryContext:
     def __init__(self, index: int) -> None:
         self.index = index
         self.failure: str | None = None
@@ -36,8 +35,8 @@ class Context:
         self._address = int(self.context)
         names = "cuLaunchKernelEx", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"
         state = struct.pack("@6P", self._address, *map(address_of, names), self.recent.address)
-        self.submit = _native.builtin(_symbols()["nk_submit"], state)
-        self._call = _native.builtin(_symbols()["nk_call"], state, variadic=True)
+        self.submit = native.builtin(_symbols()["nk_submit"], state)
+        self._call = native.builtin(_symbols()["nk_call"], state, variadic=True)
 
     def attempt(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call the driver and return `(status, *results)`, leaving any current context alone."""

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import uuid
 
-from nkcore._errors import DeviceError
+from nkcore._base import DeviceError
 
 _NO_GPU = (34, 100)  # CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE
 _POINTER_MEMORY_TYPE, _POINTER_DEVICE_ORDINAL, _POINTER_IS_MANAGED = 2, 9, 8

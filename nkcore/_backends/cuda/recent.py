@@ -1,10 +1,10 @@
-"""The last launches on a GPU, which launch.ll notes so that a fault can name its suspects."""
+"""The last launches on a GPU, which launch.ll notes so that a fault can name them."""
 
 import ctypes
 import itertools
 from collections.abc import Mapping
 
-from nkcore import _native
+from nkcore._base import native
 
 GRAPH = 0  # in place of a function's handle
 _KEPT = 64  # as in launch.ll
@@ -14,7 +14,7 @@ _RUNS_SHOWN = 8
 class RecentLaunches:
     def __init__(self) -> None:
         self._ring = (ctypes.c_uint64 * (1 + _KEPT))()  # how many there were, then the last few
-        _native.leak(self._ring)
+        native.leak(self._ring)
         self.address = ctypes.addressof(self._ring)
 
     def note(self, handle: int) -> None:

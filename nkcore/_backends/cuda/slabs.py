@@ -6,8 +6,8 @@ import os
 from cuda.bindings import driver as cu
 
 from nkcore._backends import Slab, host_memory
-from nkcore._backends.cuda.context import OUT_OF_MEMORY, Context
-from nkcore._errors import DeviceError
+from nkcore._backends.cuda.context import OUT_OF_MEMORY, PrimaryContext
+from nkcore._base import DeviceError
 
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _ON_DEVICE = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -16,7 +16,7 @@ _ATTACH_GLOBAL = 1
 _ALREADY_REGISTERED, _NOT_REGISTERED = 712, 713
 
 
-class SlabContext(Context):
+class SlabContext(PrimaryContext):
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self._exportable = self.attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED") and self.attribute(

@@ -14,10 +14,10 @@ from numba.core.errors import TypingError
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from nkcore import _native
 from nkcore._backends import Binary
 from nkcore._backends.cpu import SCHEDULER
-from nkcore._compiler import overloads, sites
+from nkcore._base import DType, is_bfloat16, native
+from nkcore._compiler import sites
 from nkcore._compiler.cpu import (
     bits,
     collectives,
@@ -31,13 +31,13 @@ from nkcore._compiler.cpu import (
 )
 from nkcore._compiler.cpu.atomics import atomic
 from nkcore._compiler.cpu.pipeline import jit
-from nkcore._compiler.numba_types import to_numba
+from nkcore._compiler.frontend import overloads
+from nkcore._compiler.frontend.numba_types import to_numba
+from nkcore._compiler.frontend.translate import Translator
+from nkcore._compiler.frontend.writes import written_arguments
 from nkcore._compiler.options import Options
 from nkcore._compiler.references import is_builtin
 from nkcore._compiler.signature import Signature, command_format
-from nkcore._compiler.translate import Translator
-from nkcore._compiler.writes import written_arguments
-from nkcore._dtypes import DType, is_bfloat16
 
 _NAMESPACES = {"atomic": atomic, **memory.NAMESPACES}
 _NAMES = {**indices.NAMES, **collectives.NAMES, **bits.NAMES, **_NAMESPACES, "cbrt": maths.cbrt}
@@ -57,7 +57,7 @@ _HINTED = {id(getattr(cuda, n)): ours for n, ours in memory.HINTED.items() if ha
 _NO_MEMORY = "the host has no memory for a block's shared and local arrays"
 
 
-class _Unavailable:
+class _GpuOnly:
     """Fails when it is typed, so that the error carries the line that used it."""
 
     def __init__(self, name: str) -> None:
@@ -73,7 +73,7 @@ def _half_functions() -> ModuleType:
     def find(name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        found = libdevice.from_fp16(name) or _Unavailable(f"cuda.fp16.{name}")
+        found = libdevice.from_fp16(name) or _GpuOnly(f"cuda.fp16.{name}")
         cpu_target.typing_context.refresh()
         return vars(module).setdefault(name, found)
 
@@ -123,9 +123,9 @@ class CpuTranslator(Translator):
         if is_cuda_object and str(value) in ("__nv_bfloat16", "bfloat16"):
             return narrow.bfloat16
         if type(value).__name__ == "ExternFunction":
-            return _Unavailable(f"{value.name}, which is linked CUDA C,")
+            return _GpuOnly(f"{value.name}, which is linked CUDA C,")
         if overloads.is_for_cuda_alone(value):
-            return _Unavailable(f"{name}, which is overloaded for the CUDA target alone,")
+            return _GpuOnly(f"{name}, which is overloaded for the CUDA target alone,")
         if not module.startswith("numba.cuda"):
             # A user's own intrinsic may well be portable; lowering refuses it if it is not.
             return intrinsic(value._defn) if is_cuda_object and hasattr(value, "_defn") else value
@@ -134,15 +134,15 @@ class CpuTranslator(Translator):
         if name in ("literal_unroll", "literally"):
             return getattr(numba, name)
         if module == "numba.cuda.libdevice":
-            return libdevice.from_libdevice(name) or _Unavailable(f"cuda.libdevice.{name}")
+            return libdevice.from_libdevice(name) or _GpuOnly(f"cuda.libdevice.{name}")
         if vector := vectors.constructor(name):
             return vector
         if module == "numba.cuda.cg":
-            return _Unavailable(f"a cooperative grid (cuda.cg.{name})")
+            return _GpuOnly(f"a cooperative grid (cuda.cg.{name})")
         if "bf16" in module:
-            return libdevice.from_bf16(name) or _Unavailable(f"cuda.bf16.{name}")
+            return libdevice.from_bf16(name) or _GpuOnly(f"cuda.bf16.{name}")
         half = libdevice.from_fp16(name) if "fp16" in module else None
-        return half or _Unavailable(f"cuda.{getattr(value, '__qualname__', value)}")
+        return half or _GpuOnly(f"cuda.{getattr(value, '__qualname__', value)}")
 
 
 new_translator = CpuTranslator
@@ -179,14 +179,14 @@ def to_binary(
         thread = entry.Thread(compiled, is_builtin(function), list(translator.sites))
         code, no_memory = function.__code__, 0
         if thread.needs_heap:
-            site = sites.Site(sites.CHECK, code.co_filename, code.co_firstlineno, _NO_MEMORY)
+            site = sites.ReportSite(sites.CHECK, code.co_filename, code.co_firstlineno, _NO_MEMORY)
             no_memory = translator.number(site)
         module = thread.over_grid(command_format(signature).size, bool(translator.sites), no_memory)
     has_addresses = any(v.name.startswith(entry.ADDRESS) for v in module.global_variables)
     if has_addresses:
-        _native.leak(compiled)  # The code holds addresses of objects in this process.
+        native.leak(compiled)  # The code holds addresses of objects in this process.
     return Binary(
-        _native.target_machine().emit_object(module),
+        native.target_machine().emit_object(module),
         entry.ENTRY,
         written_arguments(compiled),
         _imports(module),
@@ -201,4 +201,4 @@ def scheduler_binary() -> Binary:
 
     with global_compiler_lock:
         module = entry.export(_compile(run_blocks, (types.int64,) * 10), SCHEDULER)
-    return Binary(_native.target_machine().emit_object(module), SCHEDULER, (), _imports(module))
+    return Binary(native.target_machine().emit_object(module), SCHEDULER, (), _imports(module))

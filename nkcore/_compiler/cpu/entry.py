@@ -11,9 +11,9 @@ from numba.core import cgutils
 from numba.core.errors import TypingError
 from numba.core.ir import Loc
 
-from nkcore import _native
 from nkcore._backends import COMMAND_HEAD
 from nkcore._backends.cpu import MAX_SHARED
+from nkcore._base import native, round_up
 from nkcore._compiler import sites
 from nkcore._compiler.cpu import guards, loops, placeholders
 from nkcore._compiler.cpu.collectives import STOP
@@ -21,7 +21,6 @@ from nkcore._compiler.cpu.flow import Flow
 from nkcore._compiler.cpu.indices import REGISTERS
 from nkcore._compiler.cpu.memory import DECLARED_AT, SHARED
 from nkcore._compiler.cpu.regions import Regions
-from nkcore._units import round_up
 
 ENTRY = "nk_kernel"
 ADDRESS = "numba.dynamic.globals"  # Left unfolded, so that one which is really used can be seen.
@@ -35,13 +34,13 @@ _UMIN = "declare i32 @llvm.umin.i32(i32, i32)"
 class Thread:
     """The code for one thread, with its helpers inlined and its placeholders filled in."""
 
-    def __init__(self, compiled: Any, is_tuned: bool, places: list[sites.Site]) -> None:
+    def __init__(self, compiled: Any, is_tuned: bool, places: list[sites.ReportSite]) -> None:
         """A tuned kernel has no barriers, and its loops suit this device as they are."""
-        self._machine = _native.target_machine()
+        self._machine = native.target_machine()
         module = _with_caller(compiled, _thread_source(compiled), _THREAD, self._machine)
         source = self._place_shared_arrays(str(module))
         _refuse_what_was_not_inlined(source, places)
-        self._module = _native.parse(placeholders.fill_in(source, _THREAD), self._machine)
+        self._module = native.parse(placeholders.fill_in(source, _THREAD), self._machine)
         self._flow = None if is_tuned else self._read_flow()
         self._regions = None if self._flow is None else _cut(self._flow, source)
         self.needs_heap = self._regions is not None and not self._regions.stack_bytes
@@ -81,12 +80,12 @@ class Thread:
             rest = _THREAD_BODY.sub("", source)
             regions = self._regions.source(self.shared_bytes, no_memory_site, layout)
             declared = "" if _UMIN in rest else _UMIN
-            module = _native.parse("\n".join([rest, declared, regions]), self._machine)
+            module = native.parse("\n".join([rest, declared, regions]), self._machine)
         else:
             grid = Template(Path(__file__).with_name("grid.ll").read_text()).substitute(layout)
-            module = _native.parse(grid, self._machine)
+            module = native.parse(grid, self._machine)
             copies = guards.source(self._flow, next(_THREAD_BODY.finditer(source))[0])
-            module.link_in(_native.parse(f"{source}\n{copies}", self._machine))
+            module.link_in(native.parse(f"{source}\n{copies}", self._machine))
         _inline_into(ENTRY, module, self._machine)
         _optimise(module, self._machine, is_final=True)
         return module
@@ -102,7 +101,7 @@ def _rank(nbytes: int, alignment: int) -> tuple[bool, int]:
     return not nbytes, -alignment
 
 
-def _refuse_what_was_not_inlined(source: str, places: list[sites.Site]) -> None:
+def _refuse_what_was_not_inlined(source: str, places: list[sites.ReportSite]) -> None:
     rest = _THREAD_BODY.sub("", source)
     if array := _SHARED_CALL.search(rest):
         what, place = "declare a shared array", DECLARED_AT[int(array[1])]
@@ -116,7 +115,7 @@ def _refuse_what_was_not_inlined(source: str, places: list[sites.Site]) -> None:
 
 def export(compiled: Any, name: str) -> Any:
     """An optimised module with a function of 64-bit integers, callable from C by this name."""
-    module, machine = ir.Module(), _native.target_machine()
+    module, machine = ir.Module(), native.target_machine()
     signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * len(compiled.fndesc.argtypes))
     function = ir.Function(module, signature, name)
     _call_and_return(ir.IRBuilder(function.append_basic_block()), compiled, function.args)
@@ -126,8 +125,8 @@ def export(compiled: Any, name: str) -> Any:
 
 
 def _with_caller(compiled: Any, source: str, name: str, machine: Any) -> Any:
-    module = _native.parse(source, machine)
-    module.link_in(_native.parse(compiled.library.get_llvm_str(), machine))
+    module = native.parse(source, machine)
+    module.link_in(native.parse(compiled.library.get_llvm_str(), machine))
     _inline_into(name, module, machine)
     return module
 
@@ -175,7 +174,7 @@ def _inline_into(root: str, module: Any, machine: Any) -> None:
     for variable in module.global_variables:
         if not variable.is_declaration and not variable.name.startswith(ADDRESS):
             variable.linkage = "internal"
-    llvm = _native.llvm()
+    llvm = native.llvm()
     manager = llvm.create_new_module_pass_manager()
     manager.add_always_inliner_pass()
     manager.add_global_dead_code_eliminate_pass()
@@ -184,7 +183,7 @@ def _inline_into(root: str, module: Any, machine: Any) -> None:
 
 def _optimise(module: Any, machine: Any, is_final: bool) -> None:
     """Until the final round, each loop stays one loop, with one way in and one back edge."""
-    llvm = _native.llvm()
+    llvm = native.llvm()
     tuning = llvm.create_pipeline_tuning_options(speed_level=3 if is_final else 2)
     tuning.loop_vectorization = tuning.slp_vectorization = is_final
     tuning.loop_unrolling = tuning.loop_interleaving = is_final

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from numba import types
 
+from nkcore._base import MiB
 from nkcore._compiler.cpu import protocol
 from nkcore._compiler.cpu.memory import MAX_ALIGNMENT
 from nkcore._compiler.cpu.pipeline import jit
 from nkcore._compiler.cpu.protocol import DONE, GEOMETRY_AT, ROW, SITE, START
 from nkcore._compiler.cpu.raw import claim, free, halves_at, malloc, words_at
-from nkcore._compiler.cpu.scheduler import Block, advance, finish_loop, run_region
-from nkcore._units import MiB
+from nkcore._compiler.cpu.scheduler import ThreadBlock, advance, finish_loop, run_region
 
 _GROUP_THREADS = 1024  # a page of 4-byte elements
 _GROUP_BYTES = 2 * MiB
@@ -43,7 +43,7 @@ def _header(g: Group, member: int) -> Any:
 @jit
 def _block(g: Group, member: int) -> Any:
     header, frames = _header(g, member), g.memory + member * g.block_bytes + protocol.HEADER_BYTES
-    return Block(
+    return ThreadBlock(
         g.command,
         header[_X],
         header[_Y],

@@ -12,9 +12,9 @@ from numba.core.typing.npydecl import parse_dtype
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
+from nkcore._base import KiB
 from nkcore._compiler.cpu import collectives, indices
 from nkcore._compiler.cpu.pipeline import jit
-from nkcore._units import KiB
 
 SHARED = "nkcore.shared"  # ptr (which array, bytes, alignment); no bytes means dynamic memory
 DECLARED_AT: list[Any] = []  # the place of each shared array in its source

@@ -12,8 +12,8 @@ from numba.core import cgutils, codegen, compiler, lowering, typed_passes
 from numba.core.compiler_machinery import register_pass
 from numba.core.errors import TypingError
 
-from nkcore._compiler.checks import Checks
 from nkcore._compiler.cpu import indices
+from nkcore._compiler.frontend.checks import Checks
 from nkcore._compiler.references import is_builtin
 
 

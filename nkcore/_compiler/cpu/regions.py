@@ -13,15 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
-from nkcore import _native
 from nkcore._backends.cpu import MAX_SHARED, SCHEDULER
+from nkcore._base import MiB, native, round_up
 from nkcore._compiler.cpu import protocol
 from nkcore._compiler.cpu.collectives import STOP
 from nkcore._compiler.cpu.flow import VALUE, Flow, closure, defined_by, opcode, operands
 from nkcore._compiler.cpu.indices import REGISTERS
 from nkcore._compiler.cpu.memory import MAX_ALIGNMENT
 from nkcore._compiler.cpu.protocol import Stop
-from nkcore._units import MiB, round_up
 
 _MAX_STACK_BYTES = MiB  # A block that may need more takes it from the heap, which can fail.
 _STOP_CALL = re.compile(rf"@{re.escape(STOP)}\((.*)\)")
@@ -38,7 +37,7 @@ _PARAMETERS = ", ".join(
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Cut:
     """Where a thread stops, and the block that it goes on from."""
 
     state: int
@@ -49,8 +48,8 @@ class _Place:
 
 @functools.cache
 def _size_of(kind: str) -> int:
-    machine = _native.target_machine()
-    module = _native.parse(f"@value = external global {kind}", machine)
+    machine = native.target_machine()
+    module = native.parse(f"@value = external global {kind}", machine)
     value_type = module.get_global_variable("value").global_value_type
     return int(machine.target_data.get_abi_size(value_type))
 
@@ -75,8 +74,8 @@ class Regions:
         most += 1024 * self._local_bytes + MAX_SHARED
         self.stack_bytes = most if most <= _MAX_STACK_BYTES else 0
 
-    def _all_places(self, first_site: int) -> list[_Place]:
-        start = _Place(protocol.START, Stop.START, first_site, self._flow.entry)
+    def _all_places(self, first_site: int) -> list[_Cut]:
+        start = _Cut(protocol.START, Stop.START, first_site, self._flow.entry)
         return [start, *self._places.values()]
 
     def _move_out_of_blocks(self) -> None:
@@ -106,8 +105,8 @@ class Regions:
             for source, value in flow.incoming(phi).items():
                 flow.blocks[source].insert(-1, f"store {kind} {value}, ptr {slot}")
 
-    def _cut(self) -> dict[str, _Place]:
-        flow, places = self._flow, dict[str, _Place]()
+    def _cut(self) -> dict[str, _Cut]:
+        flow, places = self._flow, dict[str, _Cut]()
         for block in flow.in_order():
             lines, flow.blocks[block] = flow.blocks[block], []
             for line in lines:
@@ -116,7 +115,7 @@ class Regions:
                     continue
                 kind, site, *posted = call[1].replace(" noundef", "").split(", ")
                 state = protocol.START + 1 + len(places)
-                place = _Place(state, Stop(int(kind[4:])), int(site[4:]), f"resume.{state}")
+                place = _Cut(state, Stop(int(kind[4:])), int(site[4:]), f"resume.{state}")
                 places[block] = place
                 if place.kind > Stop.BARRIER:
                     columns = protocol.MASKS, protocol.VALUES, protocol.LANES
@@ -197,7 +196,7 @@ class Regions:
         load = f"{at}.value = load {kind}, ptr {source}"
         return [*address, load, f"store {kind} {at}.value, ptr {target}"]
 
-    def _thread(self, place: _Place) -> str:
+    def _thread(self, place: _Cut) -> str:
         """A function that runs one thread on from a place, and returns its next state."""
         flow = self._flow
         blocks = closure([place.resume], lambda b: () if b in self._places else flow.successors(b))

@@ -20,7 +20,7 @@ from nkcore._compiler.cpu.protocol import (
 from nkcore._compiler.cpu.raw import call_region, claim, halves_at, words_at
 
 
-class Block(NamedTuple):
+class ThreadBlock(NamedTuple):
     command: int
     x: int
     y: int
@@ -39,7 +39,7 @@ class Block(NamedTuple):
 
 
 @jit
-def run_region(b: Block, state: int, first: int, last: int, iteration: int) -> Any:
+def run_region(b: ThreadBlock, state: int, first: int, last: int, iteration: int) -> Any:
     region = b.table[ROW * state + REGION]
     return call_region(
         (region, b.command, b.x, b.y, b.z, b.shared, b.frames, b.locals, first, last, iteration)
@@ -47,22 +47,22 @@ def run_region(b: Block, state: int, first: int, last: int, iteration: int) -> A
 
 
 @jit
-def _state(b: Block, thread: int) -> Any:
+def _state(b: ThreadBlock, thread: int) -> Any:
     return types.int64(b.states[thread])
 
 
 @jit
-def _kind(b: Block, thread: int) -> Any:
+def _kind(b: ThreadBlock, thread: int) -> Any:
     return b.table[ROW * _state(b, thread) + KIND]
 
 
 @jit
-def _site(b: Block, thread: int) -> Any:
+def _site(b: ThreadBlock, thread: int) -> Any:
     return b.table[ROW * _state(b, thread) + SITE]
 
 
 @jit
-def _common_state(b: Block) -> Any:
+def _common_state(b: ThreadBlock) -> Any:
     differences = 0
     for thread in range(b.threads):
         differences |= b.states[thread] ^ b.states[0]
@@ -70,7 +70,7 @@ def _common_state(b: Block) -> Any:
 
 
 @jit
-def _run_ready(b: Block, iteration: int) -> None:
+def _run_ready(b: ThreadBlock, iteration: int) -> None:
     """Run the threads that are marked, neighbours in the same state together."""
     first = 0
     while first < b.threads:
@@ -83,7 +83,7 @@ def _run_ready(b: Block, iteration: int) -> None:
 
 
 @jit
-def finish_loop(b: Block, state: int, iteration: int) -> Any:
+def finish_loop(b: ThreadBlock, state: int, iteration: int) -> Any:
     """Take the threads that are in a grid-stride loop to its end; return the block's state."""
     common = _common_state(b)
     while common == state:
@@ -102,13 +102,13 @@ def finish_loop(b: Block, state: int, iteration: int) -> Any:
 
 
 @jit
-def _partners(b: Block, thread: int, live: int) -> Any:
+def _partners(b: ThreadBlock, thread: int, live: int) -> Any:
     """The lanes that a thread waits for. Those that have returned count as having arrived."""
     return (types.int64(b.masks[thread]) | 1 << thread % WARP) & live
 
 
 @jit
-def _live_lanes(b: Block, base: int) -> Any:
+def _live_lanes(b: ThreadBlock, base: int) -> Any:
     live = 0
     for lane in range(min(WARP, b.threads - base)):
         live |= (b.states[base + lane] != DONE) << lane
@@ -116,7 +116,7 @@ def _live_lanes(b: Block, base: int) -> Any:
 
 
 @jit
-def _absent_partner(b: Block, thread: int, live: int) -> Any:
+def _absent_partner(b: ThreadBlock, thread: int, live: int) -> Any:
     base, group = thread - thread % WARP, _partners(b, thread, live)
     for lane in range(WARP):
         other = base + lane
@@ -128,7 +128,7 @@ def _absent_partner(b: Block, thread: int, live: int) -> Any:
 
 
 @jit
-def _shuffled(b: Block, kind: int, base: int, lane: int, group: int) -> Any:
+def _shuffled(b: ThreadBlock, kind: int, base: int, lane: int, group: int) -> Any:
     source = types.int64(b.lanes[base + lane]) % WARP
     if kind == Stop.SHUFFLE_UP:
         source = lane - source
@@ -142,7 +142,7 @@ def _shuffled(b: Block, kind: int, base: int, lane: int, group: int) -> Any:
 
 
 @jit
-def _lanes_holding(b: Block, base: int, group: int, value: int) -> Any:
+def _lanes_holding(b: ThreadBlock, base: int, group: int, value: int) -> Any:
     found = 0
     for lane in range(WARP):
         found |= (b.values[base + lane] == value) << lane
@@ -150,7 +150,7 @@ def _lanes_holding(b: Block, base: int, group: int, value: int) -> Any:
 
 
 @jit
-def _exchange(b: Block, kind: int, base: int, group: int) -> None:
+def _exchange(b: ThreadBlock, kind: int, base: int, group: int) -> None:
     result = ballot = group & ~_lanes_holding(b, base, group, 0)
     if kind == Stop.ALL:
         result = ballot == group
@@ -173,7 +173,7 @@ def _exchange(b: Block, kind: int, base: int, group: int) -> None:
 
 
 @jit
-def _release_warp(b: Block, base: int) -> Any:
+def _release_warp(b: ThreadBlock, base: int) -> Any:
     live, released, earliest = _live_lanes(b, base), False, 0
     end = min(base + WARP, b.threads)
     for thread in range(base, end):
@@ -196,7 +196,7 @@ def _release_warp(b: Block, base: int) -> Any:
 
 
 @jit
-def _fail(b: Block, report: int, thread: int, other: int) -> None:
+def _fail(b: ThreadBlock, report: int, thread: int, other: int) -> None:
     if not claim((report, _site(b, thread))):
         return
     words, sizes = words_at(report), halves_at(b.command + GEOMETRY_AT)
@@ -209,7 +209,7 @@ def _fail(b: Block, report: int, thread: int, other: int) -> None:
 
 
 @jit
-def _release_barrier(b: Block, report: int) -> Any:
+def _release_barrier(b: ThreadBlock, report: int) -> Any:
     """No thread can go on by itself or with its warp, so all must be at one barrier."""
     leader, other, live, count = -1, -1, 0, 0
     for thread in range(b.threads):
@@ -239,7 +239,7 @@ def _release_barrier(b: Block, report: int) -> Any:
 
 
 @jit
-def _step(b: Block, report: int) -> Any:
+def _step(b: ThreadBlock, report: int) -> Any:
     """Move some threads on; return false if none ever can."""
     kinds = 0
     for thread in range(b.threads):
@@ -260,7 +260,7 @@ def _step(b: Block, report: int) -> Any:
 
 
 @jit
-def advance(b: Block, common: int, report: int) -> Any:
+def advance(b: ThreadBlock, common: int, report: int) -> Any:
     """Run until every thread is at the top of one grid-stride loop, or DONE; return that state."""
     while common != DONE:
         kind = Stop.DONE.value if common == MIXED else b.table[ROW * common + KIND]

@@ -1,0 +1,1 @@
+"""What both targets do to a kernel on its way through Numba."""

@@ -1,0 +1,174 @@
+"""Kernels to PTX and cubins with numba-cuda, for any architecture and without a GPU."""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nkcore._backends import Binary
+from nkcore._backends.cuda.driver import install_command
+from nkcore._base import DeviceError, DType, is_bfloat16
+from nkcore._compiler.frontend.numba_types import to_numba
+from nkcore._compiler.frontend.translate import Translator
+from nkcore._compiler.frontend.writes import written_arguments
+from nkcore._compiler.numba_cuda import messages
+from nkcore._compiler.numba_cuda.entry import add_wait
+from nkcore._compiler.options import Options
+from nkcore._compiler.references import is_builtin
+from nkcore._compiler.signature import ArgType, Signature
+
+
+@functools.cache
+def numba_cuda() -> Any:
+    """`numba.cuda`, with its registries loaded."""
+    # numba-cuda 0.30 looks up numpy.row_stack as they load, and NumPy 2.5 has removed it.
+    stand_in = "row_stack" not in vars(np)
+    try:
+        if importlib.util.find_spec("numba_cuda") is None:
+            raise ImportError("numba-cuda is not installed")
+        if stand_in:
+            vars(np)["row_stack"] = lambda tup: np.vstack(tup)
+        from numba import cuda
+        from numba.cuda.descriptor import cuda_target
+
+        cuda.cudadrv.nvvm.NVVM()
+        cuda.cudadrv.nvrtc.get_supported_ccs()
+        cuda_target.typing_context.refresh()
+        cuda_target.target_context.refresh()
+    except Exception as error:
+        raise DeviceError(
+            f"the CUDA compiler does not work ({error}); run `{install_command()}`"
+        ) from error
+    finally:
+        if stand_in:
+            vars(np).pop("row_stack", None)
+    return cuda
+
+
+class GpuTranslator(Translator):
+    def jit(self, function: FunctionType, options: dict[str, Any]) -> Any:
+        kept = ("fastmath", "lineinfo", "inline", "forceinline")
+        chosen = {name: options[name] for name in kept if options.get(name)}
+        return numba_cuda().jit(device=True, **chosen)(function)
+
+    def options_if_jitable(self, value: Any) -> dict[str, Any] | None:
+        return super().options_if_jitable(value) if self.checked else None
+
+    def declare(self, dispatcher: Any, signature: Any) -> None:
+        dispatcher.compile_device(signature.args, signature.return_type)
+
+    def complete(self, library: Any) -> None:
+        """Add the code of any helpers that were compiled elsewhere."""
+
+
+def prepare() -> None:
+    """After this, plain `@cuda.jit` kernels compile on NumPy 2.5 too."""
+    numba_cuda()
+
+
+def new_translator(checked: bool) -> GpuTranslator:
+    numba_cuda()
+    return GpuTranslator(checked)
+
+
+def _element_type(dtype: DType) -> Any:
+    if is_bfloat16(dtype):
+        return numba_cuda().types.bfloat16
+    return importlib.import_module("numba.cuda.np.numpy_support").from_dtype(dtype)
+
+
+def numba_type(kind: ArgType) -> Any:
+    return to_numba(kind, _element_type)
+
+
+def _capability(arch: str) -> tuple[int, int]:
+    # Left to itself, numba-cuda would compile for the nearest one that it knows.
+    known = {f"sm_{cc[0]}{cc[1]}": cc for cc in numba_cuda().cudadrv.nvrtc.get_supported_ccs()}
+    if arch not in known:
+        raise ValueError(f"this CUDA compiler has no {arch!r}; it knows {', '.join(known)}")
+    capability: tuple[int, int] = known[arch]
+    return capability
+
+
+@contextlib.contextmanager
+def compiling_for(arch: str) -> Iterator[tuple[int, int]]:
+    """Answer for the current device, which numba-cuda asks for when it meets a helper.
+
+    It has no way to pass in a lowering class either, so ours stands in meanwhile.
+    """
+    from numba.core.compiler_lock import global_compiler_lock
+
+    capability = _capability(arch)
+    module, step = numba_cuda().dispatcher, numba_cuda().compiler.CUDANativeLowering
+    with global_compiler_lock, numba_cuda().compiler.global_compiler_lock:
+        real = module.get_current_device, step.lowering_class
+        step.lowering_class = messages.with_checks(numba_cuda().lowering.CUDALower)
+        module.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+        try:
+            yield capability
+        finally:
+            module.get_current_device, step.lowering_class = real
+
+
+def _lower(
+    function: FunctionType,
+    signature: Signature,
+    options: Options,
+    translator: GpuTranslator,
+    cc: Any,
+) -> tuple[Any, bool]:
+    """What Numba compiled, and whether it waits on entry."""
+    cuda = numba_cuda()
+    compiled = cuda.compiler.compile_cuda(
+        translator.kernel(function),
+        cuda.types.void,
+        tuple(map(numba_type, signature)),
+        lineinfo=options.lineinfo,
+        fastmath=options.fastmath,
+        nvvm_options={"fastmath": options.fastmath, "opt": 3},
+        cc=cc,
+        max_registers=options.max_registers,
+        # numba-cuda's default, which can gain a fifth. The built-in kernels are tuned without it.
+        lto=not is_builtin(function) and cuda.cudadrv.driver._have_nvjitlink(),
+    )
+    library = compiled.library
+    translator.complete(library)
+    entry = library.get_function(compiled.fndesc.llvm_func_name)
+    if translator.sites:
+        messages.pass_report_down(entry, library.modules)
+    cuda.compiler.kernel_fixup(entry, False)
+    cuda.cudadrv.nvvm.set_launch_bounds(entry, options.launch_bounds)
+    if any("numba_attempt_nocopy_reshape" in str(module) for module in set(library.modules)):
+        library.add_linking_file(str(Path(cuda.__file__).with_name("reshape_funcs.cu")))
+    return compiled, add_wait(entry, library, cc)
+
+
+def to_ptx(function: FunctionType, signature: Signature, options: Options, arch: str) -> str:
+    with compiling_for(arch) as cc:
+        compiled, _ = _lower(function, signature, options, GpuTranslator(options.checked), cc)
+        return str(compiled.library.get_asm_str(cc))
+
+
+def to_binary(
+    function: FunctionType,
+    signature: Signature,
+    options: Options,
+    arch: str,
+    translator: GpuTranslator,
+) -> Binary:
+    """A cubin, because a driver refuses PTX from a compiler that is newer than itself."""
+    with compiling_for(arch) as cc:
+        compiled, waits = _lower(function, signature, options, translator, cc)
+        library = compiled.library
+        if library.use_cooperative:
+            raise TypeError(
+                f"kernel {function.__name__} needs a cooperative launch; nkcore has none"
+            )
+        cubin = bytes(library.get_cubin(cc).code)
+    name, written = compiled.fndesc.llvm_func_name, written_arguments(compiled)
+    return Binary(cubin, name, written, sites=tuple(translator.sites), waits_on_entry=waits)

@@ -1,0 +1,132 @@
+"""A launch's arguments: their types, and the values that go to the device."""
+
+import enum
+import functools
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nkcore._base import Layout, is_bfloat16
+from nkcore._compiler.signature import ArgType, ArrayType, ScalarType, Signature, TupleType
+from nkcore._exchange.inbound import Operand, find_operand
+from nkcore._memory.view import View
+from nkcore._ops.operands import Staging
+from nkcore._runtime.stream_state import StreamState
+
+_PYTHON_SCALARS = {kind: ScalarType(np.dtype(kind)) for kind in (bool, int, float, complex)}
+
+# One object for each type, so that the launcher can test it with `is`.
+_array_type = functools.cache(ArrayType)
+
+
+@dataclass(slots=True)
+class Packed:
+    """A layout as a kernel takes it: the parameters on either side of the data pointer."""
+
+    kind: ArrayType | None  # None if the strides are not aligned
+    before: bytes
+    after: bytes
+    nbytes: int
+    low: int
+    high: int
+
+
+def packed(layout: Layout) -> Packed:
+    if layout.packed is None:
+        order = "C" if layout.is_c_contiguous else "F" if layout.is_f_contiguous else "A"
+        is_aligned = not layout.size or layout.stride_bits % layout.dtype.alignment == 0
+        layout.packed = Packed(
+            _array_type(layout.dtype, len(layout.shape), order) if is_aligned else None,
+            struct.pack("@4q", 0, 0, layout.size, layout.dtype.itemsize),
+            struct.pack(f"@{2 * len(layout.shape)}q", *layout.shape, *layout.strides),
+            layout.nbytes,
+            layout.low,
+            layout.high,
+        )
+    result: Packed = layout.packed
+    return result
+
+
+class Arguments:
+    """Arrays are numbered in the order they come, those inside tuples too."""
+
+    def __init__(
+        self, names: Sequence[str], values: Sequence[Any], stream: StreamState | None
+    ) -> None:
+        self.operands: dict[str, Operand] = {}
+        self.parameter_of: list[int] = []
+        self._stream = stream
+        self._flat: list[Any] = []  # Scalars as they are packed; None for each array.
+        shapes = [self._read(names[i], i, value) for i, value in enumerate(values)]
+        self.staging = Staging(list(self.operands.values()))
+        kinds = iter(map(self._array_type, self.operands.items(), self.staging.layouts))
+        self.signature: Signature = tuple(_typed(shape, kinds) for shape in shapes)
+
+    def _read(self, name: str, parameter: int, value: Any) -> Any:
+        """The value's type, with `None` in place of each array's."""
+        if isinstance(value, enum.IntEnum):
+            value = int(value)
+        if isinstance(value, tuple):
+            items = (self._read(f"{name}[{i}]", parameter, item) for i, item in enumerate(value))
+            return TupleType(tuple(items), type(value) if hasattr(value, "_fields") else None)
+        if type(value) in _PYTHON_SCALARS or isinstance(value, np.generic):
+            return self._read_scalar(name, value)
+        found = find_operand(value, self._stream)
+        if found is None:
+            raise TypeError(
+                f"argument {name} must be an array, a number or a tuple of those, not "
+                f"{type(value).__name__}"
+            )
+        self.operands[f"argument {name}"] = found
+        self.parameter_of.append(parameter)
+        self._flat.append(None)
+        return None
+
+    def _read_scalar(self, name: str, value: Any) -> ScalarType:
+        kind = _PYTHON_SCALARS.get(type(value)) or ScalarType(value.dtype)
+        if type(value) is int and not -(1 << 63) <= value < 1 << 63:
+            if not 0 <= value < 1 << 64:
+                raise ValueError(f"argument {name} does not fit in 64 bits: {value}")
+            kind = ScalarType(np.dtype(np.uint64))
+        if not kind.format:
+            raise TypeError(f"argument {name} is a {kind} scalar; pass an array of one element")
+        if kind.dtype.kind == "c":
+            self._flat += value.real, value.imag
+        elif kind.dtype.kind in "mM" or is_bfloat16(kind.dtype):
+            self._flat.append(value.view(kind.format))
+        else:
+            self._flat.append(value)
+        return kind
+
+    @staticmethod
+    def _array_type(named: tuple[str, Operand], layout: Layout) -> ArrayType:
+        name, found = named
+        kind, alignment = packed(layout).kind, layout.dtype.alignment
+        if kind is None or (isinstance(found, View) and layout.size and found.ptr % alignment):
+            raise ValueError(
+                f"{name} is not aligned to the {alignment} bytes that {layout.dtype} needs, and "
+                "would fault on a GPU; pass a .copy()"
+            )
+        return kind
+
+    def values(self, views: Sequence[View]) -> list[Any]:
+        arrays = iter(views)
+        values: list[Any] = []
+        for value in self._flat:
+            if value is None:
+                view = next(arrays)
+                layout = packed(view.layout)
+                values += layout.before, view.ptr if view.layout.size else 0, layout.after
+            else:
+                values.append(value)
+        return values
+
+
+def _typed(shape: Any, array_types: Any) -> ArgType:
+    if isinstance(shape, TupleType):
+        return TupleType(tuple(_typed(item, array_types) for item in shape.items), shape.named)
+    kind: ArgType = next(array_types) if shape is None else shape
+    return kind

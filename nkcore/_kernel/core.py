@@ -1,0 +1,333 @@
+"""`@nk.kernel`: Numba compiles, and nkcore launches."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pickle
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, fields
+from types import FunctionType
+from typing import Any, NoReturn, overload
+
+from nkcore import _compiler
+from nkcore._base import as_int
+from nkcore._compiler.diagnostics import is_about_source
+from nkcore._compiler.options import Options, forced_options
+from nkcore._compiler.references import jitted_source
+from nkcore._compiler.signature import Signature, command_format
+from nkcore._device import Stream, as_stream, state_of
+from nkcore._kernel import geometry, launcher, messages
+from nkcore._kernel.arguments import Arguments
+from nkcore._kernel.variant import Variant
+from nkcore._memory.view import View
+from nkcore._ops.operands import StreamChoice, require_writable
+from nkcore._ordering.submit import enqueue, try_repeat
+from nkcore._runtime import loading, process
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.work import KernelLaunch
+
+_OPTIONS = tuple(option.name for option in fields(Options))
+_DEFAULT_THREADS = 256
+_SIZES_KEPT = 256
+_remembered_sizes = functools.lru_cache(maxsize=4096)(geometry.pack)
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """What a compiled kernel uses. The CPU device reports no registers or local memory."""
+
+    registers: int
+    shared_bytes: int
+    local_bytes: int
+    max_threads: int
+    writes: tuple[str, ...]
+
+
+class Launch:
+    """A kernel with its launch sizes and stream. Call it with the kernel's arguments."""
+
+    __slots__ = ("_follows_library", "_geometry", "_kernel", "_shared", "_stream", "_threads")
+
+    def __init__(self, kernel: Kernel, sizes: tuple[bytes, int, int], stream: Any) -> None:
+        self._kernel = kernel
+        self._geometry, self._threads, self._shared = sizes
+        self._stream: Stream | None = stream if type(stream) is Stream else as_stream(stream)
+        self._follows_library = stream is None
+
+    def __call__(self, *args: Any) -> None:
+        """Queue the kernel. Only a host array that it writes makes the call wait."""
+        for attempt in self._kernel._launchers:
+            if not attempt(self, args):
+                return
+        try:
+            self._launch(args)
+        except TypeError as error:
+            if is_about_source(error):
+                error.__traceback__ = None
+            raise
+
+    def bind(self, *args: Any) -> Callable[[], None]:
+        """Check and compile now; the result launches with these arguments at each call."""
+        arguments, state, variant, written = self._prepare(args)
+        views = [found for found in arguments.operands.values() if isinstance(found, View)]
+        # Another library may move its array, or change its current stream, between calls.
+        if len(views) < len(arguments.operands) or any(v.open_ref().source for v in views):
+            return functools.partial(self, *args)
+        if any(view.allocation().context is not state.context for view in views):
+            return functools.partial(self, *args)  # Access to a peer's memory can be revoked.
+        command = self._command(state, variant, arguments, views)
+        stream, work = self._stream or state.context.owner.default_stream, variant.work
+        return _bound(stream, *_split(views, written), work(self._geometry, command), command)
+
+    def _command(
+        self, stream: StreamState, variant: Variant, arguments: Arguments, views: list[View]
+    ) -> bytes:
+        values = arguments.values(views)
+        return variant.command.pack(variant.function.handle, stream.handle, self._geometry, *values)
+
+    def _prepare(self, args: tuple[Any, ...]) -> tuple[Arguments, StreamState, Variant, list[int]]:
+        kernel = self._kernel
+        choice = StreamChoice(None if self._follows_library else self._stream or 0)
+        arguments = kernel._read(args, choice.state)
+        stream = choice.choose(arguments.operands)
+        variant = kernel._variant(stream.context, arguments.signature)
+        if self._threads > variant.max_threads:
+            raise ValueError(
+                f"kernel {kernel.__name__} runs at most {variant.max_threads} threads in a block, "
+                f"not {self._threads}; see its launch_bounds and registers"
+            )
+        if self._shared > (most := variant.function.max_dynamic_shared):
+            raise ValueError(f"sharedmem is {self._shared} bytes, and this kernel can have {most}")
+        written = [i for i, at in enumerate(arguments.parameter_of) if at in variant.written]
+        named = list(arguments.operands.items())
+        for index in written:
+            require_writable(*named[index])
+        return arguments, stream, variant, written
+
+    def _launch(self, args: tuple[Any, ...]) -> None:
+        arguments, stream, variant, written = self._prepare(args)
+        views = arguments.staging.views(stream, written)
+        command = self._command(stream, variant, arguments, views)
+        enqueue(stream, *_split(views, written), variant.work(self._geometry, command))
+        arguments.staging.copy_back()
+        kinds = tuple(map(type, (*args, *arguments.operands.values())))  # A tensor may be a Host.
+        if kinds not in variant.launchers_tried and len(args) == len(variant.signature):
+            variant.launchers_tried.add(kinds)
+            if made := launcher.generate(variant, args):
+                self._kernel._launchers = (made, *self._kernel._launchers)
+
+
+def _bound(
+    stream: Stream, reads: list[View], writes: list[View], work: KernelLaunch, command: bytes
+) -> Callable[[], None]:
+    state, lock, reporting = state_of(stream), process.lock, work.submit_with_report
+    queue = functools.partial(reporting, state) if reporting else state.backend.submit
+
+    def launch() -> None:
+        with lock:
+            if stream._state is state and try_repeat(state, reads, writes):
+                if status := queue(command):
+                    state.backend.launch_failed(status)
+                return
+        enqueue(state_of(stream), reads, writes, work)
+
+    return launch
+
+
+def _split(views: list[View], written: list[int]) -> tuple[list[View], list[View]]:
+    reads = [view for index, view in enumerate(views) if index not in written]
+    return reads, [views[index] for index in written]
+
+
+class _NoThreads(Launch):
+    """`forall(0)`: the arguments are checked, and nothing runs."""
+
+    __slots__ = ()
+
+    def __call__(self, *args: Any) -> None:
+        self._prepare(args)
+
+    def bind(self, *args: Any) -> Callable[[], None]:
+        self._prepare(args)
+        return functools.partial(self, *args)
+
+
+class Kernel:
+    """A function in Numba-CUDA's language that runs on any device. Make one with `nk.kernel`."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(
+        self, function: FunctionType, options: Options, cache: bool, reads: Iterable[str]
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.py_func = function
+        self._options, self._cache = options, cache
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        if any(p.kind not in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters):
+            raise TypeError(f"kernel {self.__name__} must take only plain positional parameters")
+        self._names = tuple(parameter.name for parameter in parameters)
+        reads = {reads} if isinstance(reads, str) else set(reads)
+        if unknown := reads.difference(self._names):
+            raise ValueError(f"reads names {unknown}, but the parameters are {self._names}")
+        self._reads = frozenset(map(self._names.index, reads))
+        self._variants: dict[tuple[Context, Signature], Variant] = {}
+        self._launchers: tuple[launcher.Launcher, ...] = ()
+        self._launches: dict[tuple[int, int], Launch] = {}
+
+    def __getitem__(self, config: Any) -> Launch:
+        """`k[grid, block]`, `k[grid, block, stream]` or `k[grid, block, stream, sharedmem]`."""
+        if type(config) is tuple and len(config) == 2:
+            grid, block = config
+            if type(grid) is type(block) is int:
+                return self._launches.get(config) or self._keep_launch(grid, block)
+        if type(config) is not tuple or not 2 <= len(config) <= 4:
+            raise ValueError(f"launch as k[grid, block, stream, sharedmem], not k[{config!r}]")
+        if len(config) == 4:
+            return Launch(self, geometry.pack(config[0], config[1], config[3]), config[2])
+        return Launch(self, _sized(config[0], config[1]), config[2] if config[2:] else None)
+
+    def _keep_launch(self, grid: int, block: int) -> Launch:
+        if len(self._launches) >= _SIZES_KEPT:
+            self._launches.clear()
+        made = self._launches[grid, block] = Launch(self, geometry.pack(grid, block, 0), None)
+        return made
+
+    def forall(self, n: int, tpb: int = 0, stream: Any = None, sharedmem: int = 0) -> Launch:
+        """A 1-D launch of at least `n` threads, `tpb` to a block. The kernel checks its bounds."""
+        if type(n) is not int or type(tpb) is not int:
+            n, tpb = as_int(n, "n"), as_int(tpb, "tpb")
+        if n < 0 or tpb < 0:
+            raise ValueError(f"forall needs n and tpb of zero or more, not {n} and {tpb}")
+        tpb = tpb or min(_DEFAULT_THREADS, self._options.max_threads)
+        blocks = -(-n // tpb) or 1
+        sizes = geometry.pack(blocks, tpb, sharedmem) if sharedmem else _sized(blocks, tpb)
+        return (Launch if n else _NoThreads)(self, sizes, stream)
+
+    def compile(self, *args: Any) -> KernelInfo:
+        """Compile and load for these arguments without running, as is needed before a latch."""
+        arguments = self._read(args, None)
+        context = StreamChoice(None).choose(arguments.operands).context
+        variant = self._variant(context, arguments.signature)
+        used = variant.function
+        writes = tuple(self._names[index] for index in sorted(variant.written))
+        return KernelInfo(
+            used.registers, used.shared_bytes, used.local_bytes, variant.max_threads, writes
+        )
+
+    def ptx(self, *args: Any, arch: str = "sm_90") -> str:
+        """The PTX for these arguments. It needs a CUDA extra, but no GPU."""
+        signature = self._read(args, None).signature
+        return _compiler.compile_ptx(self.py_func, signature, self._options, arch)
+
+    def _read(self, args: tuple[Any, ...], stream: StreamState | None) -> Arguments:
+        defaults = self.py_func.__defaults__ or ()
+        missing = len(self._names) - len(args)
+        if not 0 <= missing <= len(defaults):
+            raise TypeError(
+                f"kernel {self.__name__}({', '.join(self._names)}) takes {len(self._names)} "
+                f"arguments, not {len(args)}"
+            )
+        return Arguments(self._names, (*args, *defaults[len(defaults) - missing :]), stream)
+
+    def _variant(self, context: Context, signature: Signature) -> Variant:
+        if (variant := self._variants.get((context, signature))) is not None:
+            return variant
+        command, arch = command_format(signature), context.backend.arch
+        binary, function = loading.load(
+            context,
+            self.__name__,
+            lambda: _compiler.compile_kernel(
+                self.py_func, signature, self._options, arch, self._cache
+            ),
+        )
+        threads = min(function.max_threads, self._options.max_threads)
+        written = frozenset(binary.written) - self._reads
+        submit = messages.Reporter(context, self.__name__, binary).submit if binary.sites else None
+        variant = Variant(context, signature, command, function, threads, written, submit)
+        return self._variants.setdefault((context, signature), variant)
+
+    def __call__(self, *args: Any) -> NoReturn:
+        name = self.__name__
+        raise TypeError(f"give a launch size: {name}[grid, block](...) or {name}.forall(n)(...)")
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name where another process can import it, and otherwise by value."""
+        module = sys.modules.get(self.__module__)
+        if self.__module__ != "__main__" and getattr(module, self.__qualname__, None) is self:
+            return str(self.__qualname__)
+        import cloudpickle
+
+        reads = [self._names[index] for index in sorted(self._reads)]
+        settings = asdict(self._options) | {"cache": self._cache, "reads": reads}
+        return _unpickle, (cloudpickle.dumps((self.py_func, settings)),)
+
+    def __repr__(self) -> str:
+        return f"<nkcore.Kernel {self.__name__}({', '.join(self._names)})>"
+
+
+@functools.lru_cache(maxsize=256)  # A worker may get one kernel with each of its tasks.
+def _unpickle(pickled: bytes) -> Kernel:
+    """Stored pickles name this function and its argument, so neither may change."""
+    function, settings = pickle.loads(pickled)
+    made: Kernel = kernel(function, **settings)
+    return made
+
+
+def _sized(grid: Any, block: Any) -> tuple[bytes, int, int]:
+    # 4.0 and True hash like integers, so only exact integers may reach the cache.
+    is_exact = type(grid) is type(block) is int or (_is_exact(grid) and _is_exact(block))
+    return (_remembered_sizes if is_exact else geometry.pack)(grid, block, 0)
+
+
+def _is_exact(size: Any) -> bool:
+    return type(size) is int or (type(size) is tuple and set(map(type, size)) == {int})
+
+
+@overload
+def kernel(
+    function: Callable[..., Any],
+    /,
+    *,
+    cache: bool = ...,
+    reads: Iterable[str] = ...,
+    **options: Any,
+) -> Kernel: ...
+
+
+@overload
+def kernel(
+    *, cache: bool = ..., reads: Iterable[str] = ..., **options: Any
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+
+
+def kernel(
+    function: Any = None, /, *, cache: bool = True, reads: Iterable[str] = (), **options: Any
+) -> Any:
+    """Make a kernel from Numba-CUDA source, or from a `@cuda.jit` kernel.
+
+    It is compiled at its first launch with each set of argument types, and cached on disk. Globals
+    are read then. Which arguments it writes is inferred; when that is unsure they count as
+    written, and `reads` names those that are not. Options: `fastmath`, `lineinfo`,
+    `max_registers`, `launch_bounds`.
+
+    With `checked=True`, or `NKCORE_CHECKED=1` for all kernels, an index out of range, a failed
+    `assert` or a `raise` stops that thread, and the next wait after it raises `KernelError`.
+    """
+    if unknown := set(options).difference(_OPTIONS):
+        raise TypeError(f"unknown kernel options {sorted(unknown)}; there are {_OPTIONS}")
+    if function is None:
+        Options(**options)
+        return functools.partial(kernel, cache=cache, reads=reads, **options)
+    source = function if isinstance(function, FunctionType) else jitted_source(function)
+    if source is None:
+        raise TypeError(f"nk.kernel takes a function or a @cuda.jit kernel, not {function!r}")
+    theirs = getattr(function, "targetoptions", {})
+    inherited = {name: theirs[name] for name in _OPTIONS if theirs.get(name)}
+    if theirs.get("debug"):
+        inherited["checked"] = True
+    return Kernel(source, Options(**inherited | options | forced_options()), bool(cache), reads)

@@ -1,0 +1,129 @@
+"""Gives each launch of a kernel that can fail or print its report, and reads it afterwards."""
+
+import contextvars
+import ctypes
+import functools
+import linecache
+import struct
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from nkcore._backends import Binary
+from nkcore._base import KernelError, MiB
+from nkcore._compiler import sites
+from nkcore._compiler.sites import ReportSite
+from nkcore._ops.device_copy import pinned_bytes
+from nkcore._runtime import faults
+from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState
+
+_ADDRESS = struct.Struct("@Q")
+_SPARE_BYTES = MiB
+
+
+class _ReportMemory:
+    __slots__ = ("address", "memory", "words")
+
+    def __init__(self, context: Context, words: int) -> None:
+        self.memory = pinned_bytes(context, 8 * words)
+        self.address = _ADDRESS.pack(self.memory.ptr)
+        self.words = (ctypes.c_int64 * words).from_address(self.memory.ptr)
+
+
+_spares: dict[tuple[Context, int], list[_ReportMemory]] = defaultdict(list)
+
+
+class Reporter:
+    def __init__(self, context: Context, name: str, binary: Binary) -> None:
+        self._context, self._name = context, name
+        self._sites = [ReportSite(*site) for site in binary.sites]
+        self.prints = any(site.kind == sites.PRINT for site in self._sites)
+        self._words = sites.OUTPUT + self.prints * sites.OUTPUT_WORDS
+        self._spares = _spares[context, self._words]
+
+    def submit(self, stream: StreamState, command: bytes) -> int:
+        """The caller holds the lock, and has advanced the stream to this launch's position."""
+        if stream.backend.is_capturing(stream.handle):
+            raise ValueError(
+                f"kernel {self._name} is checked or prints, and could not report from inside "
+                "another library's graph; capture an unchecked kernel without print"
+            )
+        report = self._spares.pop() if self._spares else self._find_report(stream)
+        report.words[sites.FAILED] = report.words[sites.PRINTED] = 0
+        launch = _ReportingLaunch(stream, self, report)
+        try:
+            padded = command.ljust(sites.report_offset(len(command)), b"\0")
+            return stream.backend.submit(padded + report.address)
+        finally:  # Even after Ctrl-C, the kernel may be using the report.
+            faults.watch(launch)
+
+    def _find_report(self, stream: StreamState) -> _ReportMemory:
+        stream.position -= 1  # Or a poll that found it idle would count this launch as done.
+        try:
+            faults.read_finished()
+            return self._spares.pop() if self._spares else _ReportMemory(self._context, self._words)
+        finally:
+            stream.position += 1
+
+    def take_back(self, report: _ReportMemory) -> None:
+        if 8 * self._words * len(self._spares) < _SPARE_BYTES:
+            self._spares.append(report)
+
+    def error(self, words: Any) -> KernelError:
+        site = self._sites[words[sites.FAILED] - 1]
+        block, thread = (tuple(words[at : at + 3]) for at in (sites.BLOCK, sites.THREAD))
+        if site.kind == sites.WAIT:
+            number, *other_thread = words[sites.VALUES : sites.VALUES + 4]
+            other = self._sites[number]
+            where = f"at {other.text} on {other.filename}:{other.line}"
+            reason = (
+                f"it waits at {site.text} for thread {tuple(other_thread)}, which waits "
+                f"{'there with another mask' if other is site else where}"
+            )
+        else:
+            reason = _filled_in(site, words[sites.VALUES : sites.VALUES + len(site.codes)])
+        source = linecache.getline(site.filename, site.line).strip()
+        return KernelError(
+            f"{site.filename}:{site.line}: kernel {self._name} failed in block {block}, "
+            f"thread {thread}: {reason}" + (source and f"\n    {source}"),
+            kernel=self._name,
+            filename=site.filename,
+            line=site.line,
+            block=block,
+            thread=thread,
+        )
+
+    def print(self, words: list[int], wanted: int) -> None:
+        lines, at = [], 0
+        while at < len(words) and words[at] != sites.CUT_OFF:
+            site = self._sites[words[at]]
+            start, at = at + 1, at + 1 + len(site.codes)
+            lines.append(_filled_in(site, words[start:at]))
+        if at < wanted:
+            lines.append(f"[kernel {self._name} printed more than these {len(lines):,} lines]")
+        print("\n".join(lines), flush=True)
+
+
+class _ReportingLaunch(faults.Watched):
+    __slots__ = ("_context", "_report", "_reporter")
+
+    def __init__(self, stream: StreamState, reporter: Reporter, report: _ReportMemory) -> None:
+        super().__init__(stream)
+        self._reporter, self._report = reporter, [report]
+        self._context = contextvars.copy_context()  # Jupyter knows the cell by this.
+
+    def read(self) -> None:
+        reporter, report = self._reporter, self._report.pop()
+        if wanted := report.words[sites.PRINTED]:
+            printed = report.words[sites.OUTPUT : sites.OUTPUT + wanted]
+            chore = functools.partial(self._context.run, reporter.print, printed, wanted)
+            faults.output.append(chore)
+        if report.words[sites.FAILED]:
+            self.error = reporter.error(report.words)
+        reporter.take_back(report)
+
+
+def _filled_in(site: ReportSite, words: Sequence[int]) -> str:
+    raw = struct.pack(f"<{len(words)}q", *words)
+    return site.text.format(*struct.unpack("<" + site.codes.replace("?", "?7x"), raw))

@@ -1,1 +1,0 @@
-"""Packing and launching the arguments of a user's kernel."""

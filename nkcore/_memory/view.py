@@ -1,0 +1,110 @@
+"""Elements inside an allocation: what arrays, buffers and other libraries' arrays all are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nkcore._base import HostArray, Layout, closed
+from nkcore._memory.allocation import Allocation, AllocationRef
+from nkcore._runtime.history import NO_ACCESS
+from nkcore._runtime.stream_state import StreamState
+
+
+class ForeignArray:
+    """The other library's array that a view was made from."""
+
+    has_current_stream = False
+
+    def __init__(self, owner: object, stream: StreamState | None = None) -> None:
+        self.owner = owner
+        self.key: object = id(owner)  # The same for every use of one array.
+        self._stream = stream
+
+    def stream(self) -> StreamState | None:
+        """The stream to order against, both ways."""
+        return self._stream
+
+    def note_write(self) -> None:
+        pass
+
+
+class ForeignRef(AllocationRef):
+    __slots__ = ("source",)
+
+    def __init__(self, allocation: Allocation, source: ForeignArray) -> None:
+        super().__init__(allocation)
+        self.source = source
+
+
+class View:
+    __slots__ = ("_closed_as", "last", "layout", "ptr", "readonly", "ref")
+
+    def __init__(
+        self, ref: AllocationRef, ptr: int, layout: Layout, readonly: bool = False
+    ) -> None:
+        self.ref: AllocationRef | None = ref
+        self.ptr, self.layout, self.readonly = ptr, layout, readonly
+        self.last = NO_ACCESS
+
+    def open_ref(self) -> AllocationRef:
+        if (ref := self.ref) is None:
+            raise closed(self._closed_as)
+        if ref.allocation.context.backend.failure is not None:
+            ref.allocation.context.check()
+        return ref
+
+    def close(self, name: str) -> None:
+        self._closed_as, self.ref, self.last = name, None, NO_ACCESS
+
+    def allocation(self) -> Allocation:
+        return self.open_ref().allocation
+
+    def span(self) -> tuple[int, int]:
+        return self.ptr + self.layout.low, self.ptr + self.layout.high
+
+    def part(self, offset: int, layout: Layout) -> View:
+        return type(self)(self.open_ref(), self.ptr + offset, layout, self.readonly)
+
+    def host_array(self) -> HostArray:
+        """The memory as NumPy sees it, with no ordering. The host must be able to reach it."""
+        return host_array(self.ptr, self.layout, self.readonly, self.open_ref())
+
+
+class ForeignView(View):
+    """Of an array that was passed to a call as it is, so the call follows its library's stream."""
+
+    __slots__ = ()
+
+
+class HasView:
+    """An `Array` or a `Buffer`, as the packages below them know it. Each has a view of its own."""
+
+    __slots__ = ("__weakref__", "_view")
+    _view: View
+
+
+def view_of(array: HasView) -> View:
+    return array._view
+
+
+class _Described:
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__ = interface
+        self.owner = owner
+
+
+def host_array(ptr: int, layout: Layout, readonly: bool, owner: object) -> HostArray:
+    if not layout.size:
+        empty = np.empty(layout.shape, layout.dtype)
+        empty.flags.writeable = not readonly
+        return empty
+    interface = {
+        "version": 3,
+        "shape": layout.shape,
+        "strides": layout.strides,
+        "typestr": f"|V{layout.dtype.itemsize}",
+        "data": (ptr, readonly),
+    }
+    return np.asarray(_Described(interface, owner)).view(layout.dtype)

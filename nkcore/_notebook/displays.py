@@ -1,0 +1,26 @@
+"""Which function draws which object. `None` leaves it to `repr`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nkcore._array.array import Array
+from nkcore._device import Pool, Stream
+from nkcore._memory.report import MemoryReport
+from nkcore._notebook import comparisons, objects, reports, timelines
+from nkcore._ops.comparison import Comparison
+from nkcore._tools.timing import Timing
+from nkcore._tools.trace import Trace
+
+_DRAWERS: dict[type, Callable[[Any], str | None]] = {
+    Array: objects.array,
+    Comparison: comparisons.comparison,
+    MemoryReport: reports.memory,
+    Pool: objects.pool,
+    Stream: objects.stream,
+    Timing: reports.timing,
+    Trace: timelines.draw,
+}
+
+
+def draw(obj: object) -> str | None:
+    return next(drawer(obj) for kind, drawer in _DRAWERS.items() if isinstance(obj, kind))

@@ -1,0 +1,1 @@
+"""Automatic ordering: all work is queued, and all arrays are waited for, through here."""

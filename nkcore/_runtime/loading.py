@@ -1,0 +1,66 @@
+"""Loads kernels at a moment when no stream is held, since the driver would wait for all of them."""
+
+import threading
+from collections.abc import Callable
+from typing import NoReturn, Protocol
+
+from nkcore._backends import Binary, Function
+from nkcore._base import Deadline, LatchError
+from nkcore._runtime import blockers, process
+from nkcore._runtime.context import Context
+
+_compiling = threading.Lock()  # A second thread then finds the first one's work in the cache.
+
+
+class BuiltinCompiler(Protocol):
+    BUILTINS: dict[str, str]
+
+    def compile_builtin(self, name: str, arch: str) -> Binary: ...
+    def compile_builtins_at_once(self, names: list[str], arch: str) -> dict[str, Binary]: ...
+
+
+def load(context: Context, name: str, compile_it: Callable[[], Binary]) -> tuple[Binary, Function]:
+    if any(blocker.is_latch for blocker in blockers.active(context)):
+        _refuse(name)
+    binary = compile_it()
+    while True:
+        with process.lock:
+            blocking = blockers.active(context)
+            if not blocking:
+                function = context.backend.load(binary)
+                context.backend.kernel_names[function.handle] = name
+                return binary, function
+        if any(blocker.is_latch for blocker in blocking):
+            _refuse(name)
+        blocking[0].timeline.synchronize(blocking[0].position, Deadline())
+
+
+def _refuse(name: str) -> NoReturn:
+    raise LatchError(
+        f"kernel {name} is not loaded for these argument types, and loading would block until "
+        f"the latch is released; call {name}.compile(...) with the same arguments first"
+    )
+
+
+def builtin(context: Context, name: str, binary: Binary | None = None) -> Function:
+    def compile_it() -> Binary:
+        return binary or context.compiler.compile_builtin(name, context.backend.arch)
+
+    if name not in context.builtins:
+        try:
+            context.builtins.setdefault(name, load(context, name, compile_it)[1])
+        except LatchError:
+            if name not in context.builtins:  # Or another thread loaded it, and took a latch.
+                raise
+    return context.builtins[name]
+
+
+def load_builtins(context: Context) -> None:
+    """Call before holding a stream: nothing can be loaded until it is free again."""
+    if len(context.builtins) < len(context.compiler.BUILTINS):
+        context.check()
+        with _compiling:
+            names = [name for name in context.compiler.BUILTINS if name not in context.builtins]
+            compiled = context.compiler.compile_builtins_at_once(names, context.backend.arch)
+        for name in names:
+            builtin(context, name, compiled.get(name))
