@@ -123,7 +123,7 @@ def replaying(device: nk.Device, table: Table) -> None:
     for work, target in zip(works, (y, raw_arguments[0], peer_y), strict=True):
         _require_axpy("100 launches", work, target, x, 100)
     name = "100 launches as a graph, to completion"
-    table.time(name, seconds, "CuPy's graph", as_graph, 1)
+    table.time(name, seconds, "CuPy's graph", as_graph, None)
     table.time(name, seconds, "numba-cuda, which has no graphs", one_by_one, 20)
 
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from nkcore._array.array import Array, allocate_like, copy_of
 from nkcore._base import dense_layout, encode, is_scalar
-from nkcore._device import Device, MemoryResource, allocate, as_stream, core, place, state_of
+from nkcore._device import Device, MemoryResource, Pool, allocate, as_stream, core, place, state_of
 from nkcore._exchange.inbound import Host, operand, operand_or_values
+from nkcore._memory.pool import allocate_in
 from nkcore._memory.view import View, view_of
 from nkcore._ops import chunks, small_upload, transfer
 from nkcore._ops.fill import fill_view
@@ -34,8 +35,8 @@ def empty(
     stream: Any = None,
 ) -> Array:
     """An array that is not initialised."""
-    # Each call here is a twentieth of the whole, so the usual case of `place` and the constructors
-    # are spelled out.
+    # Each call here is a twentieth of the whole, so the usual cases of `place`, `allocate` and the
+    # constructors are spelled out.
     layout, default = dense_layout(shape, dtype), core.default
     if device is None and memory is None and stream is None and default is not None:
         memory, state = default.memory, default.default_stream
@@ -43,7 +44,10 @@ def empty(
         memory, state = place(device, memory, stream)
     array = _new(Array)
     array._view = view = _new(View)
-    view.ref = ref = allocate(memory, layout.nbytes, state)
+    if type(memory) is Pool and layout.nbytes:
+        view.ref = ref = allocate_in(memory._heap, layout.nbytes, state)
+    else:
+        view.ref = ref = allocate(memory, layout.nbytes, state)
     view.ptr, view.layout, view.readonly, view.last = ref.allocation.ptr, layout, False, NO_ACCESS
     return array
 

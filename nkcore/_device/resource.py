@@ -5,21 +5,17 @@ from __future__ import annotations
 import functools
 from typing import Any, Protocol, runtime_checkable
 
-from nkcore._base import MiB, OutOfMemoryError, format_bytes, warn_cleanup
+from nkcore._base import OutOfMemoryError, format_bytes, warn_cleanup
 from nkcore._device.core import Device, context_of, default_context
 from nkcore._device.core import device as find_device
 from nkcore._device.pool import KINDS, Pool
 from nkcore._device.stream import Stream, as_stream, same_device, state_of
 from nkcore._memory import pressure, releases
 from nkcore._memory.allocation import Allocation, AllocationRef, owned
-from nkcore._memory.callers import caller
-from nkcore._memory.journal import LEVEL, is_enabled, listeners
 from nkcore._memory.pool import allocate_in
 from nkcore._runtime import process
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
-
-_WORTH_A_SITE = 16 * MiB  # Finding the caller's line is cheap beside touching this much.
 
 
 @runtime_checkable
@@ -84,12 +80,16 @@ class ResourceAllocation(Allocation):
     ) -> None:
         super().__init__(stream.context, memory.kind, ptr, nbytes)
         self.frees_in_stream_order = self.kind != "host" and owner is None
-        self.site = caller()
         self._held: list[Any] = [memory, stream, owner]
         with process.lock:
             if self.kind != "host":
                 self.ready_after = stream, stream.advance()
             owned[self] = None
+
+    def announced(self) -> AllocationRef:
+        ref = AllocationRef(self)
+        self.announce()
+        return ref
 
     def free(self, stream: StreamState | None, position: int) -> None:
         releases.schedule(functools.partial(self._deallocate, stream))
@@ -108,13 +108,8 @@ def allocate(memory: MemoryResource, nbytes: int, stream: StreamState) -> Alloca
             memory._heap.check()
         return AllocationRef(Allocation(stream.context, memory.kind, 0, 0))
     if type(memory) is Pool:
-        ref = allocate_in(memory._heap, nbytes, stream)
-    else:
-        ptr = _ask(memory, nbytes, stream)
-        ref = AllocationRef(ResourceAllocation(memory, ptr, nbytes, stream))
-    if nbytes >= _WORTH_A_SITE or listeners or is_enabled(LEVEL):
-        ref.allocation.announce()
-    return ref
+        return allocate_in(memory._heap, nbytes, stream)
+    return ResourceAllocation(memory, _ask(memory, nbytes, stream), nbytes, stream).announced()
 
 
 def _ask(memory: MemoryResource, nbytes: int, state: StreamState) -> int:

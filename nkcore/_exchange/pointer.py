@@ -23,9 +23,7 @@ def view_at(ptr: Any, nbytes: Any, device: Any, memory: MemoryResource | None, o
             raise ValueError("a resource never allocates 0 bytes, so it cannot free them")
         _, stream = place(device, memory, None)
         # Nothing below can fail, so the caller keeps the memory whenever this call raises.
-        ref = AllocationRef(ResourceAllocation(memory, ptr, nbytes, stream, owner))
-        ref.allocation.announce()
-        return View(ref, ptr, layout)
+        return View(ResourceAllocation(memory, ptr, nbytes, stream, owner).announced(), ptr, layout)
     where = None if device is None else context_of(device)
     if isinstance(owner, HasView):
         ours = (view := view_of(owner)).allocation()

@@ -61,7 +61,7 @@ class Allocation:
         self.site = caller()
         for listener in tuple(journal.listeners):
             listener(self)
-        if journal.is_enabled(journal.LEVEL) and not self.is_internal:
+        if journal.is_enabled(journal.LEVEL):
             self.is_logged = True
             self.log("allocate")
             journal.flush()

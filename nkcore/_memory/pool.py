@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nkcore._base import OutOfMemoryError, as_int, format_bytes, round_up
+from nkcore._base import MiB, OutOfMemoryError, as_int, format_bytes, round_up
 from nkcore._memory import pressure
 from nkcore._memory.allocation import Allocation, AllocationRef, exported, owned
 from nkcore._memory.arena import Block
 from nkcore._memory.heap import Heap
+from nkcore._memory.journal import LEVEL, is_enabled, listeners
 from nkcore._runtime import process
 from nkcore._runtime.history import History
 from nkcore._runtime.stream_state import StreamState, Timeline
@@ -17,6 +18,7 @@ from nkcore._runtime.stream_state import StreamState, Timeline
 ALIGNMENT = 256
 
 _MORE_THAN_ANY_MACHINE = 1 << 52
+_WORTH_A_SITE = 16 * MiB  # Finding the caller's line is cheap beside touching this much.
 _new = object.__new__
 
 
@@ -35,6 +37,7 @@ class PoolAllocation(Allocation):
     frees_in_stream_order = True
     heap: Heap
     block: Block
+    __init__: Any = object.__init__
 
     def drop_ref(self) -> None:
         """Most temporaries were used on one stream or none, and need no general way out."""
@@ -75,15 +78,18 @@ class PoolAllocation(Allocation):
 
 
 def allocate_in(heap: Heap, nbytes: int, stream: StreamState | None) -> AllocationRef:
-    """Calls of the two constructors would show in the time of `nk.empty`."""
-    block, allocation, ref = take(heap, nbytes, stream), _new(PoolAllocation), _new(AllocationRef)
+    """It fills in both objects itself, because constructors would show in `nk.empty`'s time."""
+    block, allocation, ref = take(heap, nbytes, stream), PoolAllocation(), _new(AllocationRef)
     allocation.heap, allocation.context, allocation.kind = heap, heap.context, heap.kind
     allocation.block, allocation.ptr, allocation.nbytes = block, block.ptr, nbytes
-    allocation.is_internal = heap.is_internal
     if block.stream is not None:
         allocation.ready_after = block.stream, block.position
     owned[allocation] = None
     ref.allocation = allocation
+    if heap.is_internal:
+        allocation.is_internal = True
+    elif nbytes >= _WORTH_A_SITE or listeners or is_enabled(LEVEL):
+        allocation.announce()
     return ref
 
 

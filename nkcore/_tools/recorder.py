@@ -130,7 +130,7 @@ class Recorder(Observer):
 
     def allocated(self, allocation: Allocation) -> None:
         with process.lock:
-            if not allocation.is_internal and self._admit():
+            if self._admit():
                 made = self._now(), allocation.context.name, allocation.nbytes, _call()[1]
                 self._allocations.append(made)
                 self.sample_memory()
