@@ -49,7 +49,7 @@ def _finish_dropped(source: Context | None) -> None:
         if source is not None:  # Other libraries' arrays that only our queued work keeps alive.
             for stream in (source.default_stream, *source.streams.values()):
                 uses += [(stream, entry.position) for entry in stream.kept.values()]
-        uses = [last for last in uses if _will_finish(*last)]
+        uses = [use for use in uses if _will_finish(*use)]
     for timeline, position in uses:
         timeline.synchronize(position, Deadline())
     releases.settle()

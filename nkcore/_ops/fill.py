@@ -17,7 +17,7 @@ from nkcore._ordering import submit
 from nkcore._runtime import modes
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
-from nkcore._runtime.work import Work
+from nkcore._runtime.work import KernelLaunch, Work
 from nkcore.kernels.params import HASH, RAMP, VECTOR
 
 PATTERN = struct.Struct("@qQ")  # kind, key
@@ -53,13 +53,19 @@ def fill_view(view: View, element: bytes, stream: StreamState) -> None:
             submit.hide_setup(one, stream)
         copy_views(view, one.part(0, one.layout.broadcast(layout.shape)), stream)
         return
-    submit.enqueue(stream, (), (view,), _fill_at(stream.context, view.ptr, layout, element))
+    value = element * (VECTOR // len(element))
+    plan, work = _fill_at(stream.context, view.ptr, layout)
+    if type(work) is KernelLaunch:
+        work = KernelLaunch(work.function, work.geometry, work.parameters + value)
+    else:
+        work = plan.work(view.ptr, 0, value)
+    submit.enqueue(stream, (), (view,), work)
 
 
 @walks.remembered
-def _fill_at(context: Context, ptr: int, layout: Layout, element: bytes) -> Work:
+def _fill_at(context: Context, ptr: int, layout: Layout) -> tuple[walks.Plan, Work]:
     plan = _fill_plan(context, layout.shape, layout.dtype.itemsize, ptr % LINE, layout.strides)
-    return plan.work(ptr, 0, element * (VECTOR // len(element)))
+    return plan, plan.work(ptr, 0)
 
 
 @walks.remembered

@@ -47,7 +47,7 @@ class _Built:
 
     def __init__(self, capture: _Capture) -> None:
         context, batch = capture.stream.context, Batch(capture.steps)
-        self._backend, self.size = context.backend, batch.operations
+        self._backend, self.size = context.backend, len(batch.steps)
         self.reads = [view for view, write in capture.uses.values() if not write]
         self.writes = [view for view, write in capture.uses.values() if write]
         views = *self.reads, *self.writes

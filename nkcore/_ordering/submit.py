@@ -17,7 +17,7 @@ from nkcore._runtime.work import NO_WORK, Work
 
 _FOREIGN_ACCESSES_KEPT = 4096
 
-Span = tuple[int, int]
+_Bytes = tuple[int, int]
 _Access = tuple[View, AllocationRef, bool]  # and whether it writes
 
 
@@ -230,7 +230,7 @@ def _spread_peer_work(stream: StreamState, accesses: list[_Access]) -> None:
             ref.allocation.add_peer_work(found)
 
 
-def note_unseen(allocation: Allocation, span: Span, stream: StreamState, write: bool) -> None:
+def note_unseen(allocation: Allocation, span: _Bytes, stream: StreamState, write: bool) -> None:
     """Count whatever is on the stream so far as an access. The caller holds the lock."""
     _note_at(allocation, span, stream, strict.Excused(stream.advance()), write)
 
@@ -243,7 +243,7 @@ def declare(view: View, stream: StreamState) -> None:
 
 
 def _note_at(
-    allocation: Allocation, span: Span, stream: StreamState, position: int, write: bool
+    allocation: Allocation, span: _Bytes, stream: StreamState, position: int, write: bool
 ) -> None:
     if span[0] < span[1]:
         allocation.open_history().note(*span, stream, position, write)

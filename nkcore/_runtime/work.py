@@ -54,7 +54,7 @@ class Batch(Work):
     """The steps of one call, with one position between them. There may be none."""
 
     def __init__(self, steps: Sequence[Work]) -> None:
-        self.steps, self.operations = steps, len(steps)
+        self.steps, self.operations = steps, sum(step.operations for step in steps)
 
     def issue(self, stream: StreamState) -> None:
         for step in self.steps:

@@ -18,7 +18,7 @@ from nkcore._exchange import libraries
 from nkcore._ops.compare import compare
 from nkcore._ops.copy import copy
 from nkcore._ops.latch import Latch
-from nkcore._runtime import blockers, modes
+from nkcore._runtime import blockers, modes, process
 from nkcore._runtime.context import opened
 from nkcore._runtime.observers import Observer, observing
 from nkcore._runtime.stream_state import StreamState, Timeline
@@ -264,6 +264,7 @@ def timeit(
         raise TypeError(f"timeit takes a plain function of no arguments, not {fn!r}")
     size = None if nbytes is None else parse_bytes(nbytes, "nbytes")
     chosen = as_stream(stream)
+    process.check_not_forked()
     modes.refuse_in_capture("timing")
     with _one_at_a_time:
         if any(blocker.is_latch for blocker in blockers.active()):

@@ -255,8 +255,8 @@ def test_a_listener_serves_others_while_one_stalls_and_one_babbles():
     name = secrets.token_hex(8)
     with nk.Channel.listen(name) as listener:
         clients = [nk.Channel.connect(name) for _ in range(4)]
-        clients[1]._endpoint.wire.connection.send(b"GET / HTTP/1.1")
-        clients[2]._endpoint.wire.connection.send(b"nk1W\x80\x05trunc")
+        wire_of(clients[1]).connection.send(b"GET / HTTP/1.1")
+        wire_of(clients[2]).connection.send(b"nk1W\x80\x05trunc")
         clients[3].send("hello")
         stalled, babbling, truncated, good = (listener.accept(PATIENCE) for _ in clients)
         with pytest.raises(TimeoutError):

@@ -2,7 +2,7 @@ from support import ROOT, python
 
 
 def stress(*arguments):
-    result = python(ROOT / "tests/sharing/stress.py", *arguments)
+    result = python(ROOT / "tests/stress.py", *arguments)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout
 

@@ -1,4 +1,4 @@
-"""Random programs on four streams, against NumPy: `python tests/ordering/programs.py COUNT`.
+"""Random programs on four streams, against NumPy: `python tests/programs.py COUNT`.
 
 Three threads take turns at one program's steps, so its order is defined. Another runs a program of
 its own on the same streams and pool meanwhile.

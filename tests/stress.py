@@ -1,4 +1,4 @@
-"""Sharing under stress: `python tests/sharing/stress.py chaos KILLS`, or `threads SECONDS`.
+"""Sharing under stress: `python tests/stress.py chaos KILLS`, or `threads SECONDS`.
 
 The suite runs short forms of both. A seed may follow.
 """
