@@ -1,5 +1,6 @@
 """Which line of a user's program asked for memory, or queued work."""
 
+import linecache
 import sys
 from pathlib import Path
 from types import FrameType
@@ -8,15 +9,30 @@ from typing import Any, NamedTuple
 PACKAGE = f"{Path(__file__).parent.parent}/"
 OUR_FILES = PACKAGE, "<launcher>"  # The second is generated code.
 
+cell_numbers: dict[str, int] = {}  # By file name, for the cells that our magics compile.
+
 
 class CallSite(NamedTuple):
     filename: str
     line: int
 
     def __str__(self) -> str:
-        compiler = getattr(ipython_shell(), "compile", None)
-        cell = getattr(compiler, "format_code_name", lambda _: None)(self.filename)
-        return f"{cell[1]}, line {self.line}" if cell else f"{self.filename}:{self.line}"
+        cell = _cell_name(self.filename)
+        return f"{cell}, line {self.line}" if cell else f"{self.filename}:{self.line}"
+
+
+def _cell_name(filename: str) -> str | None:
+    if (shell := ipython_shell()) is None:
+        return None
+    if hasattr(shell.compile, "format_code_name"):
+        cell = shell.compile.format_code_name(filename)
+        return str(cell[1]) if cell else None
+    # IPython 7 keeps no numbers, so the cell is found by its text.
+    if filename not in cell_numbers and (text := "".join(linecache.getlines(filename)).rstrip()):
+        for number, source in reversed(list(enumerate(shell.history_manager.input_hist_parsed))):
+            if source.rstrip() == text:
+                return f"In[{number}]"
+    return f"In[{cell_numbers[filename]}]" if filename in cell_numbers else None
 
 
 def calling_frame() -> FrameType:

@@ -9,10 +9,11 @@ import weakref
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import needs_local_scope, no_var_expand, output_can_be_silenced
+from IPython.core.magic import needs_local_scope, no_var_expand
 from IPython.display import display
 
 from nkcore._base import SLICE
+from nkcore._memory import callers
 from nkcore._memory.report import MemoryReport, memory_report
 from nkcore._notebook import statements
 from nkcore._ops.latch import LatchBlocker
@@ -62,7 +63,7 @@ def install(shell: Any) -> None:
 
     shell.register_magic_function(nk_memory, "line")
     shell.register_magic_function(no_var_expand(needs_local_scope(nk_timeit)), "line_cell")
-    shell.register_magic_function(no_var_expand(output_can_be_silenced(nk_trace)), "cell")
+    shell.register_magic_function(no_var_expand(nk_trace), "cell")
     if shell not in _guarded:
         _guarded.add(shell)
         guard = _LatchGuard()
@@ -76,12 +77,20 @@ def _compile(shell: Any, cell: str) -> tuple[Any, Any]:
     source = "\n" * (1 + blank_lines) + shell.transform_cell(cell)
     number = len(shell.history_manager.input_hist_raw) - 1
     filename = shell.compile.cache(source, number, raw_code=source)
+    callers.cell_numbers[filename] = number
     tree = ast.parse(source, filename)
     last: Any = "None"
-    if tree.body and isinstance(final := tree.body[-1], ast.Expr):
+    final = tree.body[-1] if tree.body else None
+    if isinstance(final, ast.Expr) and not _is_silenced(final, source):
         tree.body.pop()
         last = ast.Expression(final.value)
     return compile(tree, filename, "exec"), compile(last, filename, "eval")
+
+
+def _is_silenced(statement: Any, source: str) -> bool:
+    """By a semicolon after it. IPython 7 does not do this for a magic."""
+    line = source.encode().splitlines()[statement.end_lineno - 1]
+    return bool(line[statement.end_col_offset :].lstrip().startswith(b";"))
 
 
 class _LatchGuard:

@@ -17,10 +17,31 @@ def font_cache():
     run_script("import matplotlib.font_manager", quiet=False)
 
 
+@pytest.fixture(scope="module")
+def colab(tmp_path_factory):
+    """A folder with the IPython and the ipykernel that Colab has."""
+    folder = tmp_path_factory.mktemp("colab")
+    options = "--quiet", "--no-deps", "--no-compile", "--target", folder
+    packages = "ipython==7.34.0", "ipykernel==6.17.1", "backcall", "decorator", "pickleshare"
+    result = python("-m", "pip", "install", *options, *packages)
+    assert result.returncode == 0, result.stderr
+    return folder
+
+
 @pytest.mark.tooling
 @pytest.mark.usefixtures("font_cache")
 @each_notebook
 def test_a_notebook_runs_in_jupyter_and_has_pictures(path, tmp_path):
+    assert_runs_in_jupyter(path, tmp_path)
+
+
+@pytest.mark.tooling
+def test_the_quick_start_runs_with_colabs_ipython(colab, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(colab), prepend=os.pathsep)
+    assert_runs_in_jupyter(ROOT / "notebooks" / "quick_start.ipynb", tmp_path)
+
+
+def assert_runs_in_jupyter(path, tmp_path):
     printed = run_script(
         f"""
         import nbclient, nbformat
@@ -56,10 +77,10 @@ def _text_of(path):
 class Notebook:
     """A Jupyter kernel in a process of its own."""
 
-    def __init__(self):
+    def __init__(self, *folders):
         from jupyter_client.manager import start_new_kernel
 
-        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        paths = os.pathsep.join(filter(None, [*folders, str(ROOT), os.environ.get("PYTHONPATH")]))
         self._manager, self._client = start_new_kernel(env={**os.environ, "PYTHONPATH": paths})
 
     def close(self):
@@ -83,10 +104,12 @@ class Notebook:
         return "".join(shown)
 
 
-@pytest.fixture(scope="module")
-def notebook():
-    started = Notebook()
+@pytest.fixture(scope="module", params=["newest", "colab"])
+def notebook(request):
+    is_colab = request.param == "colab"
+    started = Notebook(str(request.getfixturevalue("colab"))) if is_colab else Notebook()
     try:
+        assert not is_colab or started.run("import IPython; IPython.__version__") == "'7.34.0'"
         started.run("%load_ext nkcore\nimport os, nkcore as nk\nstream = nk.device().stream()")
         yield started
     finally:
@@ -211,7 +234,8 @@ def test_nk_trace_draws_the_cell_even_if_it_fails(notebook):
     assert re.search(r"full, .*\ncalled at In\[\d+\], line 3<", shown)
     assert shown.endswith("42")
     assert notebook.run("int(made[0]), 'operations 1,' in repr(kept)") == "(3, True)"
-    assert notebook.run("%%nk_trace\n6 * 7;").endswith("</div>")
+    assert notebook.run("%%nk_trace\n('é', 6 * 7) ;  # quiet").endswith("</div>")
+    assert notebook.run("%%nk_trace\n1; 6 * 7  # loud;").endswith("42")
     assert "<svg" in notebook.run("%%nk_trace\nnk.fill(made, 1); 1 / 0", "ZeroDivisionError")
 
 
@@ -219,3 +243,11 @@ def test_nk_trace_draws_the_cell_even_if_it_fails(notebook):
 def test_a_comparison_maps_values_that_were_worked_out_in_the_call(notebook):
     notebook.run("import numpy as np; zeros = nk.zeros(3, 'i8')")
     assert "[2:3]: 1 of 1" in notebook.run("await nk.compare(zeros, np.arange(3))")
+
+
+@pytest.mark.tooling
+def test_a_trace_names_the_cell_that_queued_the_work(notebook):
+    number = int(notebook.run("len(In)"))
+    notebook.run("def queue():\n    nk.full(4, 3)\n\n")
+    shown = notebook.run("with nk.trace() as t: queue()\nt")
+    assert f"called at In[{number}], line 2<" in shown
