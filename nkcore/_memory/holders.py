@@ -173,9 +173,11 @@ def _outputs(shell: Any) -> list[object]:
 
 
 def _running_frames() -> list[FrameType]:
+    # Without the GIL, reading a frame that another thread is running can crash the process.
+    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
     frames = []
     frame: FrameType | None
-    for frame in sys._current_frames().values():
+    for frame in sys._current_frames().values() if has_gil else [sys._getframe()]:
         while frame is not None:
             if not frame.f_code.co_filename.startswith(PACKAGE):
                 frames.append(frame)

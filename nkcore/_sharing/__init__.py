@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from nkcore._array.array import Array, Buffer
-from nkcore._base import Error
+from nkcore._base import Error, internals
 from nkcore._device import Event
 from nkcore._runtime import hooks
 from nkcore._sharing.starting import Starting
@@ -38,39 +38,44 @@ def _undelivered(kind: str, error: Exception) -> Any:
     return stand_in
 
 
-def _callers() -> set[str]:
-    """The functions of `multiprocessing` and `concurrent.futures` that are pickling this."""
-    frame: FrameType | None = sys._getframe(2)
-    names = set()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(
-        ("multiprocessing.", "concurrent.futures.")
-    ):
-        names.add(frame.f_code.co_name)
-        frame = frame.f_back
-    return names
-
-
 # A queue's feeder and the pools' loops, where an error would drop the message or hang.
 _UNATTENDED = {
-    "_feed",
-    "worker",
-    "_handle_results",
-    "_process_worker",
-    "wait_result_broken_or_wakeup",
+    "multiprocessing.queues": ("Queue._feed",),
+    "multiprocessing.pool": ("worker", "Pool._handle_results"),
+    "concurrent.futures.process": (
+        "_process_worker",
+        "_ExecutorManagerThread.wait_result_broken_or_wakeup",
+    ),
 }
+_IF_CHANGED = "an array that cannot be sent or opened there may be lost, or may hang a pool"
+
+
+def _unattended_callers() -> set[str]:
+    """Those of these functions that are pickling or unpickling this."""
+    frame: FrameType | None = sys._getframe(2)
+    names = set()
+    while frame is not None and (module := frame.f_globals.get("__name__", "")).startswith(
+        ("multiprocessing.", "concurrent.futures.")
+    ):
+        for function in _UNATTENDED.get(module, ()):
+            internals.warn_if_changed(module, function, None, _IF_CHANGED)
+            if frame.f_code.co_qualname == function:
+                names.add(function)
+        frame = frame.f_back
+    return names
 
 
 def _send(obj: Array | Buffer | Event) -> tuple[Any, ...]:
     from nkcore._sharing import handles
 
     kind = "event" if isinstance(obj, Event) else "buffer" if isinstance(obj, Buffer) else "array"
-    callers = _callers()
+    callers = _unattended_callers()
     try:
         if "worker" in callers:  # Leaving a pool's `with` block kills its workers.
             handles.finish_own_work(obj)
         handle = handles.export(obj)
     except (Error, TypeError) as error:
-        if _UNATTENDED.isdisjoint(callers):
+        if not callers:
             raise
         return _undelivered, (kind, error)
     if (popen := context.get_spawning_popen()) is not None:
@@ -103,7 +108,7 @@ def _receive(handle: Any) -> Any:
     try:
         return handles.open_handle(handle)
     except Error as error:
-        if _UNATTENDED.isdisjoint(_callers()):
+        if not _unattended_callers():
             raise
         return _undelivered(handle["type"], error)
 

@@ -1,8 +1,11 @@
 """Whether this process is ending badly, which its peers must not take for a clean close."""
 
+import multiprocessing
 import sys
 from types import FrameType
 from typing import Any
+
+from nkcore._base import internals
 
 
 def is_failure(error: BaseException | None) -> bool:
@@ -26,3 +29,12 @@ def is_failing() -> bool:
     is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules
     error = sys.exception() or (None if is_interactive else getattr(sys, "last_value", None))
     return is_failure(error) or has_target_failed()
+
+
+# Now, and in the parent too: a child that is ending has nobody to tell.
+internals.warn_if_changed(
+    multiprocessing.process.__name__,
+    "BaseProcess._bootstrap",
+    "exitcode",
+    "a Process that fails may seem to have closed its channels cleanly",
+)
