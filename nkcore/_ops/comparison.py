@@ -115,6 +115,14 @@ class Comparison(Displayed):
         """Likewise, each error divided by the magnitude of what was expected."""
         return self._outcome().max_rel_error
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickling reads the result, so it blocks and raises as any read does."""
+        outcome = self._outcome()
+        return vars(self) | {"_state": outcome, "_ahead": None}
+
+    def __copy__(self) -> Self:
+        return self  # It never changes, and the usual way would wait.
+
     def __str__(self) -> str:
         outcome, subject = self._outcome(), self._subject
         has_tolerance = subject.rtol or subject.atol
