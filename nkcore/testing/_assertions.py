@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nkcore._exchange.libraries import is_tensor
 from nkcore._ops.compare import compare_operands, read_operands
 from nkcore._ops.operands import StreamChoice
 
@@ -39,7 +40,7 @@ def assert_close(
     """
     __tracebackhide__ = True
     choice = StreamChoice(stream)
-    operands = read_operands(actual, expected, choice)
+    operands = read_operands(_values(actual), _values(expected), choice)
     layouts = [found.layout for found in operands.values()]
     if layouts[-1].shape not in (layouts[0].shape, ()):
         raise AssertionError(
@@ -50,3 +51,10 @@ def assert_close(
     comparison = compare_operands(operands, expected, choice, rtol, atol, equal_nan)
     if not comparison:
         raise AssertionError(str(comparison))
+
+
+def _values(obj: Any) -> Any:
+    """An assertion only reads, so autograd need not know, and a lazy view can be worked out."""
+    if not is_tensor(obj):
+        return obj
+    return (obj.detach() if obj.requires_grad else obj).resolve_conj().resolve_neg()
