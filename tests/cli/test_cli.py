@@ -1,6 +1,13 @@
+import gzip
+import os
+import pickle
+import zipfile
+
 import numpy as np
 import pytest
-from support import python
+from support import BFLOAT16, python
+
+from nkcore._cli import main
 
 
 def nkcore(*arguments, **environment):
@@ -44,6 +51,39 @@ def test_a_bad_file_gets_one_line(tmp_path, fault):
     assert (result.returncode, result.stdout) == (1, "")
     (line,) = result.stderr.splitlines()
     assert str(path) in line
+
+
+def save_as_torch_does(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("data/data.pkl", b"")
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "words"),
+    [
+        (
+            "a.npz",
+            lambda path: np.savez(path, x=[1], y=[2]),
+            ".npz archive of the arrays ['x', 'y']",
+        ),
+        ("a.npz", lambda path: np.savez_compressed(path, [1]), ".npz archive"),
+        ("a.pt", save_as_torch_does, "torch.save"),
+        ("a.pkl", lambda path: path.write_bytes(pickle.dumps(np.ones(3))), "a pickle"),
+        ("a.csv", lambda path: np.savetxt(path, np.ones(3)), "is text"),
+        ("a.bin", np.ones(3).tofile, "not a .npy file"),
+        ("a.npy.gz", lambda path: path.write_bytes(gzip.compress(b"")), "gzip"),
+        ("a.npy", lambda path: np.save(path, {"x": 1}), "Python objects"),
+        ("a.npy", lambda path: np.save(path, np.ones(3, BFLOAT16)), "bfloat16"),
+        ("a", lambda path: np.save(path, [1]), "a.npy"),
+        ("a.npy", os.mkfifo, "a pipe"),
+    ],
+)
+def test_a_good_file_of_another_kind_is_named(tmp_path, capsys, name, save, words):
+    save(tmp_path / name)
+    assert main(["demo", str(tmp_path / name)]) == 1
+    message = capsys.readouterr().err.replace(str(tmp_path), "")
+    assert words in message
+    assert "damaged" not in message
 
 
 def test_the_doctor_compiles_a_kernel(device):
