@@ -9,11 +9,17 @@ from typing import Any
 
 import nkcore as nk
 from nkcore._backends.cuda import driver
+from nkcore._cli import toolchain
 from nkcore._compiler import cache, installed_version
 from nkcore._sharing import directory
 
-_PACKAGES = ("numpy", "numba", "llvmlite", "numba-cuda", "cuda-bindings", "torch")
-_REINSTALL = 'pip install --force-reinstall "numba>=0.68,<0.69"'
+_PACKAGES = (
+    *("numpy", "numba", "llvmlite", "numba-cuda", "cuda-bindings"),
+    *(name for nvvm, linker, *_ in toolchain.LIBRARIES.values() for name in (nvvm, linker)),
+    "torch",
+)
+
+Remedy = str | Callable[[], str]
 
 
 def _versions() -> str:
@@ -42,6 +48,12 @@ def _cache() -> str:
         return str(cache.directory())
 
 
+def _sharing() -> str:
+    # Some file systems hold no sockets, such as a Windows drive in WSL.
+    with nk.Channel.listen(f"doctor-{os.getpid()}") as listener, nk.Channel.connect(listener.name):
+        return str(directory.find())
+
+
 def _kernel(name: str) -> str:
     device = nk.device(name)
     from numba import cuda
@@ -60,36 +72,38 @@ def _kernel(name: str) -> str:
     return f"{device.model}; compiled and ran a kernel"
 
 
-def _check(name: str, probe: Callable[[], object], remedy: str) -> bool:
+def _check(name: str, probe: Callable[[], object], remedy: Remedy) -> bool:
     try:
         print(f"ok    {name:9s}{probe()}", flush=True)
     except Exception as error:
         reason = " ".join(str(error).split()) or type(error).__name__
-        print(f"FAIL  {name:9s}{reason}\n      {'mend':9s}{remedy}", flush=True)
+        command = remedy if isinstance(remedy, str) else remedy()
+        print(f"FAIL  {name:9s}{reason}\n      {'mend':9s}{command}", flush=True)
         return False
     return True
 
 
 def run() -> int:
-    toolchain = driver.install_command()
     has_extra = installed_version("numba-cuda") is not None
-    language = toolchain if has_extra else _REINSTALL
-    driver_works = _check("versions", _versions, _REINSTALL) & _check(
+    cuda, numba = toolchain.cuda_remedy, toolchain.numba_remedy
+    language = cuda if has_extra else numba
+    driver_works = _check("versions", _versions, numba) & _check(
         "driver",
         _driver,
         "nvidia-smi  (then update the NVIDIA driver, or export NKCORE_DEVICE=cpu)",
     )
-    checks: list[tuple[str, Callable[[], object], str]] = [
+    checks: list[tuple[str, Callable[[], object], Remedy]] = [
         ("language", _language, language),
+        *[("compiler", toolchain.check, cuda)] * has_extra,
         ("cache", _cache, "export NKCORE_CACHE_DIR=$(mktemp -d)  (or any directory you can write)"),
-        ("sharing", directory.find, "export NKCORE_SOCKET_DIR=$(mktemp -d)"),
+        ("sharing", _sharing, "export NKCORE_SOCKET_DIR=$(mktemp -d -p /tmp)"),
     ]
     for name in [f"cuda:{index}" for index in range(driver.gpu_count() if driver_works else 0)]:
-        checks.append((name, functools.partial(_kernel, name), toolchain))
+        checks.append((name, functools.partial(_kernel, name), cuda))
     checks.append(("cpu:0", functools.partial(_kernel, "cpu:0"), language))
     is_chosen = "NKCORE_DEVICE" in os.environ
     checks.append(
-        ("default", lambda: nk.device().name, "unset NKCORE_DEVICE" if is_chosen else toolchain)
+        ("default", lambda: nk.device().name, "unset NKCORE_DEVICE" if is_chosen else cuda)
     )
     results = [_check(*check) for check in checks]
     return 0 if driver_works and all(results) else 1
