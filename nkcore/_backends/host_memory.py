@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import errno
 import functools
+import itertools
 import mmap
 import os
+import sys
 from pathlib import Path
 
 from nkcore._backends import Slab
@@ -27,21 +29,41 @@ _memfd_create = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_uint, u
 )
 _CLOSE_ON_EXEC = 1
 _CGROUP = Path("/sys/fs/cgroup")
-# For cgroups 2 and 1: the statistics, and those of them that the kernel cannot drop.
-_IN_USE = {"memory.stat": ("anon", "shmem"), "memory/memory.stat": ("total_rss", "total_shmem")}
+_MEMBERSHIP = Path("/proc/self/cgroup")
+# For cgroups 2 and 1: the limit, and those statistics that the kernel cannot drop.
+_LIMITS = "memory.max", "memory.limit_in_bytes"
+_IN_USE = ("anon", "shmem"), ("total_rss", "total_shmem")
+_REMEDIES = {errno.EMFILE: "ulimit -n", errno.EFBIG: "ulimit -f"}
 
 _created: dict[int, tuple[int, int]] = {}  # address -> descriptor, bytes
 
 
 @functools.cache
+def _groups(root: Path) -> list[Path]:
+    """This process's cgroups and those above them, the tightest first.
+
+    A container's limit is at the root, but that of a Slurm job or a systemd unit is further down.
+    """
+    found = [root, root / "memory"]
+    with contextlib.suppress(OSError, ValueError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controller, name = line.split(":", 2)
+            if controller in ("", "memory"):
+                own = Path(name.lstrip("/"))
+                found += [root / controller / part for part in reversed([own, *own.parents])]
+    return sorted(dict.fromkeys(found), key=_limit)
+
+
+def _limit(group: Path) -> int:
+    for name in _LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            return int((group / name).read_text())
+    return sys.maxsize
+
+
+@functools.cache
 def total_memory() -> int:
-    total = os.sysconf("SC_PHYS_PAGES") * PAGE
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        try:
-            total = min(total, int((_CGROUP / name).read_text()))
-        except (OSError, ValueError):
-            continue
-    return total
+    return min(os.sysconf("SC_PHYS_PAGES") * PAGE, _limit(_groups(_CGROUP)[0]))
 
 
 def free_memory() -> int:
@@ -55,9 +77,9 @@ def free_memory() -> int:
 def _used_in_container() -> int:
     """/proc/meminfo describes the machine, even to a process whose container has a limit."""
     if total_memory() < os.sysconf("SC_PHYS_PAGES") * PAGE:
-        for name, parts in _IN_USE.items():
+        for group, parts in itertools.product(_groups(_CGROUP), _IN_USE):
             with contextlib.suppress(OSError, KeyError, ValueError):
-                fields = dict(map(str.split, (_CGROUP / name).read_text().splitlines()))
+                fields = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
                 return sum(int(fields[part]) for part in parts)
     return 0
 
@@ -91,7 +113,8 @@ def create(kind: str, nbytes: int) -> Slab | None:
             os.close(fd)
         if error.errno == errno.ENOMEM:
             return None
-        hint = "; raise the limit with `ulimit -n`" if error.errno == errno.EMFILE else ""
+        remedy = _REMEDIES.get(error.errno or 0)
+        hint = f"; raise the limit with `{remedy}`" if remedy else ""
         raise DeviceError(f"cannot create shared host memory: {error.strerror}{hint}") from None
     _created[slab.ptr] = fd, nbytes
     return slab

@@ -23,6 +23,8 @@ from nkcore._base import Deadline, PeerError
 PROCESS, ARRAY, CHANNEL = ".process", ".array", ".channel"
 LONGEST_NAME = 200  # bytes
 _LONGEST_IN_AN_ADDRESS = 64
+_LONGEST_ADDRESS = 107
+_DESCRIPTORS = "/proc/self/fd"
 _BACKLOG = 1024
 _LOCK_SECONDS = 10
 _LOOK_SECONDS = 0.01
@@ -34,8 +36,11 @@ _listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 def find() -> Path:
     """Where the sockets are. Only this user can enter it."""
     chosen = os.environ.get("NKCORE_SOCKET_DIR")
-    path = Path(chosen or Path(tempfile.gettempdir(), f"nkcore-{os.geteuid()}")).absolute()
+    path: Path | str = chosen or "a temporary directory"
     try:
+        # Only a link that the user chose is followed: anybody can plant one in /tmp.
+        folder = os.path.realpath(chosen) if chosen else tempfile.gettempdir()
+        path = Path(folder, "" if chosen else f"nkcore-{os.geteuid()}").absolute()
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         found = path.lstat()
     except OSError as error:
@@ -72,9 +77,17 @@ def _opened(folder: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _short(path: Path) -> Iterator[str]:
-    """A socket's address holds 107 bytes, so reach its directory through a descriptor."""
-    with _opened(path.parent) as fd:
-        yield f"/proc/self/fd/{fd}/{path.name}"
+    """A path that is too long for a socket's address is reached through a descriptor."""
+    if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
+        yield str(path)
+    elif os.path.isdir(_DESCRIPTORS):
+        with _opened(path.parent) as fd:
+            yield f"{_DESCRIPTORS}/{fd}/{path.name}"
+    else:
+        raise PeerError(
+            f"{path} is too long for a socket's address, and there is no /proc; set "
+            "NKCORE_SOCKET_DIR to a shorter directory"
+        )
 
 
 def look_until(deadline: Deadline, look: Callable[[], _T | None]) -> _T | None:
@@ -112,6 +125,8 @@ def _is_alive(path: Path) -> bool:
                 probe.connect(address)
         except (FileNotFoundError, ConnectionRefusedError):
             return False
+        except PeerError:
+            raise
         except OSError:
             return True
     return True
