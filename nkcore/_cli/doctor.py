@@ -76,7 +76,8 @@ def _check(name: str, probe: Callable[[], object], remedy: Remedy) -> bool:
     try:
         print(f"ok    {name:9s}{probe()}", flush=True)
     except Exception as error:
-        reason = " ".join(str(error).split()) or type(error).__name__
+        # The linker ends its log with a NUL.
+        reason = " ".join(str(error).replace("\0", " ").split()) or type(error).__name__
         command = remedy if isinstance(remedy, str) else remedy()
         print(f"FAIL  {name:9s}{reason}\n      {'mend':9s}{command}", flush=True)
         return False

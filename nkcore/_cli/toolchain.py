@@ -67,7 +67,9 @@ def check() -> str:
     try:
         _compiler.compile_kernel(nk.kernel(_store).py_func, signature, Options(), _ARCH, False)
     except Exception as error:
-        raise nk.DeviceError(f"{versions}; {error}") from error
+        # Without nkcore's own wrapping, whose general advice would contradict the remedy.
+        cause = isinstance(error, nk.DeviceError) and error.__cause__
+        raise nk.DeviceError(f"{versions}; {cause or error}") from error
     return f"{versions}; compiled and linked a cubin for {_ARCH}"
 
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import nkcore as nk
 from nkcore import _compiler
 from nkcore._backends.cuda import driver
 from nkcore._cli import main, toolchain
@@ -28,7 +29,7 @@ def test_it_links_a_cubin_and_names_both_tools():
 def test_a_linker_that_fails_is_a_failure(monkeypatch, capsys):
     def compile_kernel(function, signature, options, arch, *rest):
         if arch != "host":
-            raise RuntimeError("bad input")
+            raise nk.DeviceError("other advice") from RuntimeError("bad input\0")
         return real(function, signature, options, arch, *rest)
 
     real = _compiler.compile_kernel
