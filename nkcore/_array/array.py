@@ -23,6 +23,7 @@ from nkcore._ops.copy import check_match, copy_operands, to_host
 from nkcore._ops.device_copy import temporary
 from nkcore._ops.fill import fill
 from nkcore._ops.operands import StreamChoice, library_stream
+from nkcore._ordering import host
 from nkcore._runtime import process
 from nkcore._runtime.stream_state import StreamState
 
@@ -98,6 +99,7 @@ class Array(ArrayBase, Displayed):
         source = operand_or_values(value, dtype=self.dtype)
         layout = source.layout.broadcast(shape)
         if isinstance(source, Host):
+            host.wait_for_aliases(source.array, write=False)
             values = source.array.astype(self.dtype, copy=False)
             values = values.reshape(values.shape[max(0, values.ndim - len(shape)) :])
             source = Host(np.broadcast_to(values, shape), source.source)

@@ -17,6 +17,7 @@ from nkcore._memory.view import View, view_of
 from nkcore._ops import chunks, small_upload, transfer
 from nkcore._ops.fill import fill_view
 from nkcore._ops.operands import StreamChoice
+from nkcore._ordering import host
 from nkcore._runtime.history import NO_ACCESS
 from nkcore._runtime.modes import setting
 from nkcore._runtime.stream_state import StreamState
@@ -115,10 +116,14 @@ def to_device(
     array = empty(obj.shape, obj.dtype, device=device, memory=memory, stream=stream)
     allocation = (view := array._view).open_ref().allocation
     state = allocation.context.default_stream if stream is None else state_of(stream)
-    # None of the checks in `upload` can apply to these.
+    # No other check in `upload` can apply to these.
     is_small = stream is None and obj.nbytes <= small_upload.LIMIT
     is_usual = is_small and not (allocation.is_on_host or setting())
-    (small_upload.send if is_usual else transfer.upload)(view, obj, state)
+    if is_usual:
+        host.wait_for_aliases(obj, False)
+        small_upload.send(view, obj, state)
+    else:
+        transfer.upload(view, obj, state)
     return array
 
 

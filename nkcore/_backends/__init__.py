@@ -13,6 +13,8 @@ from nkcore._base import Deadline
 # A launch is one byte string: function, stream, GEOMETRY, then the kernel's parameters.
 GEOMETRY = struct.Struct("@7I4x")  # grid x y z, block x y z, dynamic shared bytes
 COMMAND_HEAD = f"@QQ{GEOMETRY.size}s"
+PER_THREAD_STREAM = 2  # CUDA's handle for it
+
 HEAD = struct.Struct(COMMAND_HEAD)
 
 
@@ -45,7 +47,7 @@ class Binary:
     waits_on_entry: bool = False  # for the kernel before it; see _compiler/numba_cuda/entry.py
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Function:
     """A loaded kernel and its limits."""
 
@@ -85,13 +87,20 @@ class Backend(Protocol):
     arch: str  # "sm_90", or "host"
     tuning: Tuning
     default_stream: int
+    queue_depth: int  # Operations that a stream takes before the next would block; 0 for any.
+    longest_kernel: float  # Seconds, after which a display's watchdog may end the context.
+    has_context_events: bool
     is_host: bool  # Its memory is host memory, and other libraries cannot use its streams.
     kernel_names: dict[int, str]  # by handle, for the report of a fault
     failure: str | None  # Once set, the device is unusable in this process.
     submit: Callable[[bytes], int]  # Queues a launch; pass a non-zero result to `launch_failed`.
 
     def launch_failed(self, status: int) -> NoReturn: ...
+    def finish(self) -> None:
+        """The process is about to exit."""
+
     def load(self, binary: Binary) -> Function: ...
+    def unload(self, handle: int) -> None: ...
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None: ...
     def read(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         """Copy to pinned memory by way of an idle stream, and wait for that."""
@@ -106,16 +115,30 @@ class Backend(Protocol):
     def owns_stream(self, stream: int) -> bool: ...
     def is_idle(self, stream: int) -> bool: ...
     def is_capturing(self, stream: int) -> bool: ...
-    def prepare_service_thread(self) -> None: ...
+    def begin_capture(self, stream: int) -> bool:
+        """Have work on the stream counted and not run. False if that would affect other streams."""
+
+    def end_capture(self, stream: int) -> bool:
+        """Whether there was any work."""
+
+    def graph_lifetime(self, stream: int) -> Callable[[], bool]:
+        """Tells when the graph now being captured is gone. It is one object for one capture."""
 
     def create_event(self, timing: bool) -> Any: ...
     def record(self, event: Any, stream: int) -> None: ...
+    def was_captured(self, event: Any, stream: int) -> bool:
+        """Whether the event that was just recorded went into a graph."""
+
+    def record_context(self, event: Any) -> None: ...
+    def synchronize(self) -> None: ...
     def is_reached(self, event: Any) -> bool: ...
     def wait_on_host(self, event: Any, deadline: Deadline) -> None: ...
     def wait_on_stream(self, event: Any, stream: int) -> None: ...
     def elapsed(self, start: Any, end: Any) -> float: ...
 
-    def expose_host_memory(self, ptr: int, nbytes: int) -> None: ...
+    def expose_host_memory(self, ptr: int, nbytes: int) -> int:
+        """The address at which the device sees it."""
+
     def hide_host_memory(self, ptr: int) -> None: ...
     def write_counter(self, stream: int, address: int, value: int) -> None: ...
     def wait_counter(self, stream: int, address: int, value: int) -> None: ...

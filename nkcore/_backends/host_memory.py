@@ -36,6 +36,7 @@ _IN_USE = ("anon", "shmem"), ("total_rss", "total_shmem")
 _REMEDIES = {errno.EMFILE: "ulimit -n", errno.EFBIG: "ulimit -f"}
 
 _created: dict[int, tuple[int, int]] = {}  # address -> descriptor, bytes
+_created_bytes = 0
 
 
 @functools.cache
@@ -69,8 +70,11 @@ def total_memory() -> int:
 def free_memory() -> int:
     """What is left once every slab of ours is touched, and other programs keep what they have."""
     slabs = list(_created.values())
-    untouched = sum(max(0, nbytes - _touched(fd)) for fd, nbytes in slabs)
-    taken = max(sum(nbytes for _, nbytes in slabs), _used_in_container() + untouched)
+    return _free_beside(sum(max(0, nbytes - _touched(fd)) for fd, nbytes in slabs))
+
+
+def _free_beside(untouched: int) -> int:
+    taken = max(_created_bytes, _used_in_container() + untouched)
     return min(total_memory() - taken, _available() - untouched)
 
 
@@ -101,7 +105,8 @@ def _available() -> int:
 
 def create(kind: str, nbytes: int) -> Slab | None:
     # A memfd of any size maps without complaint, and kills the process when it is touched.
-    if nbytes > free_memory():
+    global _created_bytes
+    if nbytes > _free_beside(_created_bytes) and nbytes > free_memory():  # The first is quicker.
         return None
     fd = None
     try:
@@ -117,6 +122,7 @@ def create(kind: str, nbytes: int) -> Slab | None:
         hint = f"; raise the limit with `{remedy}`" if remedy else ""
         raise DeviceError(f"cannot create shared host memory: {error.strerror}{hint}") from None
     _created[slab.ptr] = fd, nbytes
+    _created_bytes += nbytes
     return slab
 
 
@@ -134,7 +140,8 @@ def _checked(result: int) -> int:
 
 
 def release(slab: Slab) -> None:
-    _created.pop(slab.ptr, None)
+    global _created_bytes
+    _created_bytes -= _created.pop(slab.ptr, (0, 0))[1]
     _munmap(slab.ptr, slab.nbytes)
     if slab.fd is not None:
         os.close(slab.fd)

@@ -6,6 +6,8 @@ import os
 import time
 from collections.abc import Callable
 
+from nkcore._base.interrupts import checkpoint
+
 SLICE = 0.05
 _SELFISH, _SPIN = 0.00005, 0.001
 _LONGEST_NAP = 0.002
@@ -49,6 +51,7 @@ class Deadline:
                 os.sched_yield()  # What it waits for may need this core.
 
     def _check(self, now: float) -> None:
+        checkpoint()
         if now >= self._end:
             raise TimeoutError(
                 f"the work was not done within {self._timeout:g} s; it is still queued, "

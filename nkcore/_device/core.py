@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from nkcore import _compiler
 from nkcore._backends import Backend
 from nkcore._backends.cuda import driver
-from nkcore._base import Deadline, DeviceError, as_int
+from nkcore._base import Deadline, DeviceError, as_int, interrupts
 from nkcore._memory.heap import Heap
 from nkcore._runtime import modes, process
 from nkcore._runtime.context import Context, opened
-from nkcore._runtime.stream_state import Timeline
+from nkcore._runtime.timeline import Timeline
 from nkcore._runtime.waits import Wait
 
 if TYPE_CHECKING:
@@ -163,6 +163,7 @@ def context_of(name: str | Device | None) -> Context:
         return default
     if not isinstance(name, str):
         raise TypeError(f"a device is a Device or a name such as 'cuda:0', not {name!r}")
+    interrupts.install()
     if name in opened:
         return opened[name]
     match = _NAME.fullmatch(name)
@@ -172,7 +173,7 @@ def context_of(name: str | Device | None) -> Context:
     with process.lock:
         if f"{kind}:{index}" not in opened:
             modes.read_environment()
-            backend = _open_gpu(index) if kind == "cuda" else _open_cpu(index)
+            backend = interrupts.long_step(_open_gpu if kind == "cuda" else _open_cpu, index)
             opened[f"{kind}:{index}"] = Device(Context(backend, _compiler))._context
             process.start_service(backend)
         return opened[f"{kind}:{index}"]

@@ -12,7 +12,8 @@ from nkcore._device.core import Device, context_of
 from nkcore._runtime import blockers, loading, modes, process
 from nkcore._runtime.blockers import Blocker
 from nkcore._runtime.context import LAST_DEFAULT_HANDLE, Context, opened
-from nkcore._runtime.stream_state import RecordedEvent, StreamState, Timeline
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.timeline import CapturedEvent, RecordedEvent, Timeline
 from nkcore._runtime.waits import Wait
 
 
@@ -124,7 +125,9 @@ class Stream(Closing, Displayed):
     @property
     def handle(self) -> int:
         """The `CUstream`, on a GPU."""
-        return state_of(self).handle
+        state = state_of(self)
+        state.expose()
+        return state.handle
 
     @property
     def __cuda_stream__(self) -> Callable[[], tuple[int, int]]:
@@ -139,6 +142,8 @@ class Stream(Closing, Displayed):
         if blockers.listed:
             blockers.admit(stream)
         with process.lock:
+            if stream is not stream.context.default_stream and stream.is_capturing():
+                return Event(stream.context, Point(CapturedEvent(stream), 1, []))
             position = stream.advance()
             event = stream.record(bool(timing))
             blockers.count(stream)
@@ -211,7 +216,11 @@ class Stream(Closing, Displayed):
         with cupy.cuda.Device(self._context.index):
             if handle <= LAST_DEFAULT_HANDLE:
                 return cupy.cuda.Stream.null
-            return cupy.cuda.Stream.from_external(Stream.borrow(self))
+            if hasattr(cupy.cuda.Stream, "from_external"):
+                return cupy.cuda.Stream.from_external(Stream.borrow(self))
+            stream = cupy.cuda.ExternalStream(handle, self._context.index)  # CuPy 13
+        stream._nkcore_stream = Stream.borrow(self)
+        return stream
 
     def to_torch(self) -> Any:
         """The same stream as a `torch.cuda.Stream`."""
@@ -307,6 +316,15 @@ def as_stream(stream: Any) -> Stream | None:
 def _handle_of(obj: Any) -> int:
     protocol = getattr(obj, "__cuda_stream__", None)
     if protocol is None:
+        # Before CuPy 14 and PyTorch 2.10.
+        for module, attribute in (
+            ("cupy.cuda.stream", "ptr"),
+            ("torch.cuda.streams", "cuda_stream"),
+        ):
+            if any(kind.__module__ == module for kind in type(obj).__mro__) and hasattr(
+                obj, attribute
+            ):
+                return int(getattr(obj, attribute))
         raise TypeError(f"expected a Stream or an object with __cuda_stream__, not {obj!r}")
     match protocol() if callable(protocol) else protocol:
         case (0, int(handle)) if 0 <= handle < 1 << 64:

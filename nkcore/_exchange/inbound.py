@@ -104,16 +104,16 @@ def _from_numpy(array: HostArray) -> Host:
     if type(array) is not np.ndarray and hasattr(array, "mask"):
         raise TypeError("a masked array would lose its mask; pass .filled(value) or .data")
     as_dtype(array.dtype)
-    return Host(np.asarray(array), ForeignArray(array))
+    return Host(np.asarray(array), libraries.NumpyArray(array))
 
 
 def _from_tensor(tensor: Any) -> Operand:
-    layout, ptr = libraries.tensor_layout(tensor), tensor.data_ptr()
-    if not tensor.is_cuda:
-        source = libraries.TorchArray(tensor, None)
-        return Host(host_array(ptr, layout, False, source.owner), source)
-    gpu = context_of(f"cuda:{tensor.get_device()}")
-    return _adopt(gpu, "device", ptr, layout, False, libraries.TorchArray(tensor, gpu))
+    layout = libraries.tensor_layout(tensor)
+    gpu = context_of(f"cuda:{tensor.get_device()}") if tensor.is_cuda else None
+    source = libraries.TorchArray(tensor, layout, gpu)
+    if gpu is None:
+        return Host(host_array(tensor.data_ptr(), layout, False, source.owner), source)
+    return _adopt(gpu, "device", tensor.data_ptr(), layout, False, source)
 
 
 def _locate(ptr: int, layout: Layout, index_if_empty: int = 0) -> tuple[Context, str]:
@@ -130,7 +130,9 @@ def _locate(ptr: int, layout: Layout, index_if_empty: int = 0) -> tuple[Context,
 
 def _from_interface(owner: object, found: interface.Description) -> View:
     gpu, kind = _locate(found.ptr, found.layout)
-    stream = None if found.stream is None else gpu.stream_for(found.stream)
+    # Numba names no stream for an array on the default one, whatever is queued there.
+    handle = found.stream or hasattr(owner, "__cuda_ndarray__")
+    stream = gpu.stream_for(handle) if handle else None
     return _adopt(gpu, kind, found.ptr, found.layout, found.readonly, ForeignArray(owner, stream))
 
 

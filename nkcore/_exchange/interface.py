@@ -63,7 +63,7 @@ def _read(interface: Any) -> Description:
             raise TypeError(f"data must be (pointer, read-only flag), not {data!r}")
     if layout.size and not -layout.low < ptr < (1 << 64) - layout.high:
         raise ValueError(f"{ptr:#x} cannot be the address of an array of shape {layout.shape}")
-    stream = interface.get("stream")
+    stream = interface.get("stream", 1 if interface["version"] < 3 else None)  # as it was then
     if stream is not None and not 0 < as_int(stream, "stream") < 1 << 64:
         raise ValueError(f"stream must be None, 1, 2 or a handle, not {stream}")
     return Description(ptr, layout, bool(readonly), None if stream is None else int(stream))

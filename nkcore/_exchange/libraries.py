@@ -1,14 +1,27 @@
-"""CuPy's and PyTorch's arrays and current streams. Neither library is ever imported here."""
+"""NumPy's, CuPy's and PyTorch's arrays. The last two are never imported here."""
 
 import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nkcore._base import Layout, as_dtype
+import numpy as np
+
+from nkcore._base import HostArray, Layout, as_dtype
+from nkcore._memory.allocation import VersionCounter
 from nkcore._memory.view import ForeignArray
 from nkcore._runtime.context import Context
+from nkcore._runtime.libraries import cupy_stream, torch_stream
 from nkcore._runtime.stream_state import StreamState
+
+_MOVED = (
+    "the {} under this array has been given other memory since, as by {}; call nk.asarray on it "
+    "again"
+)
+_NO_MEMORY = (
+    "this {} has no memory of its own, as under tracing or vmap; pass a plain tensor, such as a "
+    "DTensor's .to_local()"
+)
 
 
 def is_tensor(obj: object) -> bool:
@@ -17,25 +30,6 @@ def is_tensor(obj: object) -> bool:
 
 def is_cupy_array(obj: object) -> bool:
     return isinstance(obj, getattr(sys.modules.get("cupy"), "ndarray", ()))
-
-
-def torch_stream(context: Context) -> StreamState:
-    torch = sys.modules["torch"]
-    if not torch.cuda.is_initialized():
-        return context.default_stream
-    # torch.cuda.current_stream() costs more than a whole launch.
-    return context.stream_for(torch._C._cuda_getCurrentRawStream(context.index))
-
-
-def cupy_stream(context: Context) -> StreamState:
-    stream = sys.modules["cupy"].cuda.get_current_stream(context.index)
-    return context.stream_for(stream.ptr, stream)
-
-
-def current_streams(context: Context) -> list[StreamState]:
-    """The current stream of each library that is loaded."""
-    readers = (("torch", "Tensor", torch_stream), ("cupy", "ndarray", cupy_stream))
-    return [read(context) for name, kind, read in readers if hasattr(sys.modules.get(name), kind)]
 
 
 class CupyArray(ForeignArray):
@@ -50,10 +44,24 @@ class CupyArray(ForeignArray):
         return cupy_stream(self._context)
 
 
+class NumpyArray(ForeignArray):
+    def __init__(self, array: HostArray) -> None:
+        super().__init__(array)
+        self._base = array.base if isinstance(array.base, np.ndarray) else array
+        self._nbytes = self._base.nbytes
+
+    def check(self) -> None:
+        if self._base.nbytes != self._nbytes:
+            raise ValueError(_MOVED.format("NumPy array", "resize"))
+
+
 class TorchArray(ForeignArray):
-    def __init__(self, tensor: Any, context: Context | None) -> None:
+    is_tensor = True
+
+    def __init__(self, tensor: Any, layout: Layout, context: Context | None) -> None:
+        self._storage, self._start, self._nbytes = _storage_under(tensor, layout)
         # `module.half()` and `tensor.data = ...` swap the storage under the same tensor object.
-        super().__init__((tensor, tensor.untyped_storage()))
+        super().__init__((tensor, self._storage))
         self.key = id(tensor), tensor.data_ptr()
         self._tensor = tensor
         self._context = context
@@ -62,9 +70,50 @@ class TorchArray(ForeignArray):
     def stream(self) -> StreamState | None:
         return None if self._context is None else torch_stream(self._context)
 
+    def check(self) -> None:
+        storage = self._storage
+        if self._nbytes and (storage.data_ptr() != self._start or storage.nbytes() < self._nbytes):
+            raise ValueError(_MOVED.format("tensor", "resize_ or share_memory_"))
+
     def note_write(self) -> None:
         # So that autograd notices if it had saved the old values.
         version_bumper()((self._tensor,))
+
+    def version(self) -> int:
+        return 0 if self._tensor.is_inference() else int(self._tensor._version)
+
+
+def _storage_under(tensor: Any, layout: Layout) -> tuple[Any, int, int]:
+    """The storage, its address, and how much of it the tensor needs."""
+    try:
+        storage = tensor.untyped_storage()
+        start = 0 if storage.device.type == "meta" else storage.data_ptr()
+        offset = tensor.storage_offset() * layout.dtype.itemsize
+    except RuntimeError:
+        raise TypeError(_NO_MEMORY.format(type(tensor).__name__)) from None
+    needed = offset + layout.high if layout.size else 0
+    if needed > storage.nbytes():
+        raise ValueError(
+            f"this tensor needs {needed} bytes of its storage, which has been resized to "
+            f"{storage.nbytes()}; with FSDP, gather the parameter first"
+        )
+    if needed and not start:
+        raise TypeError(_NO_MEMORY.format(type(tensor).__name__))
+    return storage, start, needed
+
+
+def version_counter(tensor: Any) -> VersionCounter:
+    """It holds neither the tensor nor its memory."""
+    if tensor.is_inference():
+        return lambda: None
+    twin = tensor.detach()  # It shares the counter, also after it has lost the storage.
+    twin.data = _nothing(tensor.device)
+    return functools.partial(version_bumper(), (twin,))
+
+
+@functools.cache
+def _nothing(device: Any) -> Any:
+    return sys.modules["torch"].empty(0, device=device)
 
 
 @functools.cache
@@ -99,7 +148,4 @@ def tensor_layout(tensor: Any) -> Layout:
             "this tensor's memory does not hold its values; pass .resolve_conj().resolve_neg()"
         )
     dtype = as_dtype(tensor.dtype)
-    layout = Layout(dtype, tuple(tensor.shape), tuple(s * dtype.itemsize for s in tensor.stride()))
-    if layout.size and not tensor.data_ptr():
-        raise TypeError(f"this {type(tensor).__name__} has no memory of its own")
-    return layout
+    return Layout(dtype, tuple(tensor.shape), tuple(s * dtype.itemsize for s in tensor.stride()))

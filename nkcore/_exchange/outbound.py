@@ -7,11 +7,12 @@ from typing import Any
 from nkcore._base import HostArray, Layout, as_int
 from nkcore._device import Device
 from nkcore._device import device as find_device
-from nkcore._exchange import dlpack, interface, libraries, numba_launches
+from nkcore._exchange import dlpack, interface, numba_launches
+from nkcore._exchange.libraries import version_counter
 from nkcore._memory.view import View, host_array
 from nkcore._ordering import host
 from nkcore._ordering.exports import Export
-from nkcore._runtime import modes, process
+from nkcore._runtime import libraries, modes, process
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
 
@@ -92,9 +93,10 @@ def to_dlpack(
             "legacy DLPack cannot mark an array read-only; ask for max_version=(1, 0), or a copy"
         )
     export = Export(view)
-    if is_for_host:
+    # NumPy takes managed memory, and names no stream.
+    if is_for_host or (place[0] == dlpack.CUDA_MANAGED and stream is None):
         wait_for_host(view)
-    elif state is not None:
+    if state is not None:
         export.remember(view, state)
     if numba_launches.is_numbas(consumer):
         numba_launches.prepare_compiler()
@@ -136,11 +138,15 @@ def to_torch(view: View) -> Any:
         wait_for_host(view)
     else:
         torch.cuda.init()
+    if not allocation.context.backend.is_host:  # A pinned tensor's copies are queued there too.
         export.remember(view, libraries.torch_stream(allocation.context))
     # An axis of one element may carry any stride, and PyTorch rejects a negative one even there.
     layout = Layout(layout.dtype, layout.shape, tuple(map(abs, layout.strides)))
     place = _HOST if on_host else (dlpack.CUDA, index)
-    return torch.from_dlpack(dlpack.make_capsule(view.ptr, layout, place, export, versioned=False))
+    capsule = dlpack.make_capsule(view.ptr, layout, place, export, versioned=False)
+    tensor = torch.from_dlpack(capsule)
+    export.count_writes(version_counter(tensor))
+    return tensor
 
 
 def to_cupy(view: View) -> Any:

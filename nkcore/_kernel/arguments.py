@@ -13,7 +13,7 @@ from nkcore._base import Layout, is_bfloat16
 from nkcore._compiler.signature import ArgType, ArrayType, ScalarType, Signature, TupleType
 from nkcore._exchange.inbound import Operand, find_operand
 from nkcore._memory.view import View
-from nkcore._ops.operands import Staging
+from nkcore._ops.staging import Staging
 from nkcore._runtime.stream_state import StreamState
 
 _PYTHON_SCALARS = {kind: ScalarType(np.dtype(kind)) for kind in (bool, int, float, complex)}

@@ -44,7 +44,7 @@ class Reporter:
 
     def submit(self, stream: StreamState, command: bytes) -> int:
         """The caller holds the lock, and has advanced the stream to this launch's position."""
-        if stream.backend.is_capturing(stream.handle):
+        if stream.is_capturing():
             raise ValueError(
                 f"kernel {self._name} is checked or prints, and could not report from inside "
                 "another library's graph; capture an unchecked kernel without print"
@@ -106,18 +106,18 @@ class Reporter:
 
 
 class _ReportingLaunch(faults.Watched):
-    __slots__ = ("_context", "_report", "_reporter")
+    __slots__ = ("_report", "_reporter", "_variables")
 
     def __init__(self, stream: StreamState, reporter: Reporter, report: _ReportMemory) -> None:
         super().__init__(stream)
         self._reporter, self._report = reporter, [report]
-        self._context = contextvars.copy_context()  # Jupyter knows the cell by this.
+        self._variables = contextvars.copy_context()  # Jupyter knows the cell by these.
 
     def read(self) -> None:
         reporter, report = self._reporter, self._report.pop()
         if wanted := report.words[sites.PRINTED]:
             printed = report.words[sites.OUTPUT : sites.OUTPUT + wanted]
-            chore = functools.partial(self._context.run, reporter.print, printed, wanted)
+            chore = functools.partial(self._variables.run, reporter.print, printed, wanted)
             faults.output.append(chore)
         if report.words[sites.FAILED]:
             self.error = reporter.error(report.words)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import heapq
 import weakref
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nkcore._backends import Slab
@@ -15,12 +17,18 @@ from nkcore._runtime import hooks, process
 from nkcore._runtime.blockers import Blocker
 from nkcore._runtime.context import Context
 from nkcore._runtime.history import History
-from nkcore._runtime.stream_state import StreamState, Timeline
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.timeline import Timeline
+
+Span = tuple[int, int]
+VersionCounter = Callable[[], object]  # Tells autograd that a tensor was written.
 
 slabs: AddressMap[Slab] = AddressMap()  # Sharing goes by address, so it works through adaptors.
 exported: AddressMap[Allocation] = AddressMap()  # To recognise our memory when it comes back.
 owned: dict[Allocation, None] = {}  # All that this process has yet to free or give back.
 pending: dict[Allocation, None] = {}
+# The pending ones as a heap for each timeline that they wait for, so that a sweep asks once.
+_waiting: defaultdict[Timeline, list[tuple[int, int, Allocation]]] = defaultdict(list)
 
 
 class Allocation:
@@ -31,6 +39,9 @@ class Allocation:
     history: History[Timeline] | None = None
     ready_after: tuple[StreamState, int] | None = None  # the block's last user
     exports: dict[StreamState, int] | None = None  # other libraries' streams, each with a count
+    tensors: dict[VersionCounter, Span] | None = None  # that PyTorch has been given
+    in_graphs = 0  # other libraries' graphs, which they replay on their current streams
+    in_flight: tuple[Timeline, int] | None = None  # unseen work that may still use it
     peer_work: frozenset[Blocker] = frozenset()  # Unfinished, and the contents depend on it.
     buffer: weakref.ref[Any] | None = None
     shared_as: tuple[str, int] | None = None
@@ -82,7 +93,28 @@ class Allocation:
         return needs
 
     def last_accesses(self) -> dict[Timeline, int]:
-        return self.unfinished(self.ptr, self.ptr + self.nbytes, write=True)
+        uses = self.unfinished(self.ptr, self.ptr + self.nbytes, write=True)
+        if self.in_flight is not None and self.in_flight[1] > self.in_flight[0].done:
+            timeline, position = self.in_flight
+            uses[timeline] = max(position, uses.get(timeline, 0))
+        return uses
+
+    def counters_over(self, low: int, high: int) -> list[VersionCounter]:
+        tensors = (self.tensors or {}).items()
+        return [counter for counter, (start, end) in tensors if start < high and low < end]
+
+    def count_export(self, stream: StreamState, change: int) -> None:
+        self.exports = exports = self.exports or {}
+        exports[stream] = exports.get(stream, 0) + change
+        stream.exports += change
+        if change < 0:
+            stream.context.release_stream(stream)
+            if not exports[stream]:
+                del exports[stream]
+        else:
+            stream.users += 1
+            if exports[stream] == 1 and not self.is_foreign:
+                self.open_history().revoke_repeats()
 
     def add_peer_work(self, more: Iterable[Blocker]) -> None:
         self.peer_work = self.peer_work.union(more)
@@ -102,8 +134,19 @@ class Allocation:
         self.refs -= 1
         if not self.refs:
             self.count_as_live(False)
-            if not self.try_free():
-                pending[self] = None
+            self._free_or_wait()
+
+    def end_loan(self) -> None:
+        self.lent -= 1
+        if not self.lent and self in pending:
+            self._free_or_wait()
+
+    def _free_or_wait(self) -> None:
+        if self.try_free():
+            return
+        pending[self] = None
+        for timeline, position in () if self.lent else self.last_accesses().items():
+            heapq.heappush(_waiting[timeline], (position, id(self), self))
 
     def try_free(self) -> bool:
         if self.lent or self.context.backend.failure is not None:
@@ -118,6 +161,7 @@ class Allocation:
             self.history.revoke_repeats()
         exported.discard(self)
         owned.pop(self, None)
+        pending.pop(self, None)
         if self.is_logged:
             self.log("free")
         stream: Any
@@ -177,9 +221,17 @@ def of_users() -> list[Allocation]:
 
 @hooks.FREE.add
 def _free_pending() -> None:
-    for allocation in list(pending):
-        if allocation.try_free():
-            del pending[allocation]
+    for timeline, heap in list(_waiting.items()):
+        while heap:
+            position, _, allocation = heap[0]
+            is_waiting = allocation in pending and allocation.context.backend.failure is None
+            if is_waiting and not timeline.is_done(position):
+                break
+            heapq.heappop(heap)
+            if is_waiting:
+                allocation.try_free()
+        if not heap:
+            del _waiting[timeline]
 
 
-native.leak((owned, pending))
+native.leak((owned, pending, _waiting))

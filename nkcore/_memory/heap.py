@@ -24,6 +24,7 @@ _IDLE_SECONDS = 0.25  # A loop that drops a large array and makes another keeps 
 
 _open: weakref.WeakSet[Heap] = weakref.WeakSet()
 _closing: set[Heap] = set()
+_worth_trimming: set[Heap] = set()
 
 
 class Heap:
@@ -101,6 +102,7 @@ class Heap:
         least = round_up(size, granularity)
         step = round_up(max(size, min(arena.nbytes // 16, _LARGEST_STEP)), _SLAB_UNIT)
         self._trade_in(arena, step)
+        process.spare_descriptors()
         for nbytes in (round_up(step, granularity), least):
             if self.limit is not None:
                 nbytes = min(nbytes, (self.limit - self.reserved) // granularity * granularity)
@@ -173,7 +175,21 @@ class Heap:
 
     def begin_closing(self) -> None:
         _closing.add(self)
-        _trim_closing()
+        self._merge_recent()
+        self.recent.default_factory = self._note_freed
+        self.trim_closing()
+
+    def _note_freed(self) -> list[Block]:
+        _worth_trimming.add(self)
+        return []
+
+    def trim_closing(self) -> None:
+        """After this it is left alone until a block is freed, unless a slab may yet become idle."""
+        self.trim()
+        may_change = any(self.busy()) or any(arena.idle_slabs() for arena in self._arenas)
+        (_worth_trimming.add if may_change else _worth_trimming.discard)(self)
+        if not self.reserved:
+            _closing.discard(self)
 
     def _log(self, action: str, slab: Slab) -> None:
         if journal.is_enabled(journal.LEVEL) and not self.is_internal:
@@ -211,10 +227,14 @@ def release_slab(context: Context, slab: Slab) -> None:
 
 @hooks.TRIM.add
 def _trim_closing() -> None:
-    for heap in list(_closing):
+    for heap in list(_worth_trimming):
+        heap.trim_closing()
+
+
+@hooks.SHORT_OF_DESCRIPTORS.add
+def _trim_all() -> None:
+    for heap in heaps():
         heap.trim()
-        if not heap.reserved:
-            _closing.discard(heap)
 
 
 @hooks.TICK.add

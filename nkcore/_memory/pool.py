@@ -13,7 +13,8 @@ from nkcore._memory.heap import Heap
 from nkcore._memory.journal import LEVEL, is_enabled, listeners
 from nkcore._runtime import process
 from nkcore._runtime.history import History
-from nkcore._runtime.stream_state import StreamState, Timeline
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.timeline import Timeline
 
 ALIGNMENT = 256
 
@@ -41,7 +42,7 @@ class PoolAllocation(Allocation):
 
     def drop_ref(self) -> None:
         """Most temporaries were used on one stream or none, and need no general way out."""
-        is_simple = self.refs == 1 and not (self.lent or self.is_logged)
+        is_simple = self.refs == 1 and not (self.lent or self.is_logged or self.in_flight)
         if is_simple and (self.history is None or self._tag_block(self.history)):
             self.refs, self.is_freed = 0, True
             del owned[self]

@@ -9,7 +9,8 @@ from nkcore._memory import allocation, holders, neighbours, releases
 from nkcore._memory.heap import capacity, heaps, source_of
 from nkcore._runtime import blockers, hooks, process
 from nkcore._runtime.context import Context, opened
-from nkcore._runtime.stream_state import StreamState, Timeline
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.timeline import Timeline
 
 
 def efforts(context: Context, kind: str, could_fit: Callable[[], bool]) -> Iterator[bool]:
@@ -60,9 +61,7 @@ def _will_finish(timeline: Timeline, position: int) -> bool:
         return position > timeline.done and timeline.can_wait(position)
     if timeline.backend.failure is not None:
         return False
-    return not (
-        blockers.is_blocked(timeline, position) or timeline.backend.is_capturing(timeline.handle)
-    )
+    return not (blockers.is_blocked(timeline, position) or timeline.is_capturing())
 
 
 def _trim(source: Context | None) -> None:

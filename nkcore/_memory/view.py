@@ -8,6 +8,7 @@ import numpy as np
 
 from nkcore._base import HostArray, Layout, closed
 from nkcore._memory.allocation import Allocation, AllocationRef
+from nkcore._runtime import process
 from nkcore._runtime.history import NO_ACCESS
 from nkcore._runtime.stream_state import StreamState
 
@@ -16,6 +17,7 @@ class ForeignArray:
     """The other library's array that a view was made from."""
 
     has_current_stream = False
+    is_tensor = False
 
     def __init__(self, owner: object, stream: StreamState | None = None) -> None:
         self.owner = owner
@@ -26,8 +28,15 @@ class ForeignArray:
         """The stream to order against, both ways."""
         return self._stream
 
+    def check(self) -> None:
+        """Raise if its library has since moved or freed the memory."""
+
     def note_write(self) -> None:
         pass
+
+    def version(self) -> int:
+        """It changes when its library writes to it, if that library counts."""
+        return 0
 
 
 class ForeignRef(AllocationRef):
@@ -53,6 +62,8 @@ class View:
             raise closed(self._closed_as)
         if ref.allocation.context.backend.failure is not None:
             ref.allocation.context.check()
+        if ref.source is not None:
+            ref.source.check()
         return ref
 
     def close(self, name: str) -> None:
@@ -66,6 +77,16 @@ class View:
 
     def part(self, offset: int, layout: Layout) -> View:
         return type(self)(self.open_ref(), self.ptr + offset, layout, self.readonly)
+
+    def note_write(self) -> None:
+        """Tell autograd, should it have saved the old values."""
+        ref = self.open_ref()
+        if ref.source is not None:
+            ref.source.note_write()
+        if ref.allocation.tensors:
+            with process.lock:
+                for counter in ref.allocation.counters_over(*self.span()):
+                    counter()
 
     def host_array(self) -> HostArray:
         """The memory as NumPy sees it, with no ordering. The host must be able to reach it."""

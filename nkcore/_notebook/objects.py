@@ -80,7 +80,7 @@ def stream(s: Stream) -> str | None:
                 state, colour = "held by a latch", AMBER
             elif ahead:
                 state, colour = "waiting for another process", AMBER
-            elif stream.backend.is_capturing(stream.handle):
+            elif stream.is_capturing():
                 state, colour = "being captured", AMBER
             else:
                 is_idle = stream.backend.is_idle(stream.handle)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nkcore._base import Deadline, HostArray, MiB, dense_layout
+from nkcore._base.interrupts import checkpoint
 from nkcore._base.native import host_copy
 from nkcore._memory.view import View
 from nkcore._ops.device_copy import copy_views, pinned_bytes
@@ -40,6 +41,7 @@ def _pieces(data: HostArray, view: View) -> Iterator[tuple[HostArray, View]]:
     """Cut at the edges of huge pages: threads that touch a new one together would each clear it."""
     flat = data.reshape(-1).view(np.uint8)
     for edge in range(-(flat.ctypes.data % min(host_copy.HUGE_PAGE, CHUNK)), flat.size, CHUNK):
+        checkpoint()
         start = max(edge, 0)
         part = flat[start : edge + CHUNK]
         yield part, view.part(start, dense_layout(part.size, np.uint8))

@@ -10,7 +10,8 @@ from nkcore._memory.view import View
 from nkcore._ops import closeness, mismatches, walks
 from nkcore._ops.comparison import Comparison, Subject, noted
 from nkcore._ops.fill import PATTERN, pattern_of, pattern_plan
-from nkcore._ops.operands import Staging, StreamChoice, usual_case
+from nkcore._ops.operands import StreamChoice, usual_case
+from nkcore._ops.staging import Staging
 from nkcore._ops.walks import LINE, Ints
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState

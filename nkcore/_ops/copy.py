@@ -32,7 +32,10 @@ def copy_operands(dst: Operand, src: Operand, choice: StreamChoice) -> None:
     check_match(dst, src)
     if isinstance(dst, Host):
         if isinstance(src, Host):
+            host.wait_for_aliases(src.array, write=False)
+            host.wait_for_aliases(dst.array, write=True)
             np.copyto(dst.array, src.array)
+            host.note_write(dst.array)
         else:
             stream = choice.choose({"src": src})
             host.refuse_behind_latch(stream, [src], [])
@@ -72,5 +75,5 @@ def check_match(dst: Operand, src: Operand) -> None:
 def to_host(view: View) -> Any:
     layout = view.layout
     out = np.empty(layout.shape, layout.dtype)
-    transfer.download(view, out)
+    transfer.fetch(view, out)
     return out

@@ -11,7 +11,8 @@ from nkcore._exchange.inbound import operand
 from nkcore._memory.view import View
 from nkcore._ops import transfer, walks
 from nkcore._ops.device_copy import copy_views, temporary
-from nkcore._ops.operands import Staging, StreamChoice, require_writable, usual_case
+from nkcore._ops.operands import StreamChoice, require_writable, usual_case
+from nkcore._ops.staging import Staging
 from nkcore._ops.walks import LINE, Ints
 from nkcore._ordering import submit
 from nkcore._runtime import modes

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 
 from nkcore._base import closed
 from nkcore._device import Stream, same_device, state_of
-from nkcore._memory.view import View
+from nkcore._memory.view import ForeignArray, View
 from nkcore._ops.operands import StreamChoice
 from nkcore._ordering import submit
 from nkcore._runtime import modes, process
@@ -22,6 +22,30 @@ class _Capture:
         self.stream, self.is_listing = stream, True
         self.steps: list[Work] = []
         self.uses: dict[tuple[object, int, int], tuple[View, bool]] = {}
+        self._versions: dict[ForeignArray, int] = {}
+        self._saw_foreign_work = False
+
+    def watch(self) -> None:
+        """Have the driver hold back what other libraries queue on the stream, to tell of it."""
+        stream = self.stream
+        with process.lock:
+            if stream.is_exposed and stream.end_own_capture is None and not stream.is_capturing():
+                stream.record_if_needed()
+                if stream.backend.begin_capture(stream.handle):
+                    stream.end_own_capture = self._end_watch
+
+    def _end_watch(self) -> None:
+        with process.lock:
+            if self.stream.end_own_capture == self._end_watch:
+                self.stream.end_own_capture = None
+                self._saw_foreign_work |= self.stream.backend.end_capture(self.stream.handle)
+
+    def end(self) -> bool:
+        """Returns whether another library queued work that the graph would lack."""
+        self.is_listing = False
+        self._end_watch()
+        versions, self._versions = self._versions, {}
+        return self._saw_foreign_work or any(s.version() != was for s, was in versions.items())
 
     def add(
         self, stream: StreamState, reads: Sequence[View], writes: Sequence[View], work: Work
@@ -38,6 +62,9 @@ class _Capture:
             key = view.ref, *view.span()
             if write or key not in self.uses:
                 self.uses[key] = view, write
+            if (source := view.open_ref().source) is not None:
+                self._versions.setdefault(source, source.version())
+        self.watch()
 
 
 class _Built:
@@ -58,7 +85,7 @@ class _Built:
         if batch.steps and not any(reports):
             with process.lock:
                 self._graph = self._backend.create_graph(
-                    lambda handle: batch.issue(StreamState(context, handle, None, None))
+                    lambda handle: batch.issue(StreamState(context, handle, 0))
                 )
             self.work = GraphLaunch(batch, self._graph)
 
@@ -87,6 +114,7 @@ class Graph:
         if self._built is None:
             modes.refuse_in_capture("another capture")
             self._capture = _Capture(state_of(self._stream))
+            self._capture.watch()
             self._block.enter_context(modes.changed(capture=self._capture))
         return self
 
@@ -96,8 +124,12 @@ class Graph:
         if capture is None:
             self.close()
             return
-        capture.is_listing = False
         try:
+            if capture.end() and kind is None:
+                raise ValueError(
+                    "another library's work in the `nk.capture` block cannot be part of the graph; "
+                    "do it before or after the block, or capture with that library"
+                )
             if kind is None and self._stream is not None:
                 self._built = _Built(capture)
         finally:

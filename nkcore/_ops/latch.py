@@ -3,10 +3,11 @@
 import ctypes
 import math
 import struct
+import sys
 import threading
 from typing import Any
 
-from nkcore._base import Closing, LatchError, as_seconds
+from nkcore._base import Closing, LatchError, as_seconds, interrupts
 from nkcore._memory.view import View
 from nkcore._ops import walks
 from nkcore._ops.device_copy import pinned_bytes
@@ -16,7 +17,12 @@ from nkcore._runtime.stream_state import StreamState
 from nkcore._runtime.work import LatchLaunch
 from nkcore.kernels.params import RELEASED, TIMED_OUT
 
+_DEFAULT_SECONDS = 10.0
 _PARAMETERS = struct.Struct("@3q")
+_WATCHDOG = (
+    " The default timeout is this short because the GPU drives a display, whose watchdog would end "
+    "the context under a longer latch."
+)
 _Flags = ctypes.c_uint64 * 2
 
 
@@ -52,12 +58,14 @@ class Latch(Closing):
     Leaving a `with` block releases the latch, and raises `LatchError` if it had timed out.
     """
 
-    def __init__(self, stream: Any, *, timeout: float = 10.0) -> None:
+    def __init__(self, stream: Any, *, timeout: float = _DEFAULT_SECONDS) -> None:
         if timeout is None or as_seconds(timeout) == math.inf:
             raise ValueError("a latch's timeout must be finite, so that no stream is held for good")
         modes.refuse_in_capture("a latch")
-        self._timeout = float(timeout)
         state = StreamChoice(stream).choose({})
+        most = 0.75 * state.backend.longest_kernel
+        self._is_cut_short = timeout is _DEFAULT_SECONDS and most < timeout
+        self._timeout = most if self._is_cut_short else float(timeout)
         loading.load_builtins(state.context)
         function = loading.builtin(state.context, "latch")
         memory = pinned_bytes(state.context, ctypes.sizeof(_Flags))
@@ -75,6 +83,7 @@ class Latch(Closing):
             blockers.count(state, work.operations)
             state.depend_on({state: position})
             blockers.add(self._blocker)
+        interrupts.hand_over(sys._getframe(1))
 
     @property
     def is_held(self) -> bool:
@@ -105,6 +114,8 @@ class Latch(Closing):
                 f"the latch timed out after {self._timeout:g} s, and the work behind it ran early. "
                 "The usual causes are a host synchronize behind the latch, or another library "
                 "loading code: run its operations once before taking the latch."
+                + _WATCHDOG
+                * self._is_cut_short
             )
 
     def __repr__(self) -> str:

@@ -1,22 +1,15 @@
-"""Brings the arrays of one call onto one stream: chooses it, and copies host arrays in and out."""
+"""Chooses the one stream on which a call can use all its arrays."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
-
-from nkcore._base import Layout, dense_layout
 from nkcore._device import Stream, as_stream, default_context, state_of
-from nkcore._exchange.inbound import Host, Operand
+from nkcore._exchange.inbound import Operand
 from nkcore._memory.access import can_use
-from nkcore._memory.view import ForeignArray, ForeignView, HasView, View, host_array
-from nkcore._ops import transfer
-from nkcore._ops.device_copy import temporary
-from nkcore._ordering.host import refuse_behind_latch
+from nkcore._memory.view import ForeignArray, ForeignView, HasView, View
 from nkcore._runtime import process
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
-from nkcore.kernels.params import VECTOR
 
 
 class StreamChoice:
@@ -99,69 +92,3 @@ def library_stream(operands: Collection[Operand]) -> StreamState | None:
 def require_writable(name: str, target: Operand) -> None:
     if target.readonly:
         raise ValueError(f"{name} is read-only, and this call writes to it; pass a .copy()")
-
-
-class Staging:
-    """Device copies of a call's host arrays. Arrays that overlap on the host overlap there too."""
-
-    def __init__(self, operands: Sequence[Operand]) -> None:
-        self._operands = operands
-        self.layouts = [found.layout for found in operands]
-        self._groups: list[tuple[int, int, list[int]]] = []
-        hosts = [(found, i) for i, found in enumerate(operands) if isinstance(found, Host)]
-        spans = sorted((*np.lib.array_utils.byte_bounds(host.array), i) for host, i in hosts)
-        for low, high, index in spans:
-            if self._groups and low < self._groups[-1][1] and self.layouts[index].size:
-                start, end, members = self._groups.pop()
-                self._groups.append((start, max(end, high), [*members, index]))
-            else:
-                self._groups.append((low, high if self.layouts[index].size else low, [index]))
-        for _, _, (index, *others) in self._groups:
-            layout = self.layouts[index]
-            if not others and not layout.is_f_contiguous:
-                self.layouts[index] = Layout(layout.dtype, layout.shape)
-        self._views: list[Any] = list(operands)
-        self._results: list[tuple[Host, View]] = []
-
-    def views(self, stream: StreamState, written: Collection[int] = ()) -> list[View]:
-        if not self._groups:
-            return self._views
-        if any(isinstance(self._operands[index], Host) for index in written):
-            on_device = [(i, view) for i, view in enumerate(self._views) if isinstance(view, View)]
-            reads = [view for i, view in on_device if i not in written]
-            refuse_behind_latch(stream, reads, [view for i, view in on_device if i in written])
-        for low, high, members in self._groups:
-            hosts = [self._views[index] for index in members]
-            if len(members) == 1:
-                views = [temporary(stream, self.layouts[members[0]])]
-                transfer.upload(views[0], hosts[0].array, stream)
-            elif all(host.array.flags.aligned for host in hosts):
-                views = _stage_together(low, high, hosts, stream)
-            elif any(index in written for index in members):
-                raise ValueError("host arrays that overlap must be aligned; pass a .copy()")
-            else:  # Apart, each can start at an aligned address.
-                views = [_stage_apart(host, stream) for host in hosts]
-            for index, host, view in zip(members, hosts, views, strict=True):
-                self._views[index] = view
-                if index in written:
-                    self._results.append((host, view))
-        return self._views
-
-    def copy_back(self) -> None:
-        for host, view in self._results:
-            transfer.download(view, host.array)
-            host.source.note_write()
-
-
-def _stage_apart(host: Host, stream: StreamState) -> View:
-    low, high = np.lib.array_utils.byte_bounds(host.array)
-    return _stage_together(low, high, [host], stream, keep_alignment=False)[0]
-
-
-def _stage_together(
-    low: int, high: int, hosts: list[Host], stream: StreamState, keep_alignment: bool = True
-) -> list[View]:
-    skew, span = low % VECTOR * keep_alignment, dense_layout(high - low, np.uint8)
-    whole = temporary(stream, dense_layout(skew + high - low, np.uint8)).part(skew, span)
-    transfer.upload(whole, host_array(low, span, True, hosts), stream)
-    return [whole.part(host.array.ctypes.data - low, host.layout) for host in hosts]

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from nkcore._base import HostArray
 from nkcore._base.native import host_copy
+from nkcore._device import state_of
 from nkcore._memory.view import View
 from nkcore._ops.chunks import CHUNK
 from nkcore._ops.device_copy import pinned_bytes
@@ -17,7 +18,7 @@ LIMIT = CHUNK  # Ctrl-C cannot reach the wait for this copy.
 class _Reader:
     def __init__(self, context: Context) -> None:
         self.stream = context.owner.stream()
-        self.handle = self.stream.handle
+        self.handle = state_of(self.stream).handle
         self.pinned = pinned_bytes(context, host_copy.LARGE)
         _, self.load = host_copy.small_store_and_load()
 

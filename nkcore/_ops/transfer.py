@@ -24,14 +24,14 @@ def upload(dst: View, array: HostArray, stream: StreamState) -> None:
     """Queue a copy of `array`, which may change again once this returns."""
     modes.refuse_in_capture("a copy from ordinary host memory")
     stream.refuse_foreign_capture("a copy from ordinary host memory")
+    host.wait_for_aliases(array, write=False)
     # Strict ordering must see the same accesses on every device.
     if (dst.allocation().is_on_host and modes.ordering_now() is modes.AUTO) or not array.size:
         with process.lock:
             is_free = stream.is_idle() and host.is_done(dst)
         if is_free or not array.size:
             _copy_on_host(dst.host_array(), array)
-            if source := dst.open_ref().source:
-                source.note_write()
+            dst.note_write()
             return
     if array.nbytes > chunks.CHUNK:
         submit.claim(stream, (), (dst,))
@@ -47,6 +47,13 @@ def upload(dst: View, array: HostArray, stream: StreamState) -> None:
 
 
 def download(src: View, out: HostArray) -> None:
+    """Like `fetch`, into an array of the user's."""
+    host.wait_for_aliases(out, write=True)
+    fetch(src, out)
+    host.note_write(out)
+
+
+def fetch(src: View, out: HostArray) -> None:
     """Wait for the work that `src` needs, and for nothing else, then copy it into `out`."""
     layout = src.layout
     is_small = 0 < layout.nbytes <= small_read.LIMIT and layout.is_c_contiguous

@@ -2,12 +2,17 @@
 
 from collections.abc import Iterable
 
-from nkcore._base import Deadline, LatchError
+from numpy.lib.array_utils import byte_bounds
+
+from nkcore._base import Deadline, HostArray, LatchError
+from nkcore._memory.allocation import exported
 from nkcore._memory.view import View
 from nkcore._ordering.submit import conflicts, foreign_streams, unfinished
 from nkcore._runtime import blockers, faults, process
+from nkcore._runtime.context import opened
 from nkcore._runtime.modes import setting
 from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.timeline import Positions
 from nkcore._runtime.waits import Wait
 
 
@@ -56,6 +61,43 @@ def _is_known_done(view: View, write: bool) -> bool:
     return True
 
 
+def wait_for_aliases(array: HostArray, write: bool) -> None:
+    """A host array may be memory that queued work uses under another name."""
+    cpu = opened.get("cpu:0")
+    if array.base is None and (cpu is None or len(cpu.foreign_history) == 1):
+        return
+    low, high = byte_bounds(array)
+    with process.lock:
+        if not array.size:
+            return
+        needs: Positions = {}
+        if ours := exported.covering(low, high):
+            needs = ours.unfinished(low, high, write)
+        for context in () if ours else opened.values():
+            needs |= context.foreign_history.conflicts(low, high, write)
+        if not needs:
+            return
+        if _is_behind_latch([timeline.dependencies_at(at) for timeline, at in needs.items()]):
+            raise LatchError(
+                "work behind the latch that is held uses this host array's memory, so the call "
+                "would block; release the latch first, or pass the nkcore array itself"
+            )
+    Wait(needs, ours.peer_work if ours else ()).block(Deadline())
+
+
+def note_write(array: HostArray) -> None:
+    """Tell autograd, if the host array is memory of ours that PyTorch has too."""
+    if array.base is not None and array.size:
+        span = byte_bounds(array)
+        with process.lock:
+            for counter in ours.counters_over(*span) if (ours := exported.covering(*span)) else ():
+                counter()
+
+
+def _is_behind_latch(points: list[Positions]) -> bool:
+    return any(blocker.is_latch and blocker.is_active() for blocker in blockers.ahead_of(points))
+
+
 def refuse_behind_latch(stream: StreamState, reads: Iterable[View], writes: Iterable[View]) -> None:
     """For calls that must copy a result back before they return."""
     if not blockers.listed:
@@ -63,8 +105,7 @@ def refuse_behind_latch(stream: StreamState, reads: Iterable[View], writes: Iter
     with process.lock:
         needs = [unfinished(v, False) for v in reads] + [unfinished(v, True) for v in writes]
         points = [timeline.dependencies_at(at) for one in needs for timeline, at in one.items()]
-        ahead = blockers.ahead_of([stream.dependencies, *points])
-        if any(blocker.is_latch and blocker.is_active() for blocker in ahead):
+        if _is_behind_latch([stream.dependencies, *points]):
             raise LatchError(
                 "this call writes a host array, so it would block behind the latch that is held; "
                 "release the latch first, or write to a pinned nkcore array"

@@ -34,7 +34,7 @@ def check(stream: StreamState, view: View, write: bool, excused: Collection[Stre
     for low, high, other, position, wrote in allocation.history.accesses(*view.span(), write):
         if not isinstance(other, StreamState) or other in excused or type(position) is Excused:
             continue
-        if not stream.clock.comes_after(other.clock, position):
+        if not stream.order.comes_after(other.order, position):
             theirs = getattr(position, "call", (None, 0, other.label))
             ours = stamp(stream, 0).call
             raise OrderingError(

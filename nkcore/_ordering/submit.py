@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+import threading
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from nkcore._memory.allocation import Allocation, AllocationRef, ForeignAllocation
+from nkcore._base import Deadline
+from nkcore._memory.allocation import (
+    Allocation,
+    AllocationRef,
+    ForeignAllocation,
+    Span,
+    VersionCounter,
+)
 from nkcore._memory.view import View
-from nkcore._ordering import strict
-from nkcore._runtime import blockers, loading, modes, observers, process
+from nkcore._ordering import foreign_graphs, strict
+from nkcore._runtime import blockers, libraries, loading, modes, observers, process
 from nkcore._runtime.blockers import Blocker
 from nkcore._runtime.history import NO_ACCESS, History, LastAccess
 from nkcore._runtime.modes import AUTO, OFF, STRICT, setting, slow_path
-from nkcore._runtime.stream_state import ForeignAccess, Positions, StreamState
+from nkcore._runtime.stream_state import ForeignAccess, StreamState
+from nkcore._runtime.timeline import Positions
 from nkcore._runtime.work import NO_WORK, Work
 
 _FOREIGN_ACCESSES_KEPT = 4096
 
-_Bytes = tuple[int, int]
 _Access = tuple[View, AllocationRef, bool]  # and whether it writes
 
 
@@ -26,7 +35,7 @@ def try_repeat(
     reads: Sequence[Any],
     writes: Sequence[Any],
     mode: str | None = None,
-    library_streams: Iterable[StreamState] = (),
+    library_streams: Collection[StreamState] = (),
 ) -> int:
     """The rule for a repeated access: if each is the same as the stream's last, it needs no wait.
 
@@ -36,6 +45,10 @@ def try_repeat(
     """
     if blockers.listed if mode else slow_path or setting():
         return 0
+    if stream.captured_handle is not None and stream.captured_handle():
+        return 0
+    if stream.position >= stream.full_at and not stream.find_room():
+        return 0
     for view in reads:
         if view.last.may_read is not stream:
             return 0
@@ -44,6 +57,8 @@ def try_repeat(
         if last.may_write is not stream and not (last is NO_ACCESS and _take_fresh(stream, view)):
             return 0
     if library_streams:
+        if any(other.captured_handle and other.captured_handle() for other in library_streams):
+            return 0
         for other in library_streams:
             stream.wait_for(other, other.advance())
     position = stream.position = stream.position + 1
@@ -52,7 +67,9 @@ def try_repeat(
     for view in reads:
         view.last.read = position
     for view in writes:
-        view.last.wrote = position
+        (last := view.last).wrote = position
+        if last.on_write is not None:
+            last.on_write()
     return position
 
 
@@ -89,16 +106,39 @@ def enqueue(stream: StreamState, reads: Sequence[View], writes: Sequence[View], 
             work = observers.wrap(stream, work)
     with process.lock:
         if position := try_repeat(stream, reads, writes, mode):
+            stream.full_at -= work.operations - 1
             work.issue(stream)
             return position
-    prepare(stream, (*reads, *writes), work.operations)
+    views = *reads, *writes
+    if captured := foreign_graphs.stream_to_join(stream, views):
+        foreign_graphs.join(captured, reads, writes, work)
+        return stream.position
+    prepare(stream, views, work.operations)
     with process.lock:
         position = _enqueue_in_order(stream, reads, writes, work, mode)
+    if stream.backend.is_host and mode is not OFF and any(map(_is_under_tensor, views)):
+        _finish_for_torch(stream, position)
     if stream.keeps_much:
         stream.release_kept(may_wait=not blockers.listed)
     elif process.discarded and not blockers.listed:
         process.finish_outside_lock()
     return position
+
+
+def _is_under_tensor(view: View) -> bool:
+    if (ref := view.ref) is None or (ref.source is None and not ref.allocation.tensors):
+        return False
+    with process.lock:
+        is_given = bool(ref.allocation.counters_over(*view.span()))
+    return is_given or (ref.source is not None and ref.source.is_tensor)
+
+
+def _finish_for_torch(stream: StreamState, position: int) -> None:
+    """On the CPU device PyTorch has no stream that could wait, so the call does."""
+    with process.lock:
+        is_held = blockers.listed and blockers.is_blocked(stream, position)
+    if not is_held:
+        stream.synchronize(position, Deadline())
 
 
 def claim(stream: StreamState, reads: Sequence[View], writes: Sequence[View]) -> None:
@@ -114,6 +154,8 @@ def prepare(stream: StreamState, views: Iterable[View], operations: int) -> None
             loading.load_builtins(stream.context)
     if blockers.listed:
         blockers.admit(stream, operations)
+    if stream.position >= stream.full_at and not blockers.is_blocked(stream, stream.position):
+        stream.wait_for_room()
 
 
 def _enqueue_in_order(
@@ -126,9 +168,7 @@ def _enqueue_in_order(
         if (ref := view.open_ref()) and view.layout.size
     ]
     stream.context.check()
-    if stream is not stream.context.default_stream and stream.backend.is_capturing(stream.handle):
-        work.issue(stream)  # Into another library's graph, where it does not run yet.
-        return stream.position
+    stream.thread = threading.get_ident()
     process.drain()
     foreign: dict[StreamState, None] = {}
     for _, ref, _ in accesses:
@@ -158,6 +198,7 @@ def _enqueue_in_order(
     noted = strict.stamp(stream, position) if mode is STRICT else position
     for access in accesses:
         _note(access, stream, noted, is_ordered=mode is not OFF)
+    stream.full_at -= work.operations - 1
     work.issue(stream)
     if blockers.listed:
         blockers.count(stream, work.operations)
@@ -172,15 +213,19 @@ def _note(access: _Access, stream: StreamState, position: int, is_ordered: bool)
     last = (history.record if is_ordered else history.note)(*view.span(), stream, position, write)
     if source is not None:
         kept = stream.keep(source.owner, view.layout.nbytes, source.key)
-        if write:
-            source.note_write()
+    if write and (source is not None or allocation.tensors):
+        view.note_write()
     exports = allocation.exports
-    if last is None or allocation.peer_work or (exports and exports.keys() != {stream}):
+    if last is None or allocation.peer_work or allocation.in_graphs:
+        return
+    if (exports and exports.keys() != {stream}) or (allocation.tensors and stream.backend.is_host):
         return
     # Nothing but the history stands in the way of repeating this access.
     last.may_read = stream
     if write:
         last.may_write = stream
+        counters = allocation.counters_over(*view.span()) if allocation.tensors else []
+        last.on_write = functools.partial(_call_all, counters) if counters else None
     if source is None:
         view.last = last
         if view.ref is None:  # Another thread has just closed it.
@@ -192,12 +237,19 @@ def _note(access: _Access, stream: StreamState, position: int, is_ordered: bool)
         known[view.ptr, view.layout.low, view.layout.high] = ForeignAccess(last, kept)
 
 
+def _call_all(counters: list[VersionCounter]) -> None:
+    for counter in counters:
+        counter()
+
+
 def foreign_streams(ref: AllocationRef) -> list[StreamState]:
     """The streams on which other libraries may be using the memory, unseen."""
     streams = list(ref.allocation.exports or ())
     if ref.source is not None and (stream := ref.source.stream()) is not None:
         streams.append(stream)
-    return streams
+    if ref.allocation.in_graphs:
+        streams += libraries.current_streams(ref.allocation.context)
+    return [stream for stream in streams if not stream.is_retired]
 
 
 def conflicts(view: View, allocation: Allocation, write: bool) -> Positions:
@@ -230,7 +282,7 @@ def _spread_peer_work(stream: StreamState, accesses: list[_Access]) -> None:
             ref.allocation.add_peer_work(found)
 
 
-def note_unseen(allocation: Allocation, span: _Bytes, stream: StreamState, write: bool) -> None:
+def note_unseen(allocation: Allocation, span: Span, stream: StreamState, write: bool) -> None:
     """Count whatever is on the stream so far as an access. The caller holds the lock."""
     _note_at(allocation, span, stream, strict.Excused(stream.advance()), write)
 
@@ -243,7 +295,7 @@ def declare(view: View, stream: StreamState) -> None:
 
 
 def _note_at(
-    allocation: Allocation, span: _Bytes, stream: StreamState, position: int, write: bool
+    allocation: Allocation, span: Span, stream: StreamState, position: int, write: bool
 ) -> None:
     if span[0] < span[1]:
         allocation.open_history().note(*span, stream, position, write)

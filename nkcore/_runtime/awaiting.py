@@ -22,10 +22,10 @@ from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
 from typing import NamedTuple
 
-from nkcore._backends import Backend
 from nkcore._base import SLICE
 from nkcore._runtime import blockers, hooks, process
-from nkcore._runtime.stream_state import Positions, StreamState, Timeline
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.timeline import Positions, Timeline
 
 _LINGER_SECONDS = 1.0  # The idle poller waits this long for more work.
 _SHORTEST_NAP, _LONGEST_NAP = 0.00005, 0.002
@@ -202,7 +202,6 @@ def _look_from_loop() -> None:
 
 def _poll() -> None:
     global _has_poller
-    prepared: set[Backend] = set()
     nap = 0.0
     asked = busy = checked = time.monotonic()
     while True:
@@ -224,10 +223,6 @@ def _poll() -> None:
                 checked, due = now, [*due, next(iter(_parked))]
                 asked = now if _unpark() else asked
             for timeline in due:
-                if isinstance(timeline, StreamState) and timeline.backend not in prepared:
-                    prepared.add(timeline.backend)
-                    with contextlib.suppress(Exception):  # The look meets it again.
-                        timeline.backend.prepare_service_thread()
                 _look(timeline, wakeups)
             asked = now if wakeups else asked
             # Like a blocking wait, it is late by a sixteenth of the time waited.

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from nkcore._base import Deadline, LatchError
 from nkcore._runtime import hooks, process
 from nkcore._runtime.modes import slow_path
-from nkcore._runtime.stream_state import Positions, StreamState, Timeline
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.timeline import Positions, Timeline
 
 if TYPE_CHECKING:
     from nkcore._runtime.context import Context
@@ -48,6 +49,8 @@ listed: list[Blocker] = []
 def add(blocker: Blocker) -> None:
     """The caller holds the lock."""
     slow_path.add("blockers")
+    if isinstance(blocker.timeline, StreamState):
+        blocker.timeline.last_latch_at = blocker.position
     if blocker not in listed:
         listed.append(blocker)
 

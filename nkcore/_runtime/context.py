@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from nkcore._backends import Backend, Function
 from nkcore._base import DeviceError
-from nkcore._runtime import blockers, faults, modes, process
+from nkcore._runtime import blockers, faults, hooks, libraries, modes, process
 from nkcore._runtime.history import History
-from nkcore._runtime.stream_state import StreamState, Timeline
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.timeline import Timeline
+from nkcore._runtime.whole_context import WholeContext
 
 if TYPE_CHECKING:
     from nkcore._runtime.loading import BuiltinCompiler
 
 # CUDA's names for the default stream. The per-thread one (2) is ordered both ways with it.
 LAST_DEFAULT_HANDLE = 2
+_FEW_MORTAL = 16
 _SET_ASIDE = 32  # Strict ordering keeps this many dropped streams apart from new ones.
 
 
@@ -33,13 +37,20 @@ class Context:
         self.kind, self.index = backend.kind, backend.index
         self.name = f"{backend.kind}:{backend.index}"
         self.spare_events: tuple[deque[Any], deque[Any]] = deque(), deque()  # plain, timing
-        self.default_stream = StreamState(self, backend.default_stream, None, None)
+        self.default_stream = StreamState(self, backend.default_stream, None)
         self.streams = weakref.WeakValueDictionary[int, StreamState]()  # all others, by handle
         self.own_streams: list[StreamState] = []
         self._unused: list[StreamState] = []
+        self._mortal: list[StreamState] = []  # Other libraries' streams that we keep alive.
+        self._retire_at = _FEW_MORTAL
+        self.libraries: tuple[Any, Any] = None, None  # PyTorch and CuPy, once they are watched
         self.builtins: dict[str, Function] = {}
         # Other libraries' arrays can overlap in any way, so they share one history.
         self.foreign_history: History[Timeline] = History()
+
+    @functools.cached_property
+    def everything(self) -> WholeContext:
+        return WholeContext(self)
 
     def check(self) -> None:
         if self.backend.failure is not None:
@@ -55,14 +66,14 @@ class Context:
         process.drain()
         self._unused = [stream for stream in self._unused if not stream.users]
         for stream in self._spare_streams(priority):
-            is_over = stream.clock.is_over(stream.position)
+            is_over = stream.order.is_over(stream.position)
             if stream.is_done(stream.advance()) and not _has_failure(stream):
                 if is_over:
                     stream.observe(stream.position)
                 self._unused.remove(stream)
                 stream.forget_name()
                 return stream
-        stream = StreamState(self, self.backend.create_stream(priority), priority, None)
+        stream = StreamState(self, self.backend.create_stream(priority), priority)
         self.own_streams.append(stream)
         self.streams[stream.handle] = stream
         return stream
@@ -72,7 +83,7 @@ class Context:
         newest = [stream for stream in reversed(self._unused) if stream.priority == priority]
         if modes.ordering_now() is not modes.STRICT:
             return newest
-        return [one for one in newest if one.clock.is_over(one.position)] + newest[_SET_ASIDE:]
+        return [one for one in newest if one.order.is_over(one.position)] + newest[_SET_ASIDE:]
 
     def release_stream(self, stream: StreamState) -> None:
         stream.users -= 1
@@ -87,10 +98,22 @@ class Context:
         with process.lock:
             stream = self.streams.get(handle)
             if stream is None:
-                stream = self.streams[handle] = StreamState(self, handle, None, owner)
-            elif stream.owner is None and stream.priority is None:
+                stream = self.streams[handle] = StreamState(self, handle, None)
+                stream.expose()
+            if owner is not None and stream.owner is None and stream.priority is None:
                 stream.owner = owner
+                if libraries.dies_with(owner):
+                    self._mortal.append(stream)
+                    if len(self._mortal) > self._retire_at:
+                        self.retire_streams()
             return stream
+
+    def retire_streams(self) -> None:
+        for stream in list(self._mortal):
+            if stream.try_retire():
+                self._mortal.remove(stream)
+                del self.streams[stream.handle]
+        self._retire_at = _FEW_MORTAL + 2 * len(self._mortal)
 
 
 def _has_failure(stream: StreamState) -> bool:
@@ -100,3 +123,11 @@ def _has_failure(stream: StreamState) -> bool:
 
 
 opened: dict[str, Context] = {}
+
+
+@hooks.POLL.add
+def _tend_streams() -> None:
+    for context in list(opened.values()):
+        if context.backend.failure is None:
+            context.retire_streams()
+            libraries.watch(context)

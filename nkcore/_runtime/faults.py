@@ -17,7 +17,8 @@ from nkcore._base import Deadline, DeviceError, KernelError
 from nkcore._runtime import hooks, process
 
 if TYPE_CHECKING:
-    from nkcore._runtime.stream_state import StreamState, Timeline
+    from nkcore._runtime.stream_state import StreamState
+    from nkcore._runtime.timeline import Timeline
 
 _EXIT_SECONDS = 10
 

@@ -1,7 +1,7 @@
 """Who last read and wrote which bytes. A pure model: it knows only positions on timelines."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic, Protocol, TypeVar
 
 from nkcore._base import closed
@@ -9,6 +9,7 @@ from nkcore._base import closed
 
 class Progress(Protocol):
     done: int  # Work up to this position is known to have finished.
+    is_retired: bool
 
     def can_forget(self, position: int) -> bool: ...
 
@@ -21,7 +22,7 @@ class Stamp(int):
 
 T = TypeVar("T", bound=Progress)
 
-_SMALL = 64
+_FEW, _SMALL = 8, 64
 _LONG = 4096  # Beyond this, inserting into the lists begins to show.
 
 
@@ -29,15 +30,17 @@ class LastAccess:
     """One timeline's latest read and write of one segment.
 
     While `may_read` or `may_write` names a timeline, another such access by it of exactly this
-    segment needs no wait, and is recorded just by storing its position here.
+    segment needs no wait, and is recorded just by storing its position here. If another library
+    has the memory too, `on_write` tells it.
     """
 
-    __slots__ = ("may_read", "may_write", "read", "wrote")
+    __slots__ = ("may_read", "may_write", "on_write", "read", "wrote")
 
     def __init__(self, read: int = 0, wrote: int = 0) -> None:
         self.read, self.wrote = read, wrote
         self.may_read: object = None
         self.may_write: object = None
+        self.on_write: Callable[[], object] | None = None
 
 
 Segment = dict[T, LastAccess]
@@ -144,6 +147,9 @@ class History(Generic[T]):
 
     def _add(self, first: int, end: int, timeline: T, position: int, write: bool) -> None:
         for segment in self._segments[first:end]:
+            if len(segment) > _FEW:
+                for retired in [other for other in segment if other.is_retired]:
+                    del segment[retired]
             for other, last in segment.items():
                 if other is not timeline:
                     last.may_write = None

@@ -31,6 +31,7 @@ SWEEP = TAKE_BACK, POLL, FREE, TRIM, MEASURE
 
 TICK = Phase()  # by the service thread, after its sweep and outside the lock
 SHORT_OF_MEMORY = Phase()  # under the lock: let go of blocks that were kept only for speed
+SHORT_OF_DESCRIPTORS = Phase()  # likewise of idle slabs, each of which holds one
 LATCH_RELEASED = Phase()  # these take no lock
 
 EXIT_UNBLOCK = Phase()  # before child processes are joined

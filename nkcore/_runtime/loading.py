@@ -1,15 +1,24 @@
 """Loads kernels at a moment when no stream is held, since the driver would wait for all of them."""
 
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NoReturn, Protocol
 
 from nkcore._backends import Binary, Function
 from nkcore._base import Deadline, LatchError
+from nkcore._base.interrupts import checkpoint, long_step
 from nkcore._runtime import blockers, process
 from nkcore._runtime.context import Context
+from nkcore._runtime.stream_state import StreamState
 
 _compiling = threading.Lock()  # A second thread then finds the first one's work in the cache.
+
+
+# The handles of dropped kernels; then in batches, with the positions that may still run them.
+_dropped: defaultdict[Context, list[int]] = defaultdict(list)
+_draining: defaultdict[Context, list[tuple[list[int], dict[StreamState, int]]]] = defaultdict(list)
 
 
 class BuiltinCompiler(Protocol):
@@ -22,17 +31,36 @@ class BuiltinCompiler(Protocol):
 def load(context: Context, name: str, compile_it: Callable[[], Binary]) -> tuple[Binary, Function]:
     if any(blocker.is_latch for blocker in blockers.active(context)):
         _refuse(name)
-    binary = compile_it()
+    binary = long_step(compile_it)
+    checkpoint()
     while True:
         with process.lock:
             blocking = blockers.active(context)
             if not blocking:
+                _unload_dropped(context)
                 function = context.backend.load(binary)
                 context.backend.kernel_names[function.handle] = name
+                weakref.finalize(function, _dropped[context].append, function.handle).atexit = False
                 return binary, function
         if any(blocker.is_latch for blocker in blocking):
             _refuse(name)
         blocking[0].timeline.synchronize(blocking[0].position, Deadline())
+
+
+def _unload_dropped(context: Context) -> None:
+    """Unloading blocks as loading does, so it is done only beside that."""
+    if dropped := _dropped[context]:
+        streams = context.default_stream, *context.streams.values()
+        handles = [dropped.pop() for _ in range(len(dropped))]
+        _draining[context].append(
+            (handles, {s: s.position for s in streams if s.position > s.done})
+        )
+    for batch in list(_draining[context]):
+        if all(stream.is_done(position) for stream, position in batch[1].items()):
+            _draining[context].remove(batch)
+            for handle in batch[0]:
+                del context.backend.kernel_names[handle]
+                context.backend.unload(handle)
 
 
 def _refuse(name: str) -> NoReturn:
@@ -59,8 +87,12 @@ def load_builtins(context: Context) -> None:
     """Call before holding a stream: nothing can be loaded until it is free again."""
     if len(context.builtins) < len(context.compiler.BUILTINS):
         context.check()
-        with _compiling:
-            names = [name for name in context.compiler.BUILTINS if name not in context.builtins]
-            compiled = context.compiler.compile_builtins_at_once(names, context.backend.arch)
-        for name in names:
+        compiled = long_step(_compile_missing, context)
+        for name in context.compiler.BUILTINS:
             builtin(context, name, compiled.get(name))
+
+
+def _compile_missing(context: Context) -> dict[str, Binary]:
+    with _compiling:
+        names = [name for name in context.compiler.BUILTINS if name not in context.builtins]
+        return context.compiler.compile_builtins_at_once(names, context.backend.arch)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from typing import Any, NamedTuple
+
+from nkcore._base import interrupts
 
 AUTO, STRICT, OFF = MODES = "auto", "strict", "off"
 
@@ -52,17 +53,25 @@ def refuse_in_capture(what: str) -> None:
         )
 
 
-@contextlib.contextmanager
-def changed(**changes: Any) -> Iterator[None]:
-    wanted = (setting() or Setting())._replace(**changes)
-    # The default is read only when a device is opened, which may be inside the block.
-    is_auto = _default is AUTO and os.environ.get("NKCORE_ORDERING", AUTO) == AUTO
-    is_plain = wanted.capture is None and wanted.ordering in (None, AUTO) and is_auto
-    token = _setting.set(None if is_plain else wanted)
-    try:
-        yield
-    finally:
-        _setting.reset(token)
+class changed(contextlib.ContextDecorator):
+    """Not a generator, whose `with` could be interrupted in contextlib's frames."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+        self._tokens: list[Token[Setting | None]] = []
+
+    def _recreate_cm(self) -> changed:
+        return changed(**self._changes)
+
+    def __enter__(self) -> None:
+        wanted = (setting() or Setting())._replace(**self._changes)
+        # The default is read only when a device is opened, which may be inside the block.
+        is_auto = _default is AUTO and os.environ.get("NKCORE_ORDERING", AUTO) == AUTO
+        is_plain = wanted.capture is None and wanted.ordering in (None, AUTO) and is_auto
+        self._tokens.append(_setting.set(None if is_plain else wanted))
+
+    def __exit__(self, *exception: object) -> None:
+        _setting.reset(self._tokens.pop())
 
 
 def ordering(mode: str) -> contextlib.AbstractContextManager[None]:
@@ -73,4 +82,5 @@ def ordering(mode: str) -> contextlib.AbstractContextManager[None]:
     """
     if not isinstance(mode, str) or mode not in MODES:
         raise ValueError(f"the ordering mode must be one of {MODES}, not {mode!r}")
+    interrupts.install()
     return changed(ordering=MODES[MODES.index(mode)])

@@ -10,7 +10,8 @@ from nkcore._runtime.modes import slow_path
 from nkcore._runtime.work import Work
 
 if TYPE_CHECKING:
-    from nkcore._runtime.stream_state import StreamState, Timeline
+    from nkcore._runtime.stream_state import StreamState
+    from nkcore._runtime.timeline import Timeline
 
 
 class Observer:

@@ -11,6 +11,8 @@ Locking rules:
 from __future__ import annotations
 
 import os
+import resource
+import select
 import threading
 import weakref
 from collections import deque
@@ -18,12 +20,13 @@ from multiprocessing import util
 from typing import Any
 
 from nkcore._backends import Backend
-from nkcore._base import DeviceError, native, warn_cleanup
+from nkcore._base import DeviceError, interrupts, native, warn_cleanup
 from nkcore._runtime import hooks, modes
 from nkcore._runtime.hooks import Chore
 
 BRIEF_SECONDS = 0.05  # How long a destructor may wait for a lock, whose holder may need its thread.
 _TICK_SECONDS = 0.05
+_FEW_DESCRIPTORS = 16
 _FORKED = (
     "this process was forked after its parent had used an nkcore device; start it with "
     "multiprocessing.get_context('spawn') or 'forkserver' instead"
@@ -83,6 +86,18 @@ def is_own_thread() -> bool:
     return threading.current_thread().name.startswith("nkcore-")
 
 
+def spare_descriptors() -> None:
+    """Call before opening any. They go lowest first, so the top ones show a shortage."""
+    limit, probe = resource.getrlimit(resource.RLIMIT_NOFILE)[0], select.poll()
+    top = range(max(0, limit - _FEW_DESCRIPTORS), limit)
+    for fd in top:
+        probe.register(fd, 0)
+    if [event for _, event in probe.poll(0)].count(select.POLLNVAL) < len(top):
+        with lock:
+            sweep()
+            hooks.SHORT_OF_DESCRIPTORS.run()
+
+
 def check_not_forked() -> None:
     if forked:
         raise DeviceError(_FORKED)
@@ -91,6 +106,7 @@ def check_not_forked() -> None:
 def start_service(*backends: Backend) -> None:
     """The service thread tidies up, also after these back ends, while the process is idle."""
     global _service
+    interrupts.install()
     with lock:
         _backends.extend(backends)
         if _service is None:
@@ -115,17 +131,14 @@ def _arrange_exit() -> None:
 
 
 def _serve() -> None:
-    prepared = 0
     while not _stopping.wait(_TICK_SECONDS):
-        new = [backend.prepare_service_thread for backend in _backends[prepared:]]
-        for chore in (*new, collect, *hooks.TICK):
+        for chore in (collect, *hooks.TICK):
             try:
                 chore()
             except Exception as error:
                 # After a device fault, every call by the user reports it already.
                 if not any(backend.failure for backend in _backends):
                     warn_cleanup("resources in the background", error)
-        prepared = len(_backends)
 
 
 def _shut_down() -> None:
@@ -137,6 +150,8 @@ def _shut_down() -> None:
             obj.close()
         hooks.EXIT_FINISH.run()
         hooks.EXIT_DISCONNECT.run()
+        for backend in _backends:
+            backend.finish()
     finally:
         _stopping.set()
         native.leak(dropped)

@@ -7,72 +7,37 @@ when somebody needs one. Methods expect the lock to be held, except where they s
 from __future__ import annotations
 
 import itertools
+import sys
+import threading
+import time
 from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from nkcore._backends import PER_THREAD_STREAM
 from nkcore._base import Deadline, MiB, native
-from nkcore._runtime import faults, hooks, observers, process
+from nkcore._runtime import faults, hooks, libraries, observers, process
+from nkcore._runtime.happens_before import Order
 from nkcore._runtime.history import LastAccess, Stamp
-from nkcore._runtime.vector_clock import VectorClock
+from nkcore._runtime.timeline import Positions, RecordedEvent, Timeline
 
 if TYPE_CHECKING:
     from nkcore._runtime.context import Context
 
-Positions = dict["Timeline", int]
 
 _MANY_EVENTS = 16
+_MANY_DEPENDENCIES = 64
+_BATCH = 250  # Operations between two looks at how full the driver's queue is.
+_IDLE_EVENT_SECONDS = 0.0001  # Even on an idle stream, an event takes a moment.
+_CAPTURE_SECONDS = 10  # How long a wait gives another thread to end its capture.
 _KEEP_WEIGHT = MiB // 4  # Charged for each kept object, so that many small ones count too.
 _RELEASE_EVERY = 64 * MiB
 
 _numbers = itertools.count()
 _position = attrgetter("position")
-
-
-class Timeline:
-    """Work that finishes in order: a stream here, or a counter that another process advances."""
-
-    done = 0
-
-    def is_done(self, position: int) -> bool:
-        raise NotImplementedError
-
-    def synchronize(self, position: int, deadline: Deadline) -> None:
-        """Block the host. The caller does not hold the lock."""
-        raise NotImplementedError
-
-    def enqueue_wait(self, stream: StreamState, position: int) -> None:
-        raise NotImplementedError
-
-    def can_forget(self, position: int) -> bool:
-        return position <= self.done
-
-    def can_wait(self, position: int) -> bool:
-        """Whether, for a timeline that is not a stream, a wait is sure to end by itself."""
-        return False
-
-    def observe(self, position: int) -> None:
-        """The program has been told that this position is done, which counts as order."""
-
-    def dependencies_at(self, position: int) -> Positions:
-        """What a wait for this position would also wait for."""
-        return {self: position}
-
-
-class RecordedEvent:
-    """The native event is used again once nobody refers to this."""
-
-    __slots__ = ("_spares", "dependencies", "handle", "position")
-
-    def __init__(self, stream: StreamState, timing: bool) -> None:
-        self._spares = stream.context.spare_events[timing]
-        self.position, self.dependencies = stream.position, stream.dependencies
-        self.handle = stream.context.take_event(timing)
-
-    def __del__(self) -> None:
-        if hasattr(self, "handle"):
-            self._spares.append(self.handle)
 
 
 class KeepAlive:
@@ -94,15 +59,16 @@ class ForeignAccess:
 
 
 class StreamState(Timeline):
-    def __init__(self, context: Context, handle: int, priority: int | None, owner: object) -> None:
+    def __init__(self, context: Context, handle: int, priority: int | None) -> None:
         self.context, self.backend, self.handle = context, context.backend, handle
         self.priority = priority  # None for the default stream and other libraries' streams
-        self.owner = owner
+        self.owner: object = None  # Keeps another library's stream alive.
         self.users = 0
         self.forget_name()
         self.position = 0
-        self.clock = VectorClock()
+        self.order = Order()
         self.last_wait_at = 0  # The latest latch or wait came after this position.
+        self.last_latch_at = 0
         self.dependencies: Positions = {}  # Replaced and never changed, so events can share it.
         self.kept: dict[object, KeepAlive] = {}
         self.foreign_accesses: dict[tuple[int, int, int], ForeignAccess] = {}  # by ptr, low, high
@@ -110,31 +76,97 @@ class StreamState(Timeline):
         self.scratch: list[Any] = []  # Idle running totals for comparisons.
         self._events: list[RecordedEvent] = []
         self._kept_weight = self._new_weight = 0
+        # From this position on, the driver's queue may be full. Events and waits bring it nearer.
+        self.full_at = _BATCH if self.backend.queue_depth else sys.maxsize
+        self._batch_ends: deque[int] = deque()
+        self.exports = 0  # How many of `users` only remember it, and can queue nothing.
+        self._is_abandoned = False
+
+        self.is_exposed = priority is None  # Other libraries know its handle, so can capture it.
+        # Gives the stream on which a graph is being captured, this one or a library's current one.
+        self.captured_handle: Callable[[], int] | None = None
+        self.end_own_capture: Callable[[], None] | None = None
+        self.thread = threading.get_ident()  # that used it last
+
+    def expose(self) -> None:
+        self.is_exposed, self.thread = True, threading.get_ident()
+        if self is not self.context.default_stream and not self.backend.is_host:
+            self.captured_handle = self.captured_handle or _capture_probe(self.context, self.handle)
+
+    def is_capturing(self) -> bool:
+        """Whether it is out of bounds. The default stream is while a blocking one is captured."""
+        if self.end_own_capture is not None and not process.is_own_thread():
+            self.end_own_capture()
+        return self.is_exposed and not self.is_retired and self.backend.is_capturing(self.handle)
+
+    def refuse_in_capture(self) -> NoReturn:
+        raise ValueError(
+            f"another library is capturing a graph, so {self.label} cannot wait or be waited for; "
+            "synchronize before the capture, or do this after it"
+        )
 
     def forget_name(self) -> None:
         self.label = f"stream {next(_numbers)}"
 
     def advance(self) -> int:
         """A new position, after everything that any library has queued so far."""
-        self.position += 1
+        self.position += not self.is_retired
         return self.position
 
     def can_forget(self, position: int) -> bool:
         if position > self.done or self in faults.watched:
             return not position
-        return type(position) is not Stamp or position <= self.clock.seen
+        return type(position) is not Stamp or position <= self.order.seen
 
     def observe(self, position: int) -> None:
-        self.clock.observe(position)
+        self.order.observe(position)
 
     def record(self, timing: bool = False) -> RecordedEvent:
         """Record an event at the current position, which must not have one yet."""
+        return self._try_record(timing) or self.refuse_in_capture()
+
+    def _try_record(self, timing: bool = False) -> RecordedEvent | None:
+        """A capture can begin on another thread at any instant, and this cannot spoil it."""
         if len(self._events) > _MANY_EVENTS:
             self._poll()
+        handle, is_default = self.handle, self is self.context.default_stream
+        if is_default and not self.backend.is_host:
+            if process.is_own_thread() or self.is_capturing():
+                handle = PER_THREAD_STREAM  # It comes after the default stream, and is ours alone.
+        elif self.is_capturing():
+            return None
         event = RecordedEvent(self, timing)
-        self.backend.record(event.handle, self.handle)
+        self.backend.record(event.handle, handle)
+        if self.is_exposed and not is_default and self.backend.was_captured(event.handle, handle):
+            return None
         self._events.append(event)
+        self.full_at -= 1
         return event
+
+    def find_room(self) -> bool:
+        """Call at `full_at`. False if the driver's queue is full.
+
+        The driver would then block, out of Ctrl-C's reach and with the lock held.
+        """
+        ends, most = self._batch_ends, self.backend.queue_depth // _BATCH
+        if len(ends) < most:  # Otherwise this batch was counted by the last call.
+            self.record_if_needed()
+            ends.append(self.position)
+        if len(ends) == most:
+            if not self.is_done(ends[0]):
+                return False
+            ends.popleft()
+        self.full_at = self.position + _BATCH
+        return True
+
+    def wait_for_room(self) -> None:
+        """The caller does not hold the lock."""
+        while True:
+            with process.lock:
+                if self.position < self.full_at or self.find_room():
+                    return
+                oldest = self._batch_ends[0]
+            self.synchronize(oldest, Deadline())
 
     def _find_event(self, position: int) -> RecordedEvent | None:
         index = bisect_left(self._events, position, key=_position)
@@ -147,19 +179,22 @@ class StreamState(Timeline):
     def record_if_needed(self) -> None:
         """Make sure that the work so far can be waited for without any that comes later."""
         if self.position > self.done and self._find_event(self.position) is None:
-            self.record()
+            self._try_record()
 
     def record_before_wait(self) -> None:
         """Call before queuing a latch or a wait, or a late event would land behind it."""
+        if self.is_capturing():
+            self.refuse_in_capture()
         self.record_if_needed()
         self.last_wait_at = self.position
+        self.full_at -= 1
 
     def wait_for(self, other: Timeline, position: int) -> None:
         """Order this stream's later work after a position on another timeline."""
         if faults.watched:
             faults.note_wait(self, {other: position})
         if other is not self and type(other) is StreamState:
-            self.clock.wait_for(self.position + 1, other.clock, position)
+            self.order.wait_for(self.position + 1, other.order, position)
         self.wait_internally(other, position)
 
     def wait_internally(self, other: Timeline, position: int) -> None:
@@ -170,6 +205,8 @@ class StreamState(Timeline):
                 observer.waits(self, other, position)
 
     def enqueue_wait(self, stream: StreamState, position: int) -> None:
+        if stream.is_capturing() and self.is_done(position):
+            return
         event = self._find_event(position) or self.record()
         stream.record_before_wait()
         stream.backend.wait_on_stream(event.handle, stream.handle)
@@ -180,30 +217,45 @@ class StreamState(Timeline):
         for timeline, at in order.items():
             if at > timeline.done and at > pending.get(timeline, 0):
                 pending[timeline] = at
+        if len(pending) > _MANY_DEPENDENCIES:  # Or a chain of streams would cost its square.
+            for timeline in list(pending)[: -_MANY_DEPENDENCIES // 2]:
+                if isinstance(timeline, StreamState) and timeline.last_latch_at <= timeline.done:
+                    del pending[timeline]
         self.dependencies = pending
 
     def is_done(self, position: int) -> bool:
         if position <= self.done:
             return True
         if self._find_event(position) is None:
-            if self.backend.is_capturing(self.handle):
-                return False  # Asking would spoil another library's graph capture.
-            if self.is_idle():
+            may_ask = self._may_ask()
+            if may_ask and self.is_idle():
                 return True
-            if len(self._events) < _MANY_EVENTS:  # Or polling in a loop would flood the stream.
-                self.record()
+            # With more events, polling in a loop would flood the stream.
+            event = self._try_record() if len(self._events) < _MANY_EVENTS else None
+            if event and not may_ask and not process.is_own_thread():
+                end = time.perf_counter() + _IDLE_EVENT_SECONDS
+                while not self.backend.is_reached(event.handle) and time.perf_counter() < end:
+                    pass
         self._poll()
         return position <= self.done
 
+    def _may_ask(self) -> bool:
+        """Asking a stream spoils a capture, which may begin unless the stream is this thread's."""
+        if not self.is_exposed or self.backend.is_host:
+            return True
+        is_mine = self is self.context.default_stream or self.thread == threading.get_ident()
+        return is_mine and not process.is_own_thread()
+
     def is_idle(self) -> bool:
-        if not self.backend.is_idle(self.handle):
+        if self.is_capturing() or not self.backend.is_idle(self.handle):
             return False
         self._finish(self.position, self.dependencies)
         return True
 
     def refuse_foreign_capture(self, what: str) -> None:
         """For work that borrows scratch memory, which a replay would find in other use."""
-        if self is not self.context.default_stream and self.backend.is_capturing(self.handle):
+        ask = self.captured_handle if self is self.context.default_stream else self.is_capturing
+        if ask is not None and ask():
             raise ValueError(
                 f"{what} cannot join another library's graph; do it before or after the capture"
             )
@@ -215,10 +267,21 @@ class StreamState(Timeline):
                     return
                 is_flooded = len(self._events) >= _MANY_EVENTS
                 event = self._find_event(position)
-                event = event or (self._events[0] if is_flooded else self.record())
+                event = event or (self._events[0] if is_flooded else self._try_record())
+            if event is None:
+                self._outlast_capture(deadline)
+                continue
             self.backend.wait_on_host(event.handle, deadline)
             with process.lock:
                 self._finish(event.position, event.dependencies)
+
+    def _outlast_capture(self, deadline: Deadline) -> None:
+        mine = libraries.current_streams(self.context)
+        is_mine = self.thread == threading.get_ident() or self in mine
+        patience = Deadline(0 if is_mine else _CAPTURE_SECONDS)
+        deadline.poll(lambda: not (self.is_capturing() and patience.remaining()))
+        if not patience.remaining() and self.is_capturing():
+            self.refuse_in_capture()
 
     def note_reached(self, position: int) -> None:
         """For work that tells the host itself that it has finished."""
@@ -272,12 +335,35 @@ class StreamState(Timeline):
         """
         with process.lock:
             self.keeps_much, self._new_weight = False, 0
-            if not self.is_done(self.position) and not self.backend.is_capturing(self.handle):
+            if not self.is_done(self.position):
                 self.record_if_needed()
             is_full = self._kept_weight > self.backend.total_memory // 8 and len(self._events) > 2
             position = self._events[-3].position if is_full and may_wait else 0
         self.synchronize(position, Deadline())
         process.finish_outside_lock()
+
+    def try_retire(self) -> bool:
+        """Let another library's stream be destroyed, once only we have it and its work is done."""
+        if self.users > self.exports or sys.getrefcount(self.owner) > 2:
+            return False
+        if not self._is_abandoned:
+            self._is_abandoned = True
+            self.advance()
+        if self.is_done(self.position):
+            process.discarded.append(self.owner)
+            self.owner, self.is_retired, self.captured_handle = None, True, None
+        return self.is_retired
+
+
+def _capture_probe(context: Context, handle: int) -> Callable[[], int]:
+    is_capturing, default = context.backend.is_capturing, context.default_stream
+
+    def captured_handle() -> int:
+        if is_capturing(handle):
+            return handle
+        return default.captured_handle() if default.captured_handle else 0
+
+    return captured_handle
 
 
 _keeping: set[StreamState] = set()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from nkcore._base import Deadline
 from nkcore._runtime import blockers, faults, modes, process
-from nkcore._runtime.stream_state import Positions
+from nkcore._runtime.timeline import Positions
 
 _Result = TypeVar("_Result")
 

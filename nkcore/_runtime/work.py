@@ -67,7 +67,8 @@ class GraphLaunch(Work):
     graph: Any  # The back end's form of the batch, if it has one.
 
     def issue(self, stream: StreamState) -> None:
-        if self.graph is None:
+        # No graph can be launched into one that is being captured.
+        if self.graph is None or (stream.captured_handle and stream.captured_handle()):
             self.batch.issue(stream)
         else:
             stream.backend.launch_graph(self.graph, stream.handle)

@@ -74,7 +74,7 @@ def _send(obj: Array | Buffer | Event) -> tuple[Any, ...]:
         if "worker" in callers:  # Leaving a pool's `with` block kills its workers.
             handles.finish_own_work(obj)
         handle = handles.export(obj)
-    except (Error, TypeError) as error:
+    except (Error, TypeError, ValueError) as error:
         if not callers:
             raise
         return _undelivered, (kind, error)

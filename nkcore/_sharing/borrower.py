@@ -110,16 +110,19 @@ def fetch(
 
 
 @hooks.TICK.add
-def _unmap_unwanted() -> None:
+def _unmap_unwanted(keep_idle: bool = True) -> None:
     with process.lock:
         for key, mapping in list(_mappings.items()):
             backend = mapping.context.backend
             # An idle slab stays mapped for the next message, until its owner releases any slab.
             is_wanted = not mapping.origin.is_gone and mapping.origin.slab_epoch() == mapping.epoch
-            if mapping.users or is_wanted or backend.failure is not None:
+            if mapping.users or (is_wanted and keep_idle) or backend.failure is not None:
                 continue
             if not (backend.release_blocks(mapping.slab.kind) and blockers.active()):
                 release_slab(mapping.context, _mappings.pop(key).slab)
+
+
+hooks.SHORT_OF_DESCRIPTORS.add(lambda: _unmap_unwanted(keep_idle=False))
 
 
 def _is_work_finished() -> bool:

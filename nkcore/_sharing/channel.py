@@ -81,6 +81,7 @@ class Channel(_Awaitable):
     @classmethod
     def pair(cls) -> tuple[Self, Self]:
         """Two connected ends. One that is passed to a `Process` or to `nk.spawn` moves there."""
+        process.spare_descriptors()
         with transport.explained("make a channel"):
             one, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         return cls._over(one, is_claimed=False), cls._over(other, is_claimed=False)

@@ -16,7 +16,8 @@ from nkcore._base import Deadline, PeerError
 from nkcore._runtime import blockers, hooks, process
 from nkcore._runtime.blockers import Blocker
 from nkcore._runtime.context import Context
-from nkcore._runtime.stream_state import StreamState, Timeline
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.timeline import Timeline
 from nkcore._sharing import loans
 
 WORDS = 8192
@@ -32,20 +33,21 @@ class Page:
     def __init__(self, slab: Slab) -> None:
         self.slab = slab
         self.words = (ctypes.c_uint64 * WORDS).from_address(slab.ptr)
-        self._devices: list[Context] = []
+        self._devices: dict[Context, int] = {}  # with where each sees the page
         self.loans = loans.Table(slab.ptr + _COUNTER_BYTES)
 
     def address(self, slot: int, context: Context) -> int:
         if context not in self._devices:
-            context.backend.expose_host_memory(self.slab.ptr, _COUNTER_BYTES)
-            self._devices.append(context)
-        return self.slab.ptr + 8 * slot
+            self._devices[context] = context.backend.expose_host_memory(
+                self.slab.ptr, _COUNTER_BYTES
+            )
+        return self._devices[context] + 8 * slot
 
     def __del__(self, _drop: Any = process.dropped.append, _bind: Any = functools.partial) -> None:
         _drop(_bind(_unused_pages.append, (self.slab, self._devices)))
 
 
-_unused_pages: list[tuple[Slab, list[Context]]] = []
+_unused_pages: list[tuple[Slab, dict[Context, int]]] = []
 
 
 @hooks.TRIM.add

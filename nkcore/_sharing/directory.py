@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from nkcore._base import Deadline, PeerError
+from nkcore._base.interrupts import checkpoint
 
 PROCESS, ARRAY, CHANNEL = ".process", ".array", ".channel"
 LONGEST_NAME = 200  # bytes
@@ -93,6 +94,7 @@ def _short(path: Path) -> Iterator[str]:
 def look_until(deadline: Deadline, look: Callable[[], _T | None]) -> _T | None:
     """The first answer that is not `None`, or `None` if there is none in time."""
     while (found := look()) is None and (left := deadline.remaining()):
+        checkpoint()
         time.sleep(min(left, _LOOK_SECONDS))
     return found
 

@@ -15,7 +15,8 @@ from nkcore._ordering import submit
 from nkcore._runtime import blockers, modes, process
 from nkcore._runtime.blockers import Blocker
 from nkcore._runtime.context import Context
-from nkcore._runtime.stream_state import StreamState, Timeline
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.timeline import Timeline
 from nkcore._sharing import borrower, counters, lender, loans, peers, server, transport
 from nkcore._sharing.counters import Counter
 from nkcore._sharing.peers import Patience

@@ -13,7 +13,7 @@ from nkcore._backends import Slab, host_memory
 from nkcore._base import DeviceError, OutOfMemoryError, PeerError
 from nkcore._device import state_of
 from nkcore._memory.allocation import Allocation, slabs
-from nkcore._runtime import blockers, hooks
+from nkcore._runtime import blockers, hooks, process
 from nkcore._runtime.stream_state import StreamState
 from nkcore._sharing import counters, loans
 from nkcore._sharing.counters import Page
@@ -50,7 +50,11 @@ class Lender:
         Unless `exact`, it may take in later work, though never a later latch or wait. `None` means
         that the stream is there already.
         """
-        is_ours = stream.priority is not None or stream is stream.context.default_stream
+        # The counter must not be written from inside a graph that another library is capturing.
+        if stream is stream.context.default_stream:
+            is_ours = not (process.is_own_thread() or stream.is_capturing())
+        else:
+            is_ours = not stream.is_exposed
         if is_ours and position == stream.position:
             # A stream that was busy at a send moments ago is not worth a driver call to ask again.
             if position <= stream.done or (stream not in self._signalled and stream.is_idle()):
@@ -126,7 +130,7 @@ class Lender:
                 allocation, _ = self._loans.pop(slot)
                 self._free_slots.append(slot)
                 if allocation is not None:
-                    allocation.lent -= 1
+                    allocation.end_loan()
         self._collect_at = min(2 * len(self._loans) + _COLLECT_EVERY, loans.SLOTS)
 
     def check_signals(self) -> None:
@@ -147,6 +151,8 @@ class Lender:
 
 def slab_of(allocation: Allocation) -> Slab:
     slab = slabs.covering(allocation.ptr, allocation.ptr + allocation.nbytes)
+    if slab is not None and slab.fd is None:
+        process.spare_descriptors()
     if (
         allocation.is_foreign
         or slab is None
@@ -154,7 +160,7 @@ def slab_of(allocation: Allocation) -> Slab:
     ):
         raise TypeError(
             "only memory from a device or pinned nkcore Pool can be shared; send a .copy(), but "
-            "note that a copy does not follow its source"
+            "note that a copy does not follow its source. Under WSL2, no pinned memory can be."
         )
     return slab
 

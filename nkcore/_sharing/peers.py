@@ -48,7 +48,9 @@ class Peer:
         self.page: Page | None = None
         self.holder: int | None = None  # our number there
         self._counters: dict[int, Counter] = {}
-        self._talking = threading.Lock()
+        # A collector's callback may ask in the middle of this thread's own question.
+        self._talking = threading.RLock()
+        self._answers: dict[int, tuple[Message, list[int]] | None] = {}  # that are waited for
         self._numbers = itertools.count(1)
         self._is_stalled = False  # It has yet to answer a request that timed out.
         self._notes: deque[Message] = deque()
@@ -57,6 +59,7 @@ class Peer:
         self._connect()
 
     def _connect(self) -> bool:
+        process.spare_descriptors()
         if (connection := directory.connect(directory.locate(self.address))) is None:
             return False
         try:
@@ -99,6 +102,7 @@ class Peer:
     def ask(self, request: Message, patience: Patience | None) -> tuple[Message, list[int]]:
         """The caller owns the descriptors in the answer."""
         deadline, least = patience or Patience(Deadline(_ANSWER_SECONDS), 0)
+        process.spare_descriptors()
         try:
             deadline.poll(self._has_caught_up)
             deadline = Deadline(max(deadline.remaining(), least))
@@ -129,22 +133,22 @@ class Peer:
             raise Gone
         connection, remote, number = self._connection, self._process, next(self._numbers)
         assert connection is not None
+        self._answers[number] = None
         self._notes.append(request | {"request": number})
-        answers = []
 
         def answered(seconds: float) -> bool:
             self._flush()
-            if not transport.poll(connection.fileno(), seconds):
-                if remote.has_exited():
+            if self._answers[number] is None:
+                if transport.poll(connection.fileno(), seconds):
+                    with contextlib.suppress(BlockingIOError):
+                        self._receive(connection)
+                elif remote.has_exited():
                     raise EOFError
-                return False
-            answers.append(transport.receive(connection, max_fds=1))
-            if answers[-1][0].get("request") != number:  # Its asker was interrupted.
-                self._discard(*answers.pop())
-            return bool(answers)
+            return self._answers[number] is not None
 
         try:
             deadline.block(answered)
+            answer = self._answers.pop(number)
         except TimeoutError:
             self._is_stalled = True
             raise
@@ -155,8 +159,19 @@ class Peer:
             raise transport.Shortage(
                 f"process {remote.pid} hung up: it is exiting, or has {transport.TOO_MANY_FILES}"
             ) from None
+        finally:
+            if unread := self._answers.pop(number, None):
+                self._discard(*unread)
+        assert answer is not None
+        return answer
+
+    def _receive(self, connection: socket.socket) -> None:
+        reply, fds = transport.receive(connection, max_fds=1)
         self._is_stalled = False
-        return answers[0]
+        if reply.get("request") in self._answers:
+            self._answers[reply["request"]] = reply, fds
+        else:  # Its asker has given up.
+            self._discard(reply, fds)
 
     def _disconnect(self) -> None:
         self._connection, self._is_stalled = None, False
@@ -169,8 +184,7 @@ class Peer:
         if self._talking.acquire(blocking=False):
             try:
                 while self._connection is not None:
-                    self._discard(*transport.receive(self._connection, max_fds=1))
-                    self._is_stalled = False
+                    self._receive(self._connection)
             except BlockingIOError:
                 pass
             except (EOFError, OSError):
@@ -205,10 +219,15 @@ class Peer:
                 self._talking.release()
 
     def _flush(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            while self._notes and self._connection is not None:
-                transport.send(self._connection, self._notes[0])
-                self._notes.popleft()
+        while self._notes and (connection := self._connection) is not None:
+            note = self._notes.popleft()
+            try:
+                transport.send(connection, note)
+            except OSError as error:
+                self._notes.appendleft(note)
+                if isinstance(error, BlockingIOError):
+                    return
+                raise
 
     def notice_death(self) -> None:
         """Free the streams that wait for it. Whoever has the lock may be waiting for those."""

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 
 from nkcore._base import SLICE, Deadline, Error, PeerError
 from nkcore._runtime import hooks, process
-from nkcore._runtime.context import opened
 from nkcore._sharing import directory, lender, loans, transport
 from nkcore._sharing.lender import Lender, known_memory, known_pages
 from nkcore._sharing.transport import Message
@@ -36,6 +35,7 @@ class _Server:
     def __init__(self) -> None:
         self._path = directory.find() / f"{os.getpid()}-{secrets.token_hex(8)}{directory.PROCESS}"
         self._clients: dict[socket.socket, _Client] = {}
+        process.spare_descriptors()
         with contextlib.ExitStack() as undo:
             self._selector = undo.enter_context(selectors.DefaultSelector())
             self._spare = undo.enter_context(open(os.devnull, "rb", 0))
@@ -66,6 +66,7 @@ class _Server:
                 self._look_for_the_dead()
 
     def _accept(self) -> None:
+        process.spare_descriptors()
         try:
             connection, _ = self._listener.accept()
         except BlockingIOError:
@@ -122,7 +123,7 @@ class _Server:
             client.holder = client.holder or self.lender.new_holder()
             try:
                 reply, fds = self._reply(client, client.holder, request)
-            except Error as error:
+            except (Error, ValueError) as error:  # The second is a refusal during a capture.
                 reply, fds = {"error": str(error)}, []
             reply |= {"request": request["request"], "holder": client.holder}
             with contextlib.suppress(BrokenPipeError, ConnectionResetError):
@@ -154,9 +155,6 @@ class _Server:
     def _offer(self, client: _Client, name: str) -> Message:
         if (make_handle := offers.get(name)) is None:
             return {}
-        for context in opened.values():
-            if context.backend.failure is None:
-                context.backend.prepare_service_thread()
         pickled, ticket = make_handle()
         client.tickets = list(filter(self.lender.table.is_unused, client.tickets))
         client.tickets += [] if ticket is None else [ticket]

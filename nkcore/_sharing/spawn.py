@@ -59,6 +59,7 @@ def spawn(fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Spawned[_T]:
     if not callable(fn):
         raise TypeError(f"nk.spawn needs something to call, not {type(fn).__name__}")
     process.check_not_forked()
+    process.spare_descriptors()
     moving: list[Endpoint] = []
 
     def move(end: channel.Channel) -> Any:

@@ -13,6 +13,7 @@ import cloudpickle
 from nkcore._array.array import Array
 from nkcore._array.base import ArrayBase
 from nkcore._base import Deadline, Error, PeerError
+from nkcore._base.interrupts import call_user
 from nkcore._memory.allocation import AllocationRef
 from nkcore._memory.view import View, view_of
 from nkcore._runtime import blockers, process
@@ -50,7 +51,7 @@ def main() -> None:
         arrival.open(Patience(Deadline(), 0))
         given += (_Argument(view_of(one)) for one in arrival.opened if isinstance(one, ArrayBase))
         fn, args, kwargs = arrival.value()
-        result = fn(*args, **kwargs)
+        result = call_user(fn, *args, **kwargs)
         if not blockers.active():  # A fault in work that was only queued must not go unseen.
             for context in list(opened.values()):
                 context.owner.synchronize()

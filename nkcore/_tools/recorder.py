@@ -20,7 +20,8 @@ from nkcore._memory.heap import heaps
 from nkcore._runtime import blockers, process
 from nkcore._runtime.context import Context
 from nkcore._runtime.observers import Observer
-from nkcore._runtime.stream_state import StreamState, Timeline
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.timeline import Timeline
 from nkcore._runtime.work import KernelLaunch, LatchLaunch, Work
 from nkcore._tools.timeline import Allocated, Recording, Row, Span, StreamWait
 
@@ -86,7 +87,7 @@ class Recorder(Observer):
 
     def wrap(self, stream: StreamState, work: Work, wrapped: Work) -> Work:
         # Freeing may ask the driver about other streams, which would spoil a graph capture.
-        if process.dropped and not stream.backend.is_capturing(stream.handle):
+        if process.dropped and not stream.is_capturing():
             self.sample_memory()
         (name, site), is_latch = _call(), isinstance(work, LatchLaunch)
         builtins = tuple(stream.context.builtins.values())
@@ -96,7 +97,7 @@ class Recorder(Observer):
 
     def issue(self, stream: StreamState, work: Work, operation: _Operation) -> None:
         # Inside another library's graph nothing runs yet, and an event would become part of it.
-        if stream.backend.is_capturing(stream.handle) or not self._admit():
+        if stream.is_capturing() or not self._admit():
             work.issue(stream)
             return
         track = self._track(stream)

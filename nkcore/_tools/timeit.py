@@ -6,22 +6,25 @@ import contextlib
 import inspect
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat, starmap
 from typing import Any
 
 from nkcore._array.array import Array
 from nkcore._array.creation import zeros
 from nkcore._base import LatchError, MiB, OutOfMemoryError, parse_bytes
+from nkcore._base.interrupts import call_user, checkpoint
 from nkcore._device import Device, Pool, context_of, default_context
 from nkcore._device.stream import Event, Stream, as_stream, state_of
-from nkcore._exchange import libraries
 from nkcore._ops.compare import compare
 from nkcore._ops.copy import copy
 from nkcore._ops.latch import Latch
-from nkcore._runtime import blockers, modes, process
+from nkcore._runtime import blockers, libraries, modes, process
 from nkcore._runtime.context import opened
 from nkcore._runtime.observers import Observer, observing
-from nkcore._runtime.stream_state import StreamState, Timeline
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.timeline import Timeline
 from nkcore._runtime.work import LatchLaunch, Work
 from nkcore._tools.timing import Timing
 
@@ -88,7 +91,7 @@ class _Sample(_StreamsInUse):
                 self.join(stream)
             with observing(self):
                 for _ in range(calls):
-                    fn()
+                    call_user(fn)
             ends = [stream.record(timing=True) for stream in self.streams.values()]
         except (LatchError, TimeoutError, MemoryError):
             # The latch can cause each. One that it did not comes again when nothing is held.
@@ -120,7 +123,7 @@ class _WarmedUp:
         usage = _StreamsInUse(self._named)
         with observing(usage):
             start = time.perf_counter()
-            result = self._fn()
+            result = call_user(self._fn)
             returned = time.perf_counter()
         if inspect.iscoroutine(result):
             result.close()
@@ -181,8 +184,7 @@ class _WarmedUp:
         fn, calls, samples = self._fn, self._calls_in_a_batch(device_seconds), []
         for _ in _rounds():
             start = time.perf_counter()
-            for _ in range(calls):
-                fn()
+            call_user(deque, starmap(fn, repeat((), calls)), 0)  # No frame of ours is timed.
             samples.append((time.perf_counter() - start) / calls)
             self.drain()
         return tuple(samples)
@@ -193,6 +195,7 @@ def _rounds() -> Iterator[int]:
     for number in range(_MOST_SAMPLES):
         if number >= _FEWEST_SAMPLES and time.monotonic() > end:
             return
+        checkpoint()
         yield number
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import cupy
 
 from nkcore._device import MemoryResource, context_of
-from nkcore._exchange.libraries import cupy_stream
 from nkcore._memory.allocation import Allocation
-from nkcore._ordering import submit
+from nkcore._ordering import foreign_graphs, submit
+from nkcore._runtime.libraries import cupy_stream
 from nkcore._runtime.stream_state import StreamState
 from nkcore.interop._blocks import LibraryBlock, memory_on
 
@@ -27,6 +27,8 @@ def _allocate(memory: MemoryResource | None, nbytes: int) -> Any:
     block = LibraryBlock(
         "CuPy", memory_on(gpu, memory), nbytes, stream, functools.partial(_used, stream)
     )
+    if stream is not gpu.default_stream and stream.is_capturing():
+        foreign_graphs.lend(stream, [block.ref.allocation], None)
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, nbytes, block, index), 0)
 
 

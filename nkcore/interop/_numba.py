@@ -14,11 +14,14 @@ from numba import cuda
 from nkcore._base import Deadline, DeviceError
 from nkcore._compiler.numba_cuda import target as compiler
 from nkcore._device import MemoryResource, context_of, state_of
+from nkcore._memory.allocation import Allocation
 from nkcore._runtime.context import Context
 from nkcore.interop._blocks import LibraryBlock, memory_on
-from nkcore.interop._whole_context import WholeContext
 
-_whole_context = functools.cache(WholeContext)
+
+def _used(allocation: Allocation) -> None:
+    everything, end = allocation.context.everything, allocation.ptr + allocation.nbytes
+    allocation.open_history().note(allocation.ptr, end, everything, everything.advance(), True)
 
 
 class _Manager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
@@ -33,10 +36,10 @@ class _Manager(cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
         return context_of(f"cuda:{int(self.context.device.id)}")
 
     def memalloc(self, size: int) -> Any:
-        gpu, everything = self._gpu, _whole_context(self._gpu)
+        gpu = self._gpu
         with gpu.owner.stream() as idle:
             memory, stream = memory_on(gpu, _Manager.memory), state_of(idle)
-            block = LibraryBlock("Numba", memory, max(size, 1), stream, everything.note_use)
+            block = LibraryBlock("Numba", memory, max(size, 1), stream, _used)
             if ready_after := block.ref.allocation.ready_after:
                 ready_after[0].synchronize(ready_after[1], Deadline())
         pointer = cuda.MemoryPointer(self.context, cu.CUdeviceptr(block.ptr), size)

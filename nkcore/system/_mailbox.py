@@ -18,6 +18,7 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from nkcore._base import SLICE, DeviceError, as_seconds, closed
+from nkcore._base.interrupts import checkpoint
 from nkcore.system._record import OVERFLOW, EventRecord
 
 if TYPE_CHECKING:
@@ -117,6 +118,7 @@ class Mailbox:
         self._check_process()
         try:
             while (event := self._try(waiter)) is None:
+                checkpoint()
                 waiter.sleep()
         except BaseException:
             self._leave(waiter)

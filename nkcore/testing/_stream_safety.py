@@ -9,8 +9,8 @@ import numpy as np
 
 from nkcore._base import Deadline, HostArray, as_seconds, is_bfloat16
 from nkcore._device import Stream, state_of
-from nkcore._exchange import libraries
 from nkcore._exchange.inbound import Host, Operand, find_operand
+from nkcore._exchange.libraries import is_tensor
 from nkcore._exchange.pointer import unordered
 from nkcore._memory.view import View
 from nkcore._ops import transfer
@@ -18,7 +18,7 @@ from nkcore._ops.copy import to_host
 from nkcore._ops.device_copy import copy_views, dense, temporary
 from nkcore._ops.latch import Latch
 from nkcore._ops.operands import StreamChoice
-from nkcore._runtime import blockers, process
+from nkcore._runtime import blockers, libraries, process
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
 from nkcore.testing._assertions import assert_close
@@ -88,7 +88,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any, Operand | None]]:
         yield (
             name,
             value,
-            find_operand(value.detach() if libraries.is_tensor(value) else value, None),
+            find_operand(value.detach() if is_tensor(value) else value, None),
         )
 
 
@@ -148,7 +148,7 @@ def _finish_work(context: Context) -> None:
 
 
 def _library_streams(context: Context) -> list[StreamState]:
-    return [] if context.backend.is_host else libraries.current_streams(context)
+    return libraries.current_streams(context)
 
 
 def _let_stray_work_run(context: Context) -> None:

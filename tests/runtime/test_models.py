@@ -11,12 +11,13 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from nkcore._backends import Slab
 from nkcore._memory.arena import Arena, Block
+from nkcore._runtime.happens_before import Order
 from nkcore._runtime.history import History
-from nkcore._runtime.vector_clock import VectorClock
 
 
 @dataclass(eq=False)
 class Timeline:
+    is_retired = False
     position: int = 0
     done: int = 0
 
@@ -89,7 +90,7 @@ steps = st.tuples(
 @settings(max_examples=400)
 @given(st.lists(steps, max_size=60))
 def test_clocks_agree_with_a_happens_before_graph(program):
-    tracks = [VectorClock() for _ in range(4)]
+    tracks = [Order() for _ in range(4)]
     positions, nodes, edges = [0] * 4, [], {}
     latest = [set() for _ in tracks]  # what each track's next work directly follows
     observed = set()
@@ -121,10 +122,10 @@ def test_clocks_agree_with_a_happens_before_graph(program):
 
 
 def test_a_clock_stays_small_when_the_host_never_looks():
-    one, other = VectorClock(), VectorClock()
+    one, other = Order(), Order()
     for position in range(1, 20_000):
         one.wait_for(position, other, position)
-    assert len(one._epochs) <= 4096
+    assert len(one.waits) <= 4096
 
 
 class ArenaModel(RuleBasedStateMachine):

@@ -18,6 +18,7 @@ from internals import (
 from support import PATIENCE, assert_waiting, descriptors, eventually, in_use, run_script
 
 import nkcore as nk
+from nkcore._sharing.channel import endpoint_of
 from nkcore._sharing.peers import Peer
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -326,10 +327,14 @@ def stopped_sender():
         yield channel, lambda: os.kill(process.pid, signal.SIGCONT)
 
 
+def interrupted(wait):
+    return lambda *arguments: (signal.raise_signal(signal.SIGINT), wait(*arguments))[1]
+
+
 def test_a_stopped_sender_costs_a_timeout_and_no_message(monkeypatch):
     with stopped_sender() as (channel, resume):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Peer, "ask", lambda *_: signal.raise_signal(signal.SIGINT))
+            patch.setattr(Peer, "ask", interrupted(Peer.ask))
             channel.recv(PATIENCE)
         for _ in range(3):
             with pytest.raises(TimeoutError, match="is it stopped"):
@@ -358,7 +363,7 @@ def test_ctrl_c_in_a_blocked_send_keeps_nothing(pair, pool):
         while True:
             pair[0].send(1, timeout=0)
     with nk.empty(1, memory=pool) as a:
-        wire_of(pair[0])._poll = lambda *_: signal.raise_signal(signal.SIGINT)
+        wire_of(pair[0])._poll = interrupted(wire_of(pair[0])._poll)
         with pytest.raises(KeyboardInterrupt):
             pair[0].send(a)
         del wire_of(pair[0])._poll
@@ -378,7 +383,7 @@ def test_a_message_that_is_never_opened_does_not_block_later_ones(pair, device, 
 def test_what_an_end_sent_before_it_moved_still_arrives(pair, pool):
     pair[0].send(nk.full(2, 9, memory=pool))
     nk.spawn(lambda end: None, pair[0]).result(4 * PATIENCE)
-    pair[0]._endpoint.tend()
+    endpoint_of(pair[0]).tend()
     assert in_use(pool)
     assert nk.compare(pair[1].recv(0), 9)
 
@@ -388,7 +393,7 @@ def test_a_process_that_fails_to_start_keeps_nothing(pair, pool):
         SPAWN.Process(args=(pair[1], nk.zeros(9, memory=pool), threading.Lock())).start()
     eventually(lambda: not in_use(pool))
     assert not pair[1].closed
-    assert pair[1]._endpoint.moving_to is None
+    assert endpoint_of(pair[1]).moving_to is None
 
 
 def test_an_array_that_is_received_again_and_again_collects_nothing(first):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
+import math
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -33,6 +34,9 @@ class CpuBackend:
     kind = "cpu"
     arch = "host"
     is_host = True
+    queue_depth = 0
+    longest_kernel = math.inf
+    has_context_events = False
 
     def __init__(self, index: int) -> None:
         self._engine = engine()
@@ -69,6 +73,12 @@ class CpuBackend:
         if status := self.submit(self._engine.command(name, stream, a, b, c, blocks)):
             self.launch_failed(status)
 
+    def finish(self) -> None:
+        pass
+
+    def unload(self, handle: int) -> None:
+        pass
+
     def load(self, binary: Binary) -> Function:
         shared = binary.shared_bytes
         return Function(_link(binary), 0, shared, 0, _MAX_THREADS, MAX_SHARED - shared)
@@ -82,11 +92,11 @@ class CpuBackend:
     def create_graph(self, queue: Callable[[int], None]) -> None:
         return None
 
-    def launch_graph(self, graph: None, stream: int) -> NoReturn:
-        raise AssertionError("the CPU device makes no graphs")
+    def _gpu_only(self, *arguments: object) -> NoReturn:
+        raise AssertionError("the CPU device has no graphs, and no other library has work on it")
 
-    def destroy_graph(self, graph: None) -> NoReturn:
-        raise AssertionError("the CPU device makes no graphs")
+    launch_graph = destroy_graph = end_capture = graph_lifetime = _gpu_only
+    record_context = synchronize = _gpu_only
 
     def create_stream(self, priority: int) -> int:
         return self._engine.create_queue()
@@ -106,8 +116,11 @@ class CpuBackend:
     def is_capturing(self, stream: int) -> bool:
         return False
 
-    def prepare_service_thread(self) -> None:
-        pass
+    def begin_capture(self, stream: int) -> bool:
+        return False
+
+    def was_captured(self, event: _QueuePoint, stream: int) -> bool:
+        return self.is_capturing(stream)
 
     def create_event(self, timing: bool) -> _QueuePoint:
         event = _QueuePoint(timing)
@@ -137,8 +150,8 @@ class CpuBackend:
         (end_s, end_ns), (start_s, start_ns) = end.timespec[:], start.timespec[:]
         return float(end_s - start_s + (end_ns - start_ns) * 1e-9)
 
-    def expose_host_memory(self, ptr: int, nbytes: int) -> None:
-        pass
+    def expose_host_memory(self, ptr: int, nbytes: int) -> int:
+        return ptr
 
     def hide_host_memory(self, ptr: int) -> None:
         pass

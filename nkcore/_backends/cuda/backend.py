@@ -1,6 +1,9 @@
 """The GPU back end, over the CUDA driver API."""
 
+import ctypes
 import functools
+import math
+import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -8,21 +11,33 @@ from cuda.bindings import driver as cu
 
 from nkcore._backends import Binary, Function, Tuning
 from nkcore._backends.cuda import driver
+from nkcore._backends.cuda.context import RELAXED, symbols
 from nkcore._backends.cuda.recent import GRAPH
 from nkcore._backends.cuda.slabs import SlabContext
-from nkcore._base import Deadline, DeviceError
+from nkcore._base import Deadline, DeviceError, native
 
 _LEGACY_STREAM = 1
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _AT_LEAST = 0
-_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_CONTEXT_EVENTS = (12, 5)
+_SHORTEST_WATCHDOG = 2.0  # seconds, on Windows
+_TAKE_REFERENCE = _NO_DESTRUCTOR_SYNC = 1
 _CAPTURES_EARLY = (12, 3)  # An older driver cannot put an early start in a graph.
+_STALE_EVENT = (1, 907)
 _UNLOADABLE = (200, 209, 218, 222)  # The driver does not understand the image.
+
+
+class _Flag(ctypes.c_int):
+    __hash__ = object.__hash__
+
+    def __call__(self) -> bool:
+        return bool(self.value)
 
 
 class CudaBackend(SlabContext):
     kind = "cuda"
+    queue_depth = 1000  # The driver's takes 1,021.
     is_host = False
     default_stream = _LEGACY_STREAM
 
@@ -46,12 +61,27 @@ class CudaBackend(SlabContext):
             launched_copy_bytes=16 << 20,
             latch_nap_ns=256,
         )
+        has_watchdog = self.attribute("KERNEL_EXEC_TIMEOUT")
+        self.longest_kernel = _SHORTEST_WATCHDOG if has_watchdog else math.inf
+        self.has_context_events = (driver.version() or (0, 0)) >= _CONTEXT_EVENTS
+        self._has_counters = self.attribute("CAN_USE_64_BIT_STREAM_MEM_OPS")
+        self._modules: dict[int, Any] = {}
+        self._graph_flags: dict[int, _Flag] = {}  # by capture
+        native.leak(self._graph_flags)
         # Even `call_quickly` would show in the time of a small transfer.
         self._copy = driver.address_of("cuMemcpyAsync")
         self._synchronize = driver.address_of("cuStreamSynchronize")
 
     def launch_failed(self, status: int) -> NoReturn:
         self.fail("cuLaunchKernelEx", status)
+
+    def finish(self) -> None:
+        # compute-sanitizer's racecheck reports only at such a wait, and ours are polls.
+        if "NV_SANITIZER_INJECTION_PORT_BASE" in os.environ and self.failure is None:
+            self.attempt(cu.cuCtxSynchronize)
+
+    def unload(self, handle: int) -> None:
+        self.call(cu.cuModuleUnload, self._modules.pop(handle))
 
     def load(self, binary: Binary) -> Function:
         status, module = self.attempt(cu.cuModuleLoadData, binary.image)
@@ -81,7 +111,8 @@ class CudaBackend(SlabContext):
         self.call(cu.cuFuncSetAttribute, function, named("MAX_DYNAMIC_SHARED_SIZE_BYTES"), dynamic)
         # A handle is an aligned address, so its lowest bit is free to tell launch.ll this.
         starts_early = binary.waits_on_entry and (driver.version() or (0, 0)) >= _CAPTURES_EARLY
-        return Function(int(function) | starts_early, registers, shared, local, threads, dynamic)
+        self._modules[handle := int(function) | starts_early] = module
+        return Function(handle, registers, shared, local, threads, dynamic)
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         if status := self._call(self._copy, dst, src, nbytes, stream):
@@ -100,7 +131,7 @@ class CudaBackend(SlabContext):
 
     def create_graph(self, queue: Callable[[int], None]) -> Any:
         stream = self._capturing_stream
-        self.call(cu.cuStreamBeginCapture, stream, _RELAXED)
+        self.call(cu.cuStreamBeginCapture, stream, RELAXED)
         try:
             queue(stream)
         finally:
@@ -132,18 +163,61 @@ class CudaBackend(SlabContext):
         return self.call_quickly("cuStreamQuery", stream)
 
     def is_capturing(self, stream: int) -> bool:
-        # The legacy stream answers with an error while a blocking stream is being captured.
-        status, capture = self.attempt(cu.cuStreamIsCapturing, stream)
-        return bool(status or capture)
+        return bool(self._is_capturing(stream))
 
-    def prepare_service_thread(self) -> None:
-        self.call(cu.cuThreadExchangeStreamCaptureMode, _RELAXED)
+    def begin_capture(self, stream: int) -> bool:
+        # Capturing a blocking stream would put the default stream out of bounds for all threads.
+        if stream == _LEGACY_STREAM or not self.call(cu.cuStreamGetFlags, stream) & _NON_BLOCKING:
+            return False
+        self.call(cu.cuStreamBeginCapture, stream, RELAXED)
+        return True
+
+    def end_capture(self, stream: int) -> bool:
+        status, graph = self.attempt(cu.cuStreamEndCapture, stream)
+        if status:  # Something that no capture allows was tried.
+            return True
+        count = self.attempt(cu.cuGraphGetNodes, graph)[2]
+        self.call(cu.cuGraphDestroy, graph)
+        return bool(count)
+
+    def graph_lifetime(self, stream: int) -> Callable[[], bool]:
+        status, _, capture, graph, *_ = self.attempt(cu.cuStreamGetCaptureInfo, stream)
+        if status:
+            self.fail("cuStreamGetCaptureInfo", int(status))
+        if (flag := self._graph_flags.get(int(capture))) is None:
+            for gone in [key for key, is_gone in self._graph_flags.items() if is_gone()]:
+                del self._graph_flags[gone]
+            flag = self._graph_flags[int(capture)] = _Flag()
+            library: Any = driver.library()
+            owned, raise_flag = ctypes.c_void_p(), ctypes.c_void_p(symbols()["nk_raise_flag"])
+            status = self.attempt(
+                library.cuUserObjectCreate,
+                *(ctypes.byref(owned), ctypes.byref(flag), raise_flag, 1, _NO_DESTRUCTOR_SYNC),
+            )
+            if status:
+                self.fail("cuUserObjectCreate", status)
+            self.call_quickly(
+                "cuGraphRetainUserObject", int(graph), owned.value or 0, 1, _TAKE_REFERENCE
+            )
+        return flag
 
     def create_event(self, timing: bool) -> Any:
         return int(self.call(cu.cuEventCreate, 0 if timing else _DISABLE_TIMING))
 
     def record(self, event: Any, stream: int) -> None:
         self.call_quickly("cuEventRecord", event, stream)
+
+    def was_captured(self, event: Any, stream: int) -> bool:
+        if self.is_capturing(stream):
+            return True
+        # A whole capture may have come and gone. Its events then answer with an error.
+        return self._call(driver.address_of("cuEventQuery"), event) in _STALE_EVENT
+
+    def record_context(self, event: Any) -> None:
+        self.call(cu.cuCtxRecordEvent, self.context, event)
+
+    def synchronize(self) -> None:
+        self.call(cu.cuCtxSynchronize)
 
     def is_reached(self, event: Any) -> bool:
         return self.call_quickly("cuEventQuery", event)
@@ -158,7 +232,16 @@ class CudaBackend(SlabContext):
         return float(self.call(cu.cuEventElapsedTime, start, end)) / 1000
 
     def write_counter(self, stream: int, address: int, value: int) -> None:
+        self._require_counters()
         self.call_quickly("cuStreamWriteValue64_v2", stream, address, value, 0)
 
     def wait_counter(self, stream: int, address: int, value: int) -> None:
+        self._require_counters()
         self.call_quickly("cuStreamWaitValue64_v2", stream, address, value, _AT_LEAST)
+
+    def _require_counters(self) -> None:
+        if not self._has_counters:
+            raise DeviceError(
+                f"cuda:{self.index} cannot order work between processes, since its streams have no "
+                "64-bit waits; synchronize an array or event before you send it"
+            )

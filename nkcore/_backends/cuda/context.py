@@ -1,6 +1,7 @@
 """Checked driver calls in one GPU's primary context."""
 
 import functools
+import os
 import struct
 from collections.abc import Callable
 from pathlib import Path
@@ -14,17 +15,30 @@ from nkcore._base import DeviceError, native
 
 OUT_OF_MEMORY = 2
 _NOT_READY = 600
-_STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721})
+_STICKY = frozenset({214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911})
+
+
+RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+# What `NKCORE_PRETEND` makes the GPU say of itself, so that other machines' paths can be tried.
+_PRETENCES = {
+    "wsl2": {"CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM": 0},
+    "no-sharing": {},  # The attribute says yes, and the call then fails; see slabs.py.
+    "watchdog": {"KERNEL_EXEC_TIMEOUT": 1},
+    "no-64-bit-waits": {"CAN_USE_64_BIT_STREAM_MEM_OPS": 0},
+}
 
 
 @functools.cache
-def _symbols() -> dict[str, int]:
+def symbols() -> dict[str, int]:
     return native.load_source(Path(__file__).with_name("launch.ll"))
 
 
 class PrimaryContext:
     def __init__(self, index: int) -> None:
         self.index = index
+        self.pretences = set(os.environ.get("NKCORE_PRETEND", "").replace(",", " ").split())
+        if unknown := self.pretences - _PRETENCES.keys():
+            raise ValueError(f"NKCORE_PRETEND takes {', '.join(_PRETENCES)}, not {unknown}")
         self.failure: str | None = None
         self.kernel_names: dict[int, str] = {}
         self.recent = RecentLaunches()
@@ -34,14 +48,25 @@ class PrimaryContext:
         self.context = self._result(retain, retain(self.device))
         self._address = int(self.context)
         names = "cuLaunchKernelEx", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"
-        state = struct.pack("@6P", self._address, *map(address_of, names), self.recent.address)
-        self.submit = native.builtin(_symbols()["nk_submit"], state)
-        self._call = native.builtin(_symbols()["nk_call"], state, variadic=True)
+        captures = map(address_of, ("cuThreadExchangeStreamCaptureMode", "cuStreamIsCapturing"))
+        addresses = *map(address_of, names), self.recent.address, *captures
+        state = struct.pack("@8P", self._address, *addresses)
+        self._is_capturing = native.builtin(symbols()["nk_is_capturing"], state)
+        self.submit = native.builtin(symbols()["nk_submit"], state)
+        self._call = native.builtin(symbols()["nk_call"], state, variadic=True)
 
     def attempt(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call the driver and return `(status, *results)`, leaving any current context alone."""
         if self.failure is not None:
             raise DeviceError(self.failure)
+        mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)[1]  # As in launch.ll.
+        try:
+            return self._in_context(function, *args)
+        finally:
+            if mode is not None:
+                cu.cuThreadExchangeStreamCaptureMode(mode)
+
+    def _in_context(self, function: Callable[..., Any], *args: Any) -> Any:
         current = int(cu.cuCtxGetCurrent()[1] or 0)
         if current == self._address:
             return function(*args)
@@ -73,6 +98,9 @@ class PrimaryContext:
         return not status
 
     def attribute(self, name: str) -> int:
+        for pretence in self.pretences:
+            if name in _PRETENCES[pretence]:
+                return _PRETENCES[pretence][name]
         which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(self.call(cu.cuDeviceGetAttribute, which, self.device))
 

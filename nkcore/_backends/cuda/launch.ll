@@ -3,10 +3,12 @@
 ; submit(command) takes the byte string described in _backends/__init__.py; its parameters go to the
 ; driver as they lie. A kernel whose handle is odd may start early; see `CudaBackend.load`.
 ; call(function, ...) takes a function's address and up to four integers.
+; is_capturing(stream) gives 0 only if the stream is certainly not being captured.
 
 %Command = type { i64, ptr, [6 x i32], i32, i32, [0 x i8] }
-; context, cuLaunchKernelEx, cuCtxGetCurrent, push, pop, and the ring of recent.py
-%State = type { ptr, ptr, ptr, ptr, ptr, ptr }
+; context, cuLaunchKernelEx, cuCtxGetCurrent, push, pop, the ring of recent.py,
+; cuThreadExchangeStreamCaptureMode, cuStreamIsCapturing
+%State = type { ptr, ptr, ptr, ptr, ptr, ptr, ptr, ptr }
 %Ring = type { i64, [64 x ptr] }
 %Config = type { [6 x i32], i32, ptr, ptr, i32 }  ; CUlaunchConfig
 %Attribute = type { i32, i32, i32, [60 x i8] }  ; CUlaunchAttribute: which, padding, value, padding
@@ -131,7 +133,9 @@ absent:
 }
 
 ; Four integers travel in registers, so a function that takes fewer does not see the rest.
+; Outside the relaxed mode, a mere query would spoil any library's capture on any stream.
 define ptr @nk_call(ptr %self, ptr %arguments, i64 %count) {
+  %mode = alloca i32
   %address = call i64 @integer(ptr %arguments, i64 %count, i64 0)
   %a = call i64 @integer(ptr %arguments, i64 %count, i64 1)
   %b = call i64 @integer(ptr %arguments, i64 %count, i64 2)
@@ -145,9 +149,36 @@ ask:
   %state = load %State, ptr %state.at, align 8
   %function = inttoptr i64 %address to ptr
   %visit = call { ptr, i1 } @enter(%State %state)
+  %exchange = extractvalue %State %state, 6
+  store i32 2, ptr %mode  ; CU_STREAM_CAPTURE_MODE_RELAXED
+  call i32 %exchange(ptr %mode)
   %status = call i32 %function(i64 %a, i64 %b, i64 %c, i64 %d)
+  call i32 %exchange(ptr %mode)
   %result = call ptr @leave(%State %state, { ptr, i1 } %visit, i32 %status)
   ret ptr %result
 failed:
   ret ptr null
+}
+
+; The legacy stream answers with an error while a blocking stream is being captured.
+define ptr @nk_is_capturing(ptr %self, ptr %handle) {
+  %capture.at = alloca i32
+  %stream = call i64 @PyLong_AsUnsignedLongLong(ptr %handle)
+  %state.at = call ptr @PyBytes_AsString(ptr %self)
+  %state = load %State, ptr %state.at, align 8
+  %cuStreamIsCapturing = extractvalue %State %state, 7
+  store i32 0, ptr %capture.at
+  %visit = call { ptr, i1 } @enter(%State %state)
+  %status = call i32 %cuStreamIsCapturing(i64 %stream, ptr %capture.at)
+  %capture = load i32, ptr %capture.at
+  %is.implicit = icmp eq i32 %status, 906
+  %answer = select i1 %is.implicit, i32 1, i32 %capture
+  %result = call ptr @leave(%State %state, { ptr, i1 } %visit, i32 %answer)
+  ret ptr %result
+}
+
+; A graph calls this as it goes, on a thread of the driver's.
+define void @nk_raise_flag(ptr %flag) {
+  store atomic i32 1, ptr %flag release, align 4
+  ret void
 }

@@ -1,41 +1,40 @@
 """All the work in a GPU's context, on any library's streams, as one timeline."""
 
+from __future__ import annotations
+
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
-from cuda.bindings import driver as cu
-
-from nkcore._backends.cuda import driver
 from nkcore._base import Deadline
-from nkcore._exchange.libraries import current_streams
-from nkcore._memory.allocation import Allocation
-from nkcore._runtime import blockers, process
-from nkcore._runtime.context import Context
-from nkcore._runtime.stream_state import StreamState, Timeline
+from nkcore._runtime import blockers, libraries, process
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.timeline import Timeline
 
-_CONTEXT_EVENTS_SINCE = 12, 5
+if TYPE_CHECKING:
+    from nkcore._runtime.context import Context
+
 _IDLE_EVENT_SECONDS = 0.0002  # Even in an idle context, the event takes a moment.
 
 
 class WholeContext(Timeline):
     def __init__(self, context: Context) -> None:
-        self._context = context
-        self._backend: Any = context.backend
+        self._context, self._backend = context, context.backend
         self._position = self._recorded = 0
-        has_events = (driver.version() or (0, 0)) >= _CONTEXT_EVENTS_SINCE
-        self._event = self._backend.create_event(False) if has_events else None
+        self._event = (
+            self._backend.create_event(False) if self._backend.has_context_events else None
+        )
 
-    def note_use(self, allocation: Allocation) -> None:
+    def advance(self) -> int:
         self._position += 1
-        span = allocation.ptr, allocation.ptr + allocation.nbytes
-        allocation.open_history().note(*span, self, self._position, write=True)
+        return self._position
 
     def can_wait(self, position: int) -> bool:
         # Asking about the whole context ruins a graph capture, which only its own thread can see.
-        if process.is_own_thread() or self._backend.failure or blockers.active(self._context):
+        context = self._context
+        if process.is_own_thread() or self._backend.failure or blockers.active(context):
             return False
-        streams = current_streams(self._context)
-        return not any(self._backend.is_capturing(stream.handle) for stream in streams)
+        streams = *libraries.current_streams(context), *context.streams.values()
+        return not any(stream.is_capturing() for stream in (context.default_stream, *streams))
 
     def is_done(self, position: int) -> bool:
         if position <= self.done or self._event is None:
@@ -43,9 +42,9 @@ class WholeContext(Timeline):
         if self._recorded > self.done and self._backend.is_reached(self._event):
             self.done = self._recorded
         if self._recorded == self.done < position and self.can_wait(position):
-            self._backend.call(cu.cuCtxRecordEvent, self._backend.context, self._event)
+            self._backend.record_context(self._event)
             self._recorded, end = self._position, time.monotonic() + _IDLE_EVENT_SECONDS
-            may_be_idle = self._backend.is_idle(self._context.default_stream.handle)
+            may_be_idle = self._context.default_stream.is_idle()
             while may_be_idle and self.done < self._recorded and time.monotonic() < end:
                 if self._backend.is_reached(self._event):
                     self.done = self._recorded
@@ -54,7 +53,7 @@ class WholeContext(Timeline):
     def synchronize(self, position: int, deadline: Deadline) -> None:
         if self._event is None:
             reached = self._position
-            self._backend.call(cu.cuCtxSynchronize)
+            self._backend.synchronize()
             self.done = max(self.done, reached)
             return
 

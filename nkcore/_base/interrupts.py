@@ -1,0 +1,162 @@
+"""Puts Ctrl-C off while nkcore's own code runs, so that no step is ever left half done.
+
+A signal's handler runs at once, as ever. If it raises under one of our frames, the exception is
+kept and the signal is raised again, so Python calls back at its next check, until that is in the
+user's code or at a `checkpoint`. Calls pay nothing for this. Only a wait can be cut short, at the
+place where it can also time out.
+
+Jupyter sets its handler anew for each cell, and asyncio looks at which one is set. So the guard
+lies inside `signal.signal` and `signal.getsignal`, where neither can see it.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import ctypes
+import functools
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from nkcore._base.native import libc
+
+_T = TypeVar("_T")
+
+# These are written as a user's program is, and run users' code.
+_UNGUARDED = (
+    "nkcore._cli",
+    "nkcore.testing",
+    "nkcore._notebook.magics",
+    "nkcore._notebook.statements",
+)
+_PATIENCE = 10.0  # seconds; by then nkcore is stuck, and an interrupt is the lesser harm
+_PRESS_AGAIN = 1.0
+
+_set_handler, _get_handler = _signal.signal, _signal.getsignal
+_put_off: dict[int, tuple[BaseException, float]] = {}  # by signal, with when it came
+_wakeup_fd = -1
+_long_steps = 0
+_receiver: tuple[CodeType, int] | None = None
+_is_installed = False
+
+
+class _Again(functools.partial[None]):
+    """Raises the signal as the handler's result is dropped. Any earlier, it would land there."""
+
+    __del__ = functools.partial.__call__
+
+
+class _Guard:
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self.handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> _Again | None:
+        if _long_steps or number not in _put_off:  # Otherwise this is our own repeat.
+            try:
+                self.handler(number, frame)
+                return None
+            except BaseException as error:
+                if not (_long_steps or _is_guarded(frame)):
+                    raise
+                _keep(number, error)
+        waited = time.monotonic() - _put_off[number][1]
+        if _long_steps and waited < _PRESS_AGAIN:
+            return None
+        if not _long_steps and waited < _PATIENCE and _is_guarded(frame):
+            return _Again(_thread.interrupt_main, number)
+        raise _take(number)
+
+
+def _keep(number: int, error: BaseException) -> None:
+    global _wakeup_fd
+    if not _put_off:  # An event loop would take each repeat for a new signal.
+        _wakeup_fd = signal.set_wakeup_fd(-1)
+    _put_off.setdefault(number, (error.with_traceback(None), time.monotonic()))
+
+
+def _take(number: int) -> BaseException:
+    error, _ = _put_off.pop(number)
+    if not _put_off and _wakeup_fd != -1:
+        signal.set_wakeup_fd(_wakeup_fd, warn_on_full_buffer=False)
+    return error
+
+
+def _is_guarded(interrupted: FrameType | None) -> bool:
+    if interrupted is None or interrupted.f_code is checkpoint.__code__:
+        return False
+    if (interrupted.f_code, interrupted.f_lasti) == _receiver:
+        return True
+    frame: FrameType | None = interrupted
+    while frame is not None:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        if module in ("weakref", "_weakrefset") and code.co_name.endswith("remove"):
+            return True  # Our weak containers' callbacks, in which Python would drop it.
+        if code is call_user.__code__ and frame is not interrupted:
+            return False
+        if code.co_filename == "<launcher>" or module.startswith("nkcore."):
+            if not module.startswith(_UNGUARDED):
+                return True
+        elif code.co_name == "<module>" and code.co_filename == frame.f_globals.get("__file__"):
+            return False  # An import is interrupted as the user's own would be.
+        frame = frame.f_back
+    return False
+
+
+def checkpoint() -> None:
+    """An interrupt that was put off is raised from here."""
+
+
+def call_user(function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+    """For a user's function that may run long. It is interrupted as it would be anywhere."""
+    return function(*args, **kwargs)
+
+
+def long_step(function: Callable[..., _T], /, *args: Any) -> _T:
+    """For seconds of other packages' code that must not be cut short, unless Ctrl-C comes twice."""
+    global _long_steps
+    if threading.current_thread() is not threading.main_thread():
+        return function(*args)
+    _long_steps += 1
+    try:
+        return function(*args)
+    finally:
+        _long_steps -= 1
+        for number, (error, _) in list(_put_off.items()) if not _long_steps else ():
+            _put_off[number] = error, time.monotonic()
+            _thread.interrupt_main(number)  # type: ignore[arg-type]
+
+
+def hand_over(caller: FrameType) -> None:
+    """Python also checks as a constructor returns, where the new object would be lost unclosed."""
+    global _receiver
+    if threading.current_thread() is threading.main_thread():
+        _receiver = caller.f_code, caller.f_lasti
+
+
+def _bare(handler: Any) -> Any:
+    return handler.handler if isinstance(handler, _Guard) else handler
+
+
+def _set_guarded(number: int, handler: Any, /) -> Any:
+    return _bare(_set_handler(number, _Guard(handler) if callable(handler) else handler))
+
+
+def install() -> None:
+    """Only the main thread can, and only it is ever interrupted."""
+    global _is_installed
+    if _is_installed or threading.current_thread() is not threading.main_thread():
+        return
+    for number in signal.valid_signals():
+        if callable(handler := _bare(_get_handler(number))):
+            action = ctypes.create_string_buffer(256)  # Native code may have put its own on top.
+            libc.sigaction(number, None, action)
+            _set_guarded(number, handler)
+            libc.sigaction(number, action, None)
+    _signal.signal, _signal.getsignal = _set_guarded, lambda number: _bare(_get_handler(number))
+    _is_installed = True
+
+
+os.register_at_fork(after_in_child=_put_off.clear)

@@ -1,0 +1,69 @@
+"""The current streams of CuPy and PyTorch. Neither library is ever imported here."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nkcore._runtime.context import Context
+    from nkcore._runtime.stream_state import StreamState
+
+
+def loaded_cupy() -> Any:
+    cupy = sys.modules.get("cupy")  # It may be half imported.
+    return cupy if hasattr(cupy, "get_default_memory_pool") else None
+
+
+def torch_on_gpu() -> Any:
+    torch: Any = sys.modules.get("torch")
+    return torch if hasattr(torch, "compile") and torch.cuda.is_initialized() else None
+
+
+def watch(context: Context) -> None:
+    """From now on, every call asks the libraries that are loaded whether they are capturing."""
+    torch, cupy = torch_on_gpu(), loaded_cupy()
+    if context.libraries == (torch, cupy) or context.backend.is_host:
+        return
+    # torch.cuda.current_stream() costs more than a whole launch.
+    of_torch = torch and torch._C._cuda_getCurrentRawStream
+    of_cupy = cupy and cupy.cuda.get_current_stream
+    index, is_capturing = context.index, context.backend.is_capturing
+
+    def captured_handle() -> int:
+        if of_torch and (handle := of_torch(index)) and is_capturing(handle):
+            return handle  # type: ignore[no-any-return]
+        if of_cupy and (handle := of_cupy(index).ptr) and is_capturing(handle):
+            return handle  # type: ignore[no-any-return]
+        return 0
+
+    context.default_stream.captured_handle = captured_handle
+    context.libraries = torch, cupy
+
+
+def torch_stream(context: Context) -> StreamState:
+    if context.libraries[0] is None:
+        watch(context)
+    if (torch := context.libraries[0]) is None:
+        return context.default_stream
+    return context.stream_for(torch._C._cuda_getCurrentRawStream(context.index))
+
+
+def cupy_stream(context: Context) -> StreamState:
+    if context.libraries[1] is None:
+        watch(context)
+    stream = sys.modules["cupy"].cuda.get_current_stream(context.index)
+    return context.stream_for(stream.ptr, stream)
+
+
+def current_streams(context: Context) -> list[StreamState]:
+    """The calling thread's, for each library that is loaded."""
+    if context.backend.is_host:
+        return []
+    streams = [torch_stream(context)] if hasattr(sys.modules.get("torch"), "compile") else []
+    return [*streams, cupy_stream(context)] if loaded_cupy() else streams
+
+
+def dies_with(owner: object) -> bool:
+    """Whether dropping this object destroys its stream. PyTorch's are never destroyed."""
+    return type(owner).__name__ == "Stream" and type(owner).__module__ == "cupy.cuda.stream"
