@@ -144,7 +144,9 @@ def test_one_pools_cache_makes_way_for_another(monkeypatch):
     nk.reclaim()
     with nk.Pool("cpu:0") as idle, nk.Pool("cpu:1") as needy:
         nk.empty(64 * MiB, "u1", memory=idle)
-        monkeypatch.setattr(host_memory, "free_memory", lambda: 96 * MiB - heap_of(idle).reserved)
+        monkeypatch.setattr(
+            host_memory, "_free_beside", lambda untouched: 96 * MiB - heap_of(idle).reserved
+        )
         assert nk.empty(64 * MiB, "u1", memory=needy).nbytes == 64 * MiB
         assert idle.stats().reserved == 0
 

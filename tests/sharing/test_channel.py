@@ -382,8 +382,9 @@ def test_a_message_that_is_never_opened_does_not_block_later_ones(pair, device, 
 
 def test_what_an_end_sent_before_it_moved_still_arrives(pair, pool):
     pair[0].send(nk.full(2, 9, memory=pool))
+    end = endpoint_of(pair[0])
     nk.spawn(lambda end: None, pair[0]).result(4 * PATIENCE)
-    endpoint_of(pair[0]).tend()
+    end.tend()
     assert in_use(pool)
     assert nk.compare(pair[1].recv(0), 9)
 
