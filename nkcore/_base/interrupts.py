@@ -1,9 +1,9 @@
 """Puts Ctrl-C off while nkcore's own code runs, so that no step is ever left half done.
 
-A signal's handler runs at once, as ever. If it raises under one of our frames, the exception is
-kept and the signal is raised again, so Python calls back at its next check, until that is in the
-user's code or at a `checkpoint`. Calls pay nothing for this. Only a wait can be cut short, at the
-place where it can also time out.
+Under one of our frames the signal is only raised again, so Python calls back at its next check,
+until that is in the user's code or at a `checkpoint`. Calls pay nothing for this. Only a wait can
+be cut short, at the place where it can also time out. Another signal's handler runs at once, since
+an event loop may be counting on it, and only its exception is put off.
 
 Jupyter sets its handler anew for each cell, and asyncio looks at which one is set. So the guard
 lies inside `signal.signal` and `signal.getsignal`, where neither can see it.
@@ -17,7 +17,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -36,7 +36,8 @@ _PATIENCE = 10.0  # seconds; by then nkcore is stuck, and an interrupt is the le
 _PRESS_AGAIN = 1.0
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
-_put_off: dict[int, tuple[BaseException, float]] = {}  # by signal, with when it came
+# By signal: its handler's exception, if the handler has run, and when it came.
+_put_off: dict[int, tuple[BaseException | None, float]] = {}
 _wakeup_fd = -1
 _long_steps = 0
 _receiver: tuple[CodeType, int] | None = None
@@ -54,31 +55,39 @@ class _Guard:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> _Again | None:
-        if _long_steps or number not in _put_off:  # Otherwise this is our own repeat.
-            try:
+        if number not in _put_off:  # Otherwise this is our own repeat.
+            if not (_long_steps or _is_guarded(frame)):
                 self.handler(number, frame)
                 return None
+            try:
+                if number != signal.SIGINT:
+                    self.handler(number, frame)
+                    return None
+                _keep(number, None)
             except BaseException as error:
-                if not (_long_steps or _is_guarded(frame)):
-                    raise
-                _keep(number, error)
-        waited = time.monotonic() - _put_off[number][1]
+                _keep(number, error.with_traceback(None))
+        if (entry := _put_off.get(number)) is None:  # A nested call has just delivered it.
+            return None
+        waited = time.monotonic() - entry[1]
         if _long_steps and waited < _PRESS_AGAIN:
             return None
         if not _long_steps and waited < _PATIENCE and _is_guarded(frame):
             return _Again(_thread.interrupt_main, number)
-        raise _take(number)
+        if (kept := _take(number)) is not None:
+            raise kept
+        self.handler(number, frame)
+        return None
 
 
-def _keep(number: int, error: BaseException) -> None:
+def _keep(number: int, error: BaseException | None) -> None:
     global _wakeup_fd
     if not _put_off:  # An event loop would take each repeat for a new signal.
         _wakeup_fd = signal.set_wakeup_fd(-1)
-    _put_off.setdefault(number, (error.with_traceback(None), time.monotonic()))
+    _put_off.setdefault(number, (error, time.monotonic()))
 
 
-def _take(number: int) -> BaseException:
-    error, _ = _put_off.pop(number)
+def _take(number: int) -> BaseException | None:
+    error, _ = _put_off.pop(number, (None, 0))
     if not _put_off and _wakeup_fd != -1:
         signal.set_wakeup_fd(_wakeup_fd, warn_on_full_buffer=False)
     return error
@@ -118,15 +127,20 @@ def long_step(function: Callable[..., _T], /, *args: Any) -> _T:
     """For seconds of other packages' code that must not be cut short, unless Ctrl-C comes twice."""
     global _long_steps
     if threading.current_thread() is not threading.main_thread():
-        return function(*args)
+        return next(_apart(function, args))
     _long_steps += 1
     try:
-        return function(*args)
+        return next(_apart(function, args))
     finally:
         _long_steps -= 1
         for number, (error, _) in list(_put_off.items()) if not _long_steps else ():
             _put_off[number] = error, time.monotonic()
             _thread.interrupt_main(number)  # type: ignore[arg-type]
+
+
+def _apart(function: Callable[..., _T], args: tuple[Any, ...]) -> Iterator[_T]:
+    """Numba leaves tracebacks in cycles. Through a plain call they would hold callers' arrays."""
+    yield function(*args)
 
 
 def hand_over(caller: FrameType) -> None:

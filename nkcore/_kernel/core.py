@@ -13,6 +13,7 @@ from typing import Any, NoReturn, overload
 
 from nkcore import _compiler
 from nkcore._base import as_int
+from nkcore._base.interrupts import long_step
 from nkcore._compiler.diagnostics import is_about_source
 from nkcore._compiler.options import Options, forced_options
 from nkcore._compiler.references import jitted_source
@@ -222,7 +223,7 @@ class Kernel:
     def ptx(self, *args: Any, arch: str = "sm_90") -> str:
         """The PTX for these arguments. It needs a CUDA extra, but no GPU."""
         signature = self._read(args, None).signature
-        return _compiler.compile_ptx(self.py_func, signature, self._options, arch)
+        return long_step(_compiler.compile_ptx, self.py_func, signature, self._options, arch)
 
     def _read(self, args: tuple[Any, ...], stream: StreamState | None) -> Arguments:
         defaults = self.py_func.__defaults__ or ()

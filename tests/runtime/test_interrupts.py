@@ -92,3 +92,44 @@ def test_any_handlers_exception_waits_for_the_step_that_it_lands_in():
         print(nk.device().memory.stats().live)
     """)
     assert printed.split() == ["allocated", "3", "0"]
+
+
+def test_ctrl_c_reaches_the_handler_that_is_set_when_it_lands():
+    printed = run_script("""
+        import signal, nkcore as nk
+
+        class Signalling(nk.MemoryResource):
+            device, kind = nk.device(), "device"
+
+            def allocate(self, nbytes, stream):
+                signal.raise_signal(signal.SIGINT)
+                print("allocated")
+                return self.device.memory.allocate(nbytes, stream)
+
+            def deallocate(self, ptr, nbytes, stream):
+                self.device.memory.deallocate(ptr, nbytes, stream)
+
+        signal.signal(signal.SIGINT, lambda *_: print("handled"))
+        nk.empty(4, memory=Signalling())
+        nk.reclaim()
+    """)
+    assert printed.split() == ["allocated", "handled"]
+
+
+def test_compiling_keeps_none_of_its_callers_arrays():
+    printed = run_script("""
+        import gc, weakref, nkcore as nk
+
+        @nk.kernel(cache=False)
+        def halve(a):
+            a[0] = a[0] / 2
+
+        def compile_with_a_temporary():
+            a = nk.zeros(4)
+            halve.ptx(a), halve[1, 1](a)
+            return weakref.ref(a)
+
+        gc.disable()
+        print(compile_with_a_temporary()())
+    """)
+    assert printed.split() == ["None"]
