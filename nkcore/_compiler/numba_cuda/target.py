@@ -162,6 +162,8 @@ def to_binary(
     translator: GpuTranslator,
 ) -> Binary:
     """A cubin, because a driver refuses PTX from a compiler that is newer than itself."""
+    from nkcore._compiler.numba_cuda import linking  # It needs numba-cuda as it is imported.
+
     with compiling_for(arch) as cc:
         compiled, waits = _lower(function, signature, options, translator, cc)
         library = compiled.library
@@ -169,6 +171,6 @@ def to_binary(
             raise TypeError(
                 f"kernel {function.__name__} needs a cooperative launch; nkcore has none"
             )
-        cubin = bytes(library.get_cubin(cc).code)
+        cubin = linking.to_cubin(library, cc)
     name, written = compiled.fndesc.llvm_func_name, written_arguments(compiled)
     return Binary(cubin, name, written, sites=tuple(translator.sites), waits_on_entry=waits)

@@ -1,0 +1,67 @@
+"""Links a cubin, also with an nvJitLink that is older than NVVM, as the one PyTorch pins is."""
+
+import re
+from typing import Any
+
+from cuda.bindings import nvrtc
+from cuda.bindings.nvjitlink import nvJitLinkError
+from cuda.core import ObjectCode
+from numba.core.errors import TypingError
+from numba.cuda.cudadrv import driver
+from numba.cuda.cudadrv import nvrtc as numba_nvrtc
+
+from nkcore._compiler.frontend.patching import patched
+
+_TOO_NEW = "newer version of nvJitLink"
+_NEWEST_KNOWN = re.compile(r"Unsupported \.version .*current version is '([\d.]+)'")
+_VERSION = re.compile(rb"^\.version [\d.]+", re.MULTILINE)
+
+
+def to_cubin(library: Any, cc: tuple[int, int]) -> bytes:
+    try:
+        if library._lto:
+            return bytes(library.get_cubin(cc).code)
+    except nvJitLinkError as error:
+        if _TOO_NEW not in str(error):
+            raise
+    linker = driver._Linker(max_registers=library._max_registers, cc=cc, lto=False)
+    with patched(numba_nvrtc, Program=_PtxProgram):
+        library._link_all(linker, cc)
+    try:
+        return bytes(linker.complete().code)
+    except nvJitLinkError as error:
+        if not (newest := _NEWEST_KNOWN.search(str(error))):
+            raise
+    # Only its first line is too new. The assembler would refuse an instruction that it lacks.
+    linker._object_codes = [_as_version(code, newest[1]) for code in linker._object_codes]
+    return bytes(linker.complete().code)
+
+
+def _as_version(code: Any, version: str) -> Any:
+    if code.code_type != "ptx":
+        return code
+    text = _VERSION.sub(f".version {version}".encode(), bytes(code.code))
+    return ObjectCode.from_ptx(text, name=code.name)
+
+
+class _PtxProgram:
+    """cuda.core's needs a driver to make PTX of CUDA C, and warns if that is older than NVRTC."""
+
+    def __init__(self, source: str, language: str, options: Any) -> None:
+        self._source, self._name = source, options.name
+        self._flags = options.as_bytes("nvrtc")
+
+    def compile(self, target: str, logs: Any) -> Any:
+        _, program = nvrtc.nvrtcCreateProgram(self._source.encode(), b"linked.cu", 0, [], [])
+        try:
+            if nvrtc.nvrtcCompileProgram(program, len(self._flags), self._flags)[0]:
+                nvrtc.nvrtcGetProgramLog(program, log := bytearray(_size("ProgramLog", program)))
+                raise TypingError(f"{self._name} does not compile: {log[:-1].decode()}")
+            nvrtc.nvrtcGetPTX(program, ptx := bytearray(_size("PTX", program)))
+            return ObjectCode.from_ptx(bytes(ptx), name=self._name)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+
+def _size(part: str, program: Any) -> int:
+    return int(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1])

@@ -1,0 +1,51 @@
+"""Beside PyTorch, nvJitLink is older than NVVM. Here NVVM is made to look newer instead."""
+
+import re
+import tomllib
+
+import numpy as np
+import pytest
+from support import BFLOAT16, ROOT
+
+from nkcore import _compiler
+from nkcore._compiler.numba_cuda import target
+from nkcore._compiler.signature import ArrayType
+
+
+@pytest.fixture
+def newer_nvvm(monkeypatch, tmp_path):
+    from cuda.bindings.nvjitlink import nvJitLinkError
+
+    nvvm = target.numba_cuda().cudadrv.nvvm
+    real = nvvm.compile_ir
+
+    def compile_ir(modules, **options):
+        if "gen-lto" in options:
+            error = nvJitLinkError(6)
+            error.args = ("may need newer version of nvJitLink library",)
+            raise error
+        return re.sub(rb"\.version [\d.]+", b".version 19.9", real(modules, **options))
+
+    monkeypatch.setattr(nvvm, "compile_ir", compile_ir)
+    monkeypatch.setenv("NKCORE_CACHE_DIR", str(tmp_path))
+
+
+@pytest.mark.parametrize("dtype", [np.dtype("f4"), BFLOAT16], ids=["plain", "with CUDA C"])
+def test_a_kernel_links(newer_nvvm, dtype):
+    def square(x):
+        x[0] *= x[0]
+
+    signature = (ArrayType(dtype, 1, "C"),)
+    binary = _compiler.compile_kernel(square, signature, _compiler.Options(), "sm_90", False)
+    assert binary.image[:4] == b"\x7fELF"
+
+
+def test_a_builtin_links(newer_nvvm):
+    assert _compiler.compile_builtin("latch", "sm_90").image[:4] == b"\x7fELF"
+
+
+@pytest.mark.parametrize("extra", ["cu12", "cu13"])
+def test_the_extras_pin_no_library_that_pytorch_pins(extra):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = " ".join(project["optional-dependencies"][extra])
+    assert not re.search(r"\[|cuda-toolkit|==\d+\.\d", wanted)
