@@ -97,9 +97,14 @@ def judge(
         and (y != y or y_imaginary != y_imaginary)
     ):
         return True, 0.0, 0.0
-    error, scale = _modulus(x - y, x_imaginary - y_imaginary), _modulus(y, y_imaginary)
+    real, imaginary = x - y, x_imaginary - y_imaginary
+    error, scale = _modulus(real, imaginary), _modulus(y, y_imaginary)
+    distance = error
+    if rule.difference_precision == FLOAT and imaginary != 0:
+        # NumPy rounds each part first, and one that overflows hides a NaN in the other.
+        distance = math.hypot(float64(float32(real)), float64(float32(imaginary)))
     precision = rule.tolerance_precision
     relative = _rounded(op.double_product(rule.rtol, _rounded(scale, precision)), precision)
     tolerance = _rounded(rule.atol + relative, precision)
     finite = abs(y) < math.inf and abs(y_imaginary) < math.inf
-    return finite and _rounded(error, rule.difference_precision) <= tolerance, error, scale
+    return finite and _rounded(distance, rule.difference_precision) <= tolerance, error, scale

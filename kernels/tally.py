@@ -81,7 +81,7 @@ def end_pass(report: Report, is_last: int) -> None:
         return
     count, not_first = op.load_vector(totals + 8 * COUNT)
     if not count:
-        op.store_64(outcome + 8 * COUNT, ONE)
+        op.store_release(outcome + 8 * COUNT, ONE)
         return
     max_abs, max_rel = op.load_vector(totals + 8 * MAX_ABS)
     op.store_64(outcome + 8 * NOT_FIRST, not_first)

@@ -19,7 +19,9 @@ from nkcore import _compiler
 from nkcore._base import native
 from nkcore._compiler import cpu
 from nkcore._compiler.fingerprint import fingerprint
-from nkcore._compiler.signature import ArrayType
+from nkcore._compiler.signature import ArrayType, ScalarType, from_annotation
+from nkcore.kernels.params import Report
+from nkcore.kernels.tally import end_pass
 
 
 def run_counting_compiles(cache):
@@ -183,6 +185,12 @@ def test_the_builtins_use_the_instructions_they_are_meant_to():
     latch = builtin_ptx("latch")
     assert "ld.acquire.sys" in latch
     assert "%globaltimer" in latch
+
+
+def test_a_match_is_reported_with_a_release_as_a_mismatch_is():
+    signature = from_annotation(Report), ScalarType(np.dtype("i8"))
+    ptx = _compiler.compile_ptx(end_pass.py_func, signature, _compiler.Options(), "sm_90")
+    assert ptx.count("st.release.sys") == 2
 
 
 @extending.intrinsic
