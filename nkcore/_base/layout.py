@@ -90,7 +90,7 @@ class Layout:
     def index(self, key: Any) -> tuple[int, Layout]:
         """Apply basic indexing; return the byte offset and the layout of the result."""
         if type(key) is int and self.shape and -self.shape[0] <= key < self.shape[0]:
-            rest = _shared_layout(self.dtype, self.shape[1:], self.strides[1:])
+            rest = _shared_layout(id(self.dtype), self.dtype, self.shape[1:], self.strides[1:])
             return key % self.shape[0] * self.strides[0], rest
         parts = key if isinstance(key, tuple) else (key,)
         ellipses = sum(part is Ellipsis for part in parts)
@@ -227,7 +227,9 @@ def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int,
 
 
 _remembered = functools.lru_cache(maxsize=1024)(Layout.checked)
-_shared_layout = functools.lru_cache(maxsize=1024)(Layout)
+# Equal dtypes may differ in `align` or metadata, so a dtype's `id` is part of these keys.
+_remembered_by_id = functools.lru_cache(maxsize=1024)(lambda _, *spec: Layout.checked(*spec))
+_shared_layout = functools.lru_cache(maxsize=1024)(lambda _, *parts: Layout(*parts))
 
 
 def dense_layout(shape: Any, dtype: Any) -> Layout:
@@ -240,7 +242,10 @@ def dense_layout(shape: Any, dtype: Any) -> Layout:
                 break
     elif type(shape) is not int:
         shape = as_shape(shape)
-    try:
+    if type(dtype) is str or dtype is None:
         return _remembered(dtype, shape)
+    try:
+        layout: Layout = _remembered_by_id(id(dtype), dtype, shape)
     except TypeError:  # A list of fields cannot be hashed; a real mistake is raised again.
         return Layout.checked(dtype, shape)
+    return layout

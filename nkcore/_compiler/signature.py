@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,6 +34,10 @@ class ArrayType:
     dtype: DType
     ndim: int
     order: str  # "C", "F" or "A"
+    alignment: int = field(init=False)  # Equal records may differ in it, and their code does too.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "alignment", self.dtype.alignment)
 
     @property
     def format(self) -> str:

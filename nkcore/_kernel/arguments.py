@@ -19,7 +19,7 @@ from nkcore._runtime.stream_state import StreamState
 _PYTHON_SCALARS = {kind: ScalarType(np.dtype(kind)) for kind in (bool, int, float, complex)}
 
 # One object for each type, so that the launcher can test it with `is`.
-_array_type = functools.cache(ArrayType)
+_array_type = functools.cache(lambda dtype, ndim, order, _: ArrayType(dtype, ndim, order))
 
 
 @dataclass(slots=True)
@@ -38,8 +38,9 @@ def packed(layout: Layout) -> Packed:
     if layout.packed is None:
         order = "C" if layout.is_c_contiguous else "F" if layout.is_f_contiguous else "A"
         is_aligned = not layout.size or layout.stride_bits % layout.dtype.alignment == 0
+        kind = _array_type(layout.dtype, len(layout.shape), order, layout.dtype.alignment)
         layout.packed = Packed(
-            _array_type(layout.dtype, len(layout.shape), order) if is_aligned else None,
+            kind if is_aligned else None,
             struct.pack("@4q", 0, 0, layout.size, layout.dtype.itemsize),
             struct.pack(f"@{2 * len(layout.shape)}q", *layout.shape, *layout.strides),
             layout.nbytes,

@@ -35,7 +35,7 @@ def _tensor_layout(tensor: Any, key: object, known: dict[Any, Packed], gpu: int)
 
 
 def _cupy_layout(array: Any, key: tuple[Any, ...]) -> Packed:
-    return _remember(key, Layout(*key), _cupy_layouts)
+    return _remember(key, Layout(*key[:3]), _cupy_layouts)
 
 
 def _remember(key: object, layout: Layout, known: dict[Any, Packed]) -> Packed:
@@ -110,10 +110,11 @@ class _LauncherSource:
             self.bumped += [f"a{i}"] * written
         elif libraries.is_cupy_array(sample):
             self.names["cupy_stream"] = sys.modules["cupy"].cuda.get_current_stream
+            alignment = f", a{i}.dtype.alignment" * bool(kind.dtype.names)  # `==` ignores it.
             self.checks += (
                 f"memory = a{i}.data; d{i} = memory.ptr",
                 f"if memory.device_id != {index}: return True",
-                f"key = a{i}.dtype, a{i}.shape, a{i}.strides",
+                f"key = a{i}.dtype, a{i}.shape, a{i}.strides{alignment}",
                 f"p{i} = layouts.get(key) or cupy_layout(a{i}, key)",
             )
             current = f"stream_for(s.ptr, s) if (s := cupy_stream({index})).ptr else default"
