@@ -32,7 +32,13 @@ BUILTINS = {
 _BUILTIN_OPTIONS = Options(launch_bounds=(256, 4))
 _CORES_WORTH_FORKING = 4
 _PACKAGE = Path(__file__).parent.parent
-_TOOLS = ("numba", "numba-cuda", "llvmlite", "numpy", "cuda-bindings", "nvidia-nvvm")
+_TOOLS = ("numba", "numba-cuda", "llvmlite", "numpy", "ml_dtypes")
+_CUDA_TOOLS = ("cuda-bindings", "cuda-core", "nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12")
+_CUDA_LIBRARIES = {  # and their wheels, for CUDA 13 and 12
+    "nvvm": ("nvidia-nvvm", "nvidia-cuda-nvcc-cu12"),
+    "nvJitLink": ("nvidia-nvjitlink", "nvidia-nvjitlink-cu12"),
+    "nvrtc": ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"),
+}
 
 
 def compile_kernel(
@@ -57,7 +63,9 @@ def compile_kernel(
         binary = cache.read(in_place) if in_place else None
         if binary is None:
             binary = build()
-            if (chosen := in_place if binary.sites else anywhere) and binary.cacheable:
+            # Compiling loads Numba's plug-ins, and gives other threads time to change a global.
+            chosen = in_place if binary.sites else anywhere
+            if chosen and binary.cacheable and key(with_lines=True) == in_place:
                 cache.write(chosen, binary)
     if SCHEDULER in binary.imports:
         return dataclasses.replace(binary, library=_scheduler())
@@ -124,9 +132,9 @@ def _builtin_translator(arch: str) -> Any:
 
 
 def _key(arch: str, *inputs: str) -> str:
-    processor = native.host_processor() if arch == "host" else None
+    machine = native.host_processor() if arch == "host" else _cuda_toolchain()
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
-    everything = inputs, arch, processor, settings, _toolchain()
+    everything = inputs, arch, machine, settings, _toolchain()
     return hashlib.sha256(repr(everything).encode()).hexdigest()
 
 
@@ -151,7 +159,27 @@ def installed_version(distribution: str) -> str | None:
 
 @functools.cache
 def _toolchain() -> tuple[object, ...]:
-    return sys.version, _source_digest("_compiler"), *map(installed_version, _TOOLS)
+    sources = map(_source_digest, ("_compiler", "_backends", "_base"))
+    return sys.version, *sources, *map(installed_version, _TOOLS)
+
+
+@functools.cache
+def _cuda_toolchain() -> tuple[object, ...]:
+    found: list[object] = [*map(installed_version, _CUDA_TOOLS)]
+    for library, wheels in _CUDA_LIBRARIES.items():
+        versions = [*map(installed_version, wheels)]
+        found.append(versions if any(versions) else _file_of(library))
+    return tuple(found)
+
+
+def _file_of(library: str) -> object:
+    """One from conda or the system's toolkit has no version until it is loaded."""
+    with contextlib.suppress(ImportError, RuntimeError, OSError):  # Compiling will explain.
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        path = Path(load_nvidia_dynamic_lib(library).abs_path).resolve()
+        return str(path), path.stat().st_size, path.stat().st_mtime_ns
+    return None
 
 
 @functools.cache

@@ -1,5 +1,8 @@
 """What a function refers to from outside its own body."""
 
+import contextlib
+import dis
+import functools
 import linecache
 import os
 import sys
@@ -16,7 +19,7 @@ def is_library(module_name: str | None) -> bool:
     name = (module_name or "").partition(".")[0]
     if name in sys.stdlib_module_names:  # Unless it is the user's own wave.py or signal.py.
         return (getattr(sys.modules.get(name), "__file__", None) or _STANDARD).startswith(_STANDARD)
-    return name in _LIBRARIES
+    return name in _LIBRARIES and ".tests." not in str(module_name)
 
 
 def is_builtin(function: FunctionType) -> bool:
@@ -42,9 +45,38 @@ def code_of(function: FunctionType) -> CodeType:
     return code
 
 
-def names_in(function: FunctionType) -> list[str]:
-    """Every global and attribute name in the function and in those nested in it."""
-    return sorted({name for code in code_objects(code_of(function)) for name in code.co_names})
+@functools.lru_cache(maxsize=1024)
+def uses_in(code: CodeType) -> tuple[tuple[tuple[str, ...], ...], frozenset[str]]:
+    """The outer variables that it reads, each with the attributes that follow; its operators."""
+    paths: list[list[str]] = []
+    operators = set()
+    for nested in code_objects(code):
+        path: list[str] = []
+        for step in dis.get_instructions(nested):
+            is_free = step.opname == "LOAD_DEREF" and step.argval in code.co_freevars
+            if is_free or step.opname == "LOAD_GLOBAL":
+                paths.append(path := [step.argval])
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                path.append(step.argval)
+            elif step.opname != "EXTENDED_ARG":
+                path = []
+            if step.opname in ("BINARY_OP", "COMPARE_OP"):
+                symbol = step.argrepr.removeprefix("bool(").removesuffix(")")
+                operators |= {symbol, symbol.removesuffix("=")}
+    return tuple(dict.fromkeys(map(tuple, paths))), frozenset(operators)
+
+
+def home_of(value: Any) -> str:
+    """The module that defined it, whatever `functools.wraps` has made of a function."""
+    if isinstance(value, FunctionType):
+        return str(value.__globals__.get("__name__"))
+    return str(getattr(value, "__module__", None) or type(value).__module__)
+
+
+def cell_values(function: Any) -> Iterator[Any]:
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):
+            yield cell.cell_contents
 
 
 def jitted_source(value: Any) -> FunctionType | None:

@@ -22,6 +22,7 @@ from nkcore._device import Stream, as_stream, state_of
 from nkcore._kernel import geometry, launcher, messages
 from nkcore._kernel.arguments import Arguments
 from nkcore._kernel.variant import Variant
+from nkcore._kernel.watch import Watch
 from nkcore._memory.view import View
 from nkcore._ops.operands import StreamChoice, require_writable
 from nkcore._ordering.submit import enqueue, try_repeat
@@ -81,7 +82,8 @@ class Launch:
             return functools.partial(self, *args)  # Access to a peer's memory can be revoked.
         command = self._command(state, variant, arguments, views)
         stream, work = self._stream or state.context.owner.default_stream, variant.work
-        return _bound(stream, *_split(views, written), work(self._geometry, command), command)
+        reads, writes = _split(views, written)
+        return _bound(stream, reads, writes, work(self._geometry, command), command, variant.watch)
 
     def _command(
         self, stream: StreamState, variant: Variant, arguments: Arguments, views: list[View]
@@ -94,6 +96,8 @@ class Launch:
         choice = StreamChoice(None if self._follows_library else self._stream or 0)
         arguments = kernel._read(args, choice.state)
         stream = choice.choose(arguments.operands)
+        if check := kernel._watch.check:
+            check()
         variant = kernel._variant(stream.context, arguments.signature)
         if self._threads > variant.max_threads:
             raise ValueError(
@@ -122,12 +126,19 @@ class Launch:
 
 
 def _bound(
-    stream: Stream, reads: list[View], writes: list[View], work: KernelLaunch, command: bytes
+    stream: Stream,
+    reads: list[View],
+    writes: list[View],
+    work: KernelLaunch,
+    command: bytes,
+    watch: Watch,
 ) -> Callable[[], None]:
     state, lock, reporting = state_of(stream), process.lock, work.submit_with_report
     queue = functools.partial(reporting, state) if reporting else state.backend.submit
 
     def launch() -> None:
+        if check := watch.check:
+            check()
         with lock:
             if stream._state is state and try_repeat(state, reads, writes):
                 if status := queue(command):
@@ -176,6 +187,7 @@ class Kernel:
         if unknown := reads.difference(self._names):
             raise ValueError(f"reads names {unknown}, but the parameters are {self._names}")
         self._reads = frozenset(map(self._names.index, reads))
+        self._watch = Watch(function)
         self._variants: dict[tuple[Context, Signature], Variant] = {}
         self._launchers: tuple[launcher.Launcher, ...] = ()
         self._launches: dict[tuple[int, int], Launch] = {}
@@ -238,6 +250,7 @@ class Kernel:
     def _variant(self, context: Context, signature: Signature) -> Variant:
         if (variant := self._variants.get((context, signature))) is not None:
             return variant
+        self._watch.review()
         command, arch = command_format(signature), context.backend.arch
         binary, function = loading.load(
             context,
@@ -249,7 +262,10 @@ class Kernel:
         threads = min(function.max_threads, self._options.max_threads)
         written = frozenset(binary.written) - self._reads
         submit = messages.Reporter(context, self.__name__, binary).submit if binary.sites else None
-        variant = Variant(context, signature, command, function, threads, written, submit)
+        self._watch.start()
+        variant = Variant(
+            context, signature, command, function, threads, written, submit, self._watch
+        )
         return self._variants.setdefault((context, signature), variant)
 
     def __call__(self, *args: Any) -> NoReturn:

@@ -63,6 +63,7 @@ class _LauncherSource:
             "submit": variant.submit_with_report or context.backend.submit,
             "pack": variant.command.pack,
             "work": variant.work,
+            "watch": variant.watch,
             "lock": process.lock,
             "blockers": blockers.listed,
             "layouts": _cupy_layouts,
@@ -152,6 +153,7 @@ class _LauncherSource:
             f"    command = pack({variant.function.handle}, stream.handle, launch._geometry,",
             f"                   {', '.join(self.values)})",
             "  except Unfit: return True",
+            *["  if check := watch.check: check()"] * variant.watch.has_variables,
             "  with lock:",
             *(self._with_foreign if others else self._ours)(accesses, submit, others),
         ]

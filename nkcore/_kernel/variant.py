@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from nkcore._backends import HEAD, Function
 from nkcore._compiler.signature import Signature
+from nkcore._kernel.watch import Watch
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
 from nkcore._runtime.work import KernelLaunch
@@ -20,6 +21,7 @@ class Variant:
     max_threads: int
     written: frozenset[int]
     submit_with_report: Callable[[StreamState, bytes], int] | None
+    watch: Watch
     launchers_tried: set[tuple[type, ...]] = field(default_factory=set)
 
     def work(self, geometry: bytes, command: bytes) -> KernelLaunch:

@@ -8,7 +8,7 @@ import pytest
 from llvmlite import ir
 from numba import cuda, float32, int32, types, uint32
 from numba.cuda import libdevice
-from numba.extending import intrinsic, overload, register_jitable
+from numba.extending import intrinsic, register_jitable
 from support import BFLOAT16, assign
 
 import nkcore as nk
@@ -313,17 +313,6 @@ def uses_too_much_shared_memory(x):
     x[0] = cuda.shared.array(6145, np.float64)[0]
 
 
-def twice(x):
-    pass
-
-
-overload(twice, target="cuda")(lambda x: lambda x: 2 * x)
-
-
-def uses_a_cuda_overload(x):
-    x[0] = twice(1)
-
-
 @cuda.jit(device=True)
 def wait_at_each_level(n):
     if n:
@@ -355,7 +344,6 @@ def shares_in_recursion(x):
         (uses_cuda_c, "external, which is linked CUDA C, is not available", 1),
         (uses_a_cooperative_grid, r"cooperative grid \(cuda.cg.this_grid\) is not available", 1),
         (uses_too_much_shared_memory, "49160 bytes, and a block has 49152", 1),
-        (uses_a_cuda_overload, "twice, which is overloaded for the CUDA target alone, is not", 1),
         (waits_in_recursion, r"a recursive function cannot call cuda.syncthreads\(\)", -5),
         (shares_in_recursion, "a recursive function cannot declare a shared array", -5),
     ],

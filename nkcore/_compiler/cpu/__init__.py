@@ -12,6 +12,7 @@ from numba import cuda, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import TypingError
 from numba.core.registry import cpu_target
+from numba.core.typing import templates
 from numba.extending import intrinsic
 
 from nkcore._backends import Binary
@@ -83,6 +84,8 @@ def _half_functions() -> ModuleType:
 
 
 class CpuTranslator(Translator):
+    target = "cpu"
+
     def jit(self, function: FunctionType, options: dict[str, Any]) -> Any:
         # Inlining before types are known lets an argument be the shape of a shared array.
         return jit(function, options.get("fastmath") or False, options.get("inline") == "always")
@@ -107,6 +110,16 @@ class CpuTranslator(Translator):
         # Without numba-cuda, the shuffles and votes would pass for the user's device functions.
         return _REPLACEMENTS[id(value)] if id(value) in _REPLACEMENTS else super().value(value)
 
+    def stand_in(self, function: Any) -> Any:
+        return _REPLACEMENTS.get(id(function), function)
+
+    def as_on_gpu(self, kind: Any) -> Any:
+        if isinstance(kind, types.Array) and isinstance(kind.dtype, narrow.Narrow):
+            return kind.copy(dtype=self.as_on_gpu(kind.dtype))
+        if isinstance(kind, narrow.Narrow):
+            return getattr(getattr(cuda, "types", None), kind.name, kind)
+        return kind
+
     def substitute(self, value: Any) -> Any:
         ours = self._counterpart(value)
         if ours is not value:
@@ -124,8 +137,6 @@ class CpuTranslator(Translator):
             return narrow.bfloat16
         if type(value).__name__ == "ExternFunction":
             return _GpuOnly(f"{value.name}, which is linked CUDA C,")
-        if overloads.is_for_cuda_alone(value):
-            return _GpuOnly(f"{name}, which is overloaded for the CUDA target alone,")
         if not module.startswith("numba.cuda"):
             # A user's own intrinsic may well be portable; lowering refuses it if it is not.
             return intrinsic(value._defn) if is_cuda_object and hasattr(value, "_defn") else value
@@ -174,7 +185,10 @@ def to_binary(
     translator: Translator,
 ) -> Binary:
     arguments = tuple(to_numba(kind, _element_type) for kind in signature)
-    with global_compiler_lock:
+    copies = overloads.copied(
+        translator, cpu_target.target_context, templates, is_builtin(function)
+    )
+    with global_compiler_lock, copies:
         compiled = _compile(jit(translator.kernel(function), options.fastmath), arguments)
         thread = entry.Thread(compiled, is_builtin(function), list(translator.sites))
         code, no_memory = function.__code__, 0
@@ -188,7 +202,7 @@ def to_binary(
     return Binary(
         native.target_machine().emit_object(module),
         entry.ENTRY,
-        written_arguments(compiled),
+        written_arguments(compiled, translator),
         _imports(module),
         cacheable=not has_addresses,
         sites=tuple(translator.sites),
@@ -199,6 +213,7 @@ def to_binary(
 def scheduler_binary() -> Binary:
     from nkcore._compiler.cpu.groups import run_blocks
 
-    with global_compiler_lock:
+    copies = overloads.copied(CpuTranslator(), cpu_target.target_context, templates, True)
+    with global_compiler_lock, copies:
         module = entry.export(_compile(run_blocks, (types.int64,) * 10), SCHEDULER)
     return Binary(native.target_machine().emit_object(module), SCHEDULER, (), _imports(module))

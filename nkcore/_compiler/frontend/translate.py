@@ -6,17 +6,20 @@ in the cache key.
 """
 
 import builtins
+import contextlib
 from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from nkcore._compiler.frontend.overloads import jitable_options
+import numpy as np
+
+from nkcore._compiler.extensions import jitable_options
 from nkcore._compiler.references import (
     code_of,
     fixed_signatures,
     is_library,
     jitted_source,
-    names_in,
+    uses_in,
 )
 from nkcore._compiler.sites import ReportSite
 
@@ -39,9 +42,12 @@ class _ModuleView(ModuleType):
 class Translator:
     """Subclasses say how to compile a helper, and what stands for a library's objects."""
 
+    target: str  # Numba's name for it
+
     def __init__(self, checked: bool = False) -> None:
         self.checked = checked
         self.sites: dict[ReportSite, int] = {}
+        self.overloaded: set[tuple[Any, Any]] = set()  # a program's overloads in use: name, type
         self._done: dict[int, tuple[Any, Any]] = {}
 
     def number(self, site: ReportSite) -> int:
@@ -56,9 +62,12 @@ class Translator:
     def substitute(self, value: Any) -> Any:
         return value
 
-    def options_if_jitable(self, value: Any) -> dict[str, Any] | None:
-        """With options, a `@register_jitable` function is copied and checked like any helper."""
-        return jitable_options(value)
+    def stand_in(self, function: Any) -> Any:
+        """What compiled code calls in place of a library's function."""
+        return function
+
+    def as_on_gpu(self, kind: Any) -> Any:
+        return kind
 
     def looks_inside(self, module: ModuleType) -> bool:
         return not is_library(module.__name__)
@@ -74,7 +83,7 @@ class Translator:
     def value(self, value: Any) -> Any:
         if id(value) in self._done:
             return self._done[id(value)][1]
-        options = self.options_if_jitable(value)
+        options = jitable_options(value)
         if (source := jitted_source(value) if options is None else value) is not None:
             copy = self._blank_copy(source)
             helper = self.jit(copy, options or getattr(value, "targetoptions", {}))
@@ -90,6 +99,8 @@ class Translator:
             translated: Any = _ModuleView(value, self.attribute)
         elif type(value) is tuple:
             translated = tuple(map(self.value, value))
+        elif type(value) is np.ndarray:  # Numba would only point at a large or strided one.
+            translated = value.copy("A")
         else:
             translated = self.substitute(value)
         self._done[id(value)] = value, translated
@@ -103,11 +114,15 @@ class Translator:
         }
         cells = tuple(CellType() for _ in function.__closure__ or ())
         defaults = self.value(function.__defaults__)
-        return FunctionType(code_of(function), namespace, None, defaults, cells)
+        copy = FunctionType(code_of(function), namespace, None, defaults, cells)
+        copy.__kwdefaults__ = {k: self.value(v) for k, v in (function.__kwdefaults__ or {}).items()}
+        copy.__annotations__ = function.__annotations__  # An overload's must match its typer's.
+        return copy
 
     def _bind(self, copy: FunctionType, function: FunctionType) -> None:
-        for name in names_in(function):
+        for name, *_ in uses_in(copy.__code__)[0]:
             if name in function.__globals__:
                 copy.__globals__[name] = self.value(function.__globals__[name])
         for new, old in zip(copy.__closure__ or (), function.__closure__ or (), strict=True):
-            new.cell_contents = self.value(old.cell_contents)
+            with contextlib.suppress(ValueError):  # Numba says which one is not set yet.
+                new.cell_contents = self.value(old.cell_contents)

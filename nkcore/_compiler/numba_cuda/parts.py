@@ -43,8 +43,8 @@ def _signature(helper: Any) -> Any:
 
 def _to_llvm(helper: Any, symbol: str, arch: str) -> list[str]:
     signature = _signature(helper)
-    with target.compiling_for(arch):
-        dispatcher = target.new_translator(False).value(helper)
+    with target.compiling_for(arch, translator := target.new_translator(False), True):
+        dispatcher = translator.value(helper)
         compiled = dispatcher.compile_device(signature.args, signature.return_type)
     name = compiled.fndesc.llvm_func_name
     compiled.library.get_function(name).linkage = "linkonce_odr"  # Gone once it is inlined.

@@ -13,7 +13,9 @@ import numpy as np
 from nkcore._backends import Binary
 from nkcore._backends.cuda.driver import install_command
 from nkcore._base import DeviceError, DType, is_bfloat16
+from nkcore._compiler.frontend import overloads
 from nkcore._compiler.frontend.numba_types import to_numba
+from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import Translator
 from nkcore._compiler.frontend.writes import written_arguments
 from nkcore._compiler.numba_cuda import messages
@@ -51,13 +53,12 @@ def numba_cuda() -> Any:
 
 
 class GpuTranslator(Translator):
+    target = "cuda"
+
     def jit(self, function: FunctionType, options: dict[str, Any]) -> Any:
         kept = ("fastmath", "lineinfo", "inline", "forceinline")
         chosen = {name: options[name] for name in kept if options.get(name)}
         return numba_cuda().jit(device=True, **chosen)(function)
-
-    def options_if_jitable(self, value: Any) -> dict[str, Any] | None:
-        return super().options_if_jitable(value) if self.checked else None
 
     def declare(self, dispatcher: Any, signature: Any) -> None:
         dispatcher.compile_device(signature.args, signature.return_type)
@@ -96,23 +97,22 @@ def _capability(arch: str) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def compiling_for(arch: str) -> Iterator[tuple[int, int]]:
-    """Answer for the current device, which numba-cuda asks for when it meets a helper.
-
-    It has no way to pass in a lowering class either, so ours stands in meanwhile.
-    """
+def compiling_for(arch: str, translator: Translator, is_builtin: bool) -> Iterator[tuple[int, int]]:
+    """Answer for the current device, which numba-cuda asks for when it meets a helper."""
     from numba.core.compiler_lock import global_compiler_lock
 
-    capability = _capability(arch)
-    module, step = numba_cuda().dispatcher, numba_cuda().compiler.CUDANativeLowering
-    with global_compiler_lock, numba_cuda().compiler.global_compiler_lock:
-        real = module.get_current_device, step.lowering_class
-        step.lowering_class = messages.with_checks(numba_cuda().lowering.CUDALower)
-        module.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
-        try:
-            yield capability
-        finally:
-            module.get_current_device, step.lowering_class = real
+    cuda, capability = numba_cuda(), _capability(arch)
+    device = SimpleNamespace(compute_capability=capability)
+    context = cuda.descriptor.cuda_target.target_context
+    lowering = messages.with_checks(cuda.lowering.CUDALower)
+    with (
+        global_compiler_lock,
+        cuda.compiler.global_compiler_lock,
+        patched(cuda.dispatcher, get_current_device=lambda: device),
+        patched(cuda.compiler.CUDANativeLowering, lowering_class=lowering),
+        overloads.copied(translator, context, cuda.typing.templates, is_builtin),
+    ):
+        yield capability
 
 
 def _lower(
@@ -149,8 +149,9 @@ def _lower(
 
 
 def to_ptx(function: FunctionType, signature: Signature, options: Options, arch: str) -> str:
-    with compiling_for(arch) as cc:
-        compiled, _ = _lower(function, signature, options, GpuTranslator(options.checked), cc)
+    translator = GpuTranslator(options.checked)
+    with compiling_for(arch, translator, is_builtin(function)) as cc:
+        compiled, _ = _lower(function, signature, options, translator, cc)
         return str(compiled.library.get_asm_str(cc))
 
 
@@ -164,7 +165,7 @@ def to_binary(
     """A cubin, because a driver refuses PTX from a compiler that is newer than itself."""
     from nkcore._compiler.numba_cuda import linking  # It needs numba-cuda as it is imported.
 
-    with compiling_for(arch) as cc:
+    with compiling_for(arch, translator, is_builtin(function)) as cc:
         compiled, waits = _lower(function, signature, options, translator, cc)
         library = compiled.library
         if library.use_cooperative:
@@ -172,5 +173,5 @@ def to_binary(
                 f"kernel {function.__name__} needs a cooperative launch; nkcore has none"
             )
         cubin = linking.to_cubin(library, cc)
-    name, written = compiled.fndesc.llvm_func_name, written_arguments(compiled)
+    name, written = compiled.fndesc.llvm_func_name, written_arguments(compiled, translator)
     return Binary(cubin, name, written, sites=tuple(translator.sites), waits_on_entry=waits)
