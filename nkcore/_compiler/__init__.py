@@ -19,7 +19,7 @@ from nkcore._base.native import workers
 from nkcore._compiler import cache, diagnostics
 from nkcore._compiler.fingerprint import fingerprint
 from nkcore._compiler.options import Options
-from nkcore._compiler.signature import Signature, parameters_of
+from nkcore._compiler.signature import ArgType, Signature, parameters_of
 
 BUILTINS = {
     "latch": "latch",
@@ -45,14 +45,11 @@ def compile_kernel(
     function: FunctionType, signature: Signature, options: Options, arch: str, use_cache: bool
 ) -> Binary:
     def build() -> Binary:
-        with _reporting(function, signature):
-            target = _target(arch)
-            translator = target.new_translator(options.checked)
-            binary: Binary = target.to_binary(function, signature, options, arch, translator)
-        return binary
+        with _reporting(function, signature, options, arch):
+            return _build(function, signature, options, arch)
 
     def key(with_lines: bool) -> str | None:
-        source = fingerprint(function, with_lines) if use_cache else None
+        source = fingerprint(function, with_lines) if use_cache and not options.jit.link else None
         return source and _key(arch, source, repr(signature), *map(str, signature), repr(options))
 
     # Code that moves within its file stays cached, unless it can name its own lines.
@@ -72,14 +69,26 @@ def compile_kernel(
     return binary
 
 
+def _build(function: FunctionType, signature: Signature, options: Options, arch: str) -> Binary:
+    target = _target(arch)
+    translator = target.new_translator(options.checked)
+    binary: Binary = target.to_binary(function, signature, options, arch, translator)
+    return binary
+
+
 @functools.cache
 def _scheduler() -> Binary:
     return _cached(lambda: _target("host").scheduler_binary(), "host", SCHEDULER)
 
 
 def compile_ptx(function: FunctionType, signature: Signature, options: Options, arch: str) -> str:
-    with _reporting(function, signature):
+    with _reporting(function, signature, options, arch):
         return str(_target("sm").to_ptx(function, signature, options, arch))
+
+
+def numba_type(kind: ArgType) -> Any:
+    """As numba-cuda has it."""
+    return _target("sm").numba_type(kind)
 
 
 def builtin_source(name: str) -> tuple[FunctionType, Signature]:
@@ -189,11 +198,15 @@ def _source_digest(folder: str) -> str:
 
 
 @contextlib.contextmanager
-def _reporting(function: FunctionType, signature: Signature) -> Iterator[None]:
+def _reporting(
+    function: FunctionType, signature: Signature, options: Options, arch: str
+) -> Iterator[None]:
     """Turn the compiler's errors, which mean that code and arguments do not fit, into TypeError."""
     try:
         yield
     except Exception as error:
         if not diagnostics.is_the_kernels_fault(error):
             raise
-        raise diagnostics.explain(error, function, signature) from None
+        other = functools.partial(_build, function, signature, options, "host")
+        for_the_cpu = None if arch == "host" else other
+        raise diagnostics.explain(error, function, signature, for_the_cpu) from None

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -17,21 +18,37 @@ _PLACE = re.compile(
     r'File "([^"]+)", line (\d+)|(?:^During: .* at|Raised from) (.+) \((\d+)\)$', re.MULTILINE
 )
 _END_OF_REASON = re.compile(r'^\s*(File "|During: |There are \d+ candidate|Known signatures)', re.M)
-_NOISE = re.compile(r"Failed in \w+ mode pipeline \(step: .*\)|Internal error at <.*>\.")
+_NOISE = re.compile(
+    r"Failed in \w+ mode pipeline \(step: .*\)|Internal error at <.*>\.|- Resolution failure for .*:"
+)
 _SPECIFIC = re.compile(r"raised a specific error:\s+\w+: (?!Failed in)(.*)")
+_NESTED = re.compile(r"No implementation of|- Resolution failure")
+_INTERNAL = re.compile(
+    r"Internal error|No definition for lowering|Cannot cast|Resolution failure|ERROR_[A-Z]"
+)
 _CALLABLE = re.compile(
     r"Function\(<(?:built-in function|function|intrinsic|class) '?([\w.]+).*?>\)"
 )
 _COMPILERS = ("numba", "numba.cuda", "nkcore._compiler")
 _ADVICE = {
-    r"NRT required|function (empty|zeros|ones|full)>": (
+    r"NRT required|function (empty|zeros|ones|full)>|\(list\(": (
         "a kernel cannot allocate arrays, lists or strings; use cuda.local.array, loops over "
         "elements, and print(a, b)"
     ),
-    r"Numba type of <class 'function'>": "decorate that function with @cuda.jit(device=True)",
+    r"\AUntyped.*<class 'function'>": "decorate that function with @cuda.jit(device=True)",
+    r"\A.*array\(\w+, 0d": "read the element of an array with no axes as a[()]",
+    r"Only accept returning of array": (
+        "a function cannot return a new array or a slice; pass indices, or loop over elements"
+    ),
+    r"\A.*(reflected (list|set)|<class 'dict'>)": "make that global a tuple or a NumPy array",
     r"Numba type of <class 'nkcore.*Array'>": "pass that array as an argument",
     r"to none for '\$\w*return_value": "a kernel cannot return a value; write it to an array",
 }
+_PLAINER = (
+    "write this with plainer operations: loops over elements, `math` functions, and 16-bit floats "
+    "converted with np.float32"
+)
+_NOT_ON_THE_CPU = "is not available on the CPU device"
 _SOURCE_ERRORS = {
     *("NumbaError", "UnsupportedBytecodeError", "NotImplementedError"),
     *("NvvmError", "nvvmError", "LinkerError", "nvJitLinkError"),
@@ -50,14 +67,28 @@ def _is_the_compilers(error: Exception) -> bool:
     return any(kind.__name__ in _SOURCE_ERRORS for kind in type(error).__mro__)
 
 
-def explain(error: Exception, function: FunctionType, signature: Signature) -> TypeError:
-    text, code = _COLOUR.sub("", str(error)), function.__code__
-    if not _is_the_compilers(error):
-        text = f"the compiler failed here with {type(error).__name__}: {text}"
-    places = _places(error, text) or [(code.co_filename, code.co_firstlineno)]
+def explain(
+    error: Exception,
+    function: FunctionType,
+    signature: Signature,
+    for_the_cpu: Callable[[], object] | None = None,
+) -> TypeError:
+    """A GPU's error gets the advice of the CPU device too, for which `for_the_cpu` compiles."""
+    code = function.__code__
+    places, summary, advice = _read(error)
+    if for_the_cpu is not None:
+        try:
+            for_the_cpu()
+        except Exception as other:
+            their_places, their_summary, their_advice = _read(other)
+            if their_places[:1] == places[:1] and _NOT_ON_THE_CPU not in their_summary:
+                advice = their_advice or advice
+        else:
+            advice = f"only the CPU device compiles this, not numba-cuda; {advice or _PLAINER}"
+    places = places or [(code.co_filename, code.co_firstlineno)]
     kernel = f"{function.__name__}({', '.join(map(str, signature))})"
     lines = [f"{places[0][0]}:{places[0][1]}: cannot compile kernel {kernel}"]
-    lines += [*_quoted(*places[0]), _reason(text)]
+    lines += [*_quoted(*places[0]), *filter(None, (summary, advice))]
     for filename, line in places[1:]:
         lines += [f"called from {filename}:{line}", *_quoted(filename, line)]
     result = TypeError("\n".join(lines))
@@ -99,9 +130,15 @@ def _quoted(filename: str, line: int) -> list[str]:
     return [f"    {source}"] if source else []
 
 
-def _reason(text: str) -> str:
+def _read(error: Exception) -> tuple[list[tuple[str, int]], str, str]:
+    """Where it is, what is wrong, and what to do."""
+    text = _COLOUR.sub("", str(error))
     head = _NOISE.sub("", _END_OF_REASON.split(text)[0])
     lines = [line.strip().removeprefix(">>> ") for line in head.splitlines() if line.strip()]
     summary = _CALLABLE.sub(r"\1", " ".join(lines))
-    advice = [words for symptom, words in _ADVICE.items() if re.search(symptom, text)]
-    return "\n".join([summary, *(advice or _SPECIFIC.findall(text))[:1]])
+    if not _is_the_compilers(error):
+        summary = f"the compiler failed here with {type(error).__name__}: {summary}"
+    advice = [words for sign, words in _ADVICE.items() if re.search(sign, f"{summary}\n{text}")]
+    specific = [line for line in _SPECIFIC.findall(text) if not _NESTED.match(line)]
+    is_internal = not _is_the_compilers(error) or not summary or _INTERNAL.search(text)
+    return _places(error, text), summary, [*advice, *specific, _PLAINER if is_internal else ""][0]

@@ -1,9 +1,24 @@
 """The options that change how a kernel is compiled."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from nkcore._base import as_int
+
+KEYWORDS = ("checked", "fastmath", "lineinfo", "max_registers", "launch_bounds")  # `nk.kernel`'s
+
+
+@dataclass(frozen=True)
+class JitOptions:
+    """Those that only a wrapped `@cuda.jit` kernel has. Stored pickles name the fields."""
+
+    opt: bool = True
+    lto: bool = True
+    link: tuple[Any, ...] = ()
+    # These two change the arguments and not the code, so they are no part of the cache's key.
+    extensions: tuple[Any, ...] = field(default=(), repr=False)
+    signatures: tuple[tuple[Any, ...], ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -13,6 +28,7 @@ class Options:
     lineinfo: bool = False
     max_registers: int | None = None
     launch_bounds: int | tuple[int, ...] | None = None
+    jit: JitOptions = JitOptions()
 
     def __post_init__(self) -> None:
         if not isinstance(self.checked, bool):

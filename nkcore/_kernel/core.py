@@ -7,19 +7,19 @@ import inspect
 import pickle
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any, NoReturn, overload
 
 from nkcore import _compiler
-from nkcore._base import as_int
+from nkcore._base import Deadline, as_int
 from nkcore._base.interrupts import long_step
 from nkcore._compiler.diagnostics import is_about_source
-from nkcore._compiler.options import Options, forced_options
+from nkcore._compiler.options import KEYWORDS, JitOptions, Options, forced_options
 from nkcore._compiler.references import jitted_source
 from nkcore._compiler.signature import Signature, command_format
 from nkcore._device import Stream, as_stream, state_of
-from nkcore._kernel import geometry, launcher, messages
+from nkcore._kernel import geometry, launcher, messages, wrapping
 from nkcore._kernel.arguments import Arguments
 from nkcore._kernel.variant import Variant
 from nkcore._kernel.watch import Watch
@@ -31,7 +31,6 @@ from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
 from nkcore._runtime.work import KernelLaunch
 
-_OPTIONS = tuple(option.name for option in fields(Options))
 _DEFAULT_THREADS = 256
 _SIZES_KEPT = 256
 _remembered_sizes = functools.lru_cache(maxsize=4096)(geometry.pack)
@@ -80,6 +79,8 @@ class Launch:
             return functools.partial(self, *args)
         if any(view.allocation().context is not state.context for view in views):
             return functools.partial(self, *args)  # Access to a peer's memory can be revoked.
+        if self._kernel._options.jit.extensions:
+            return functools.partial(self, *args)
         command = self._command(state, variant, arguments, views)
         stream, work = self._stream or state.context.owner.default_stream, variant.work
         reads, writes = _split(views, written)
@@ -91,10 +92,12 @@ class Launch:
         values = arguments.values(views)
         return variant.command.pack(variant.function.handle, stream.handle, self._geometry, *values)
 
-    def _prepare(self, args: tuple[Any, ...]) -> tuple[Arguments, StreamState, Variant, list[int]]:
+    def _prepare(
+        self, args: tuple[Any, ...], afterwards: wrapping.Callbacks | None = None
+    ) -> tuple[Arguments, StreamState, Variant, list[int]]:
         kernel = self._kernel
         choice = StreamChoice(None if self._follows_library else self._stream or 0)
-        arguments = kernel._read(args, choice.state)
+        arguments = kernel._read(args, choice.state, afterwards)
         stream = choice.choose(arguments.operands)
         if check := kernel._watch.check:
             check()
@@ -113,11 +116,17 @@ class Launch:
         return arguments, stream, variant, written
 
     def _launch(self, args: tuple[Any, ...]) -> None:
-        arguments, stream, variant, written = self._prepare(args)
+        afterwards: wrapping.Callbacks = []
+        arguments, stream, variant, written = self._prepare(args, afterwards)
         views = arguments.staging.views(stream, written)
         command = self._command(stream, variant, arguments, views)
         enqueue(stream, *_split(views, written), variant.work(self._geometry, command))
         arguments.staging.copy_back()
+        if self._kernel._options.jit.extensions:  # They see every launch, so there is no launcher.
+            for finish in afterwards:
+                stream.synchronize(stream.position, Deadline())
+                finish()
+            return
         kinds = tuple(map(type, (*args, *arguments.operands.values())))  # A tensor may be a Host.
         if kinds not in variant.launchers_tried and len(args) == len(variant.signature):
             variant.launchers_tried.add(kinds)
@@ -237,7 +246,12 @@ class Kernel:
         signature = self._read(args, None).signature
         return long_step(_compiler.compile_ptx, self.py_func, signature, self._options, arch)
 
-    def _read(self, args: tuple[Any, ...], stream: StreamState | None) -> Arguments:
+    def _read(
+        self,
+        args: tuple[Any, ...],
+        stream: StreamState | None,
+        afterwards: wrapping.Callbacks | None = None,
+    ) -> Arguments:
         defaults = self.py_func.__defaults__ or ()
         missing = len(self._names) - len(args)
         if not 0 <= missing <= len(defaults):
@@ -245,7 +259,11 @@ class Kernel:
                 f"kernel {self.__name__}({', '.join(self._names)}) takes {len(self._names)} "
                 f"arguments, not {len(args)}"
             )
-        return Arguments(self._names, (*args, *defaults[len(defaults) - missing :]), stream)
+        args, jit = (*args, *defaults[len(defaults) - missing :]), self._options.jit
+        if jit.signatures or jit.extensions:
+            callbacks = [] if afterwards is None else afterwards
+            args = wrapping.Conversion(jit, self._names, stream, callbacks).apply(args)
+        return Arguments(self._names, args, stream)
 
     def _variant(self, context: Context, signature: Signature) -> Variant:
         if (variant := self._variants.get((context, signature))) is not None:
@@ -280,7 +298,8 @@ class Kernel:
         import cloudpickle
 
         reads = [self._names[index] for index in sorted(self._reads)]
-        settings = asdict(self._options) | {"cache": self._cache, "reads": reads}
+        settings = {name: getattr(self._options, name) for name in KEYWORDS}
+        settings |= {"cache": self._cache, "reads": reads, "jit": vars(self._options.jit)}
         return _unpickle, (cloudpickle.dumps((self.py_func, settings)),)
 
     def __repr__(self) -> str:
@@ -291,8 +310,9 @@ class Kernel:
 def _unpickle(pickled: bytes) -> Kernel:
     """Stored pickles name this function and its argument, so neither may change."""
     function, settings = pickle.loads(pickled)
-    made: Kernel = kernel(function, **settings)
-    return made
+    cache, reads, jit = settings.pop("cache"), settings.pop("reads"), settings.pop("jit", {})
+    options = Options(**settings | forced_options(), jit=JitOptions(**jit))
+    return Kernel(function, options, cache, reads)
 
 
 def _sized(grid: Any, block: Any) -> tuple[bytes, int, int]:
@@ -335,16 +355,16 @@ def kernel(
     With `checked=True`, or `NKCORE_CHECKED=1` for all kernels, an index out of range, a failed
     `assert` or a `raise` stops that thread, and the next wait after it raises `KernelError`.
     """
-    if unknown := set(options).difference(_OPTIONS):
-        raise TypeError(f"unknown kernel options {sorted(unknown)}; there are {_OPTIONS}")
+    if unknown := set(options).difference(KEYWORDS):
+        raise TypeError(f"unknown kernel options {sorted(unknown)}; there are {KEYWORDS}")
     if function is None:
         Options(**options)
         return functools.partial(kernel, cache=cache, reads=reads, **options)
     source = function if isinstance(function, FunctionType) else jitted_source(function)
     if source is None:
         raise TypeError(f"nk.kernel takes a function or a @cuda.jit kernel, not {function!r}")
-    theirs = getattr(function, "targetoptions", {})
-    inherited = {name: theirs[name] for name in _OPTIONS if theirs.get(name)}
-    if theirs.get("debug"):
-        inherited["checked"] = True
-    return Kernel(source, Options(**inherited | options | forced_options()), bool(cache), reads)
+    if isinstance(function, Kernel):
+        inherited, reads = function._options, reads or [function._names[i] for i in function._reads]
+    else:
+        inherited = wrapping.options_of(function)
+    return Kernel(source, replace(inherited, **options | forced_options()), bool(cache), reads)

@@ -130,11 +130,9 @@ def test_only_a_kernel_that_may_meet_an_overload_stays_out_of_the_cache():
 def test_what_replaces_a_reader_may_write_and_the_builtins_never_meet_it(tmp_path):
     """In a process of its own, since Numba cannot forget an overload."""
     script = """
-        import operator, sys, numpy as np, nkcore as nk
+        import operator, numpy as np, nkcore as nk
         from numba import types
         from numba.cuda.extending import overload, overload_method
-        from support import ROOT
-        sys.path.append(f"{ROOT}/tests/compiler")
         from targets import ARCHES, binary_for
 
         def clear(x):

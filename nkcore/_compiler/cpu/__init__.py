@@ -1,7 +1,9 @@
 """Numba-CUDA source to object code for the CPU device, with Numba's CPU target."""
 
+import contextlib
 import enum
 import functools
+from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -14,10 +16,11 @@ from numba.core.errors import TypingError
 from numba.core.registry import cpu_target
 from numba.core.typing import templates
 from numba.extending import intrinsic
+from numba.np import numpy_support
 
 from nkcore._backends import Binary
 from nkcore._backends.cpu import SCHEDULER
-from nkcore._base import DType, is_bfloat16, native
+from nkcore._base import native
 from nkcore._compiler import sites
 from nkcore._compiler.cpu import (
     bits,
@@ -159,10 +162,14 @@ class CpuTranslator(Translator):
 new_translator = CpuTranslator
 
 
-def _element_type(dtype: DType) -> Any:
-    if is_bfloat16(dtype):
-        return narrow.bfloat16
-    return narrow.float16 if dtype == "float16" else numba.from_dtype(dtype)
+@contextlib.contextmanager
+def _compiling(translator: Translator, is_builtin: bool) -> Iterator[None]:
+    with (
+        global_compiler_lock,
+        overloads.copied(translator, cpu_target.target_context, templates, is_builtin),
+        narrow.known_to(cpu_target.target_context),
+    ):
+        yield
 
 
 def _compile(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
@@ -184,11 +191,8 @@ def to_binary(
     arch: str,
     translator: Translator,
 ) -> Binary:
-    arguments = tuple(to_numba(kind, _element_type) for kind in signature)
-    copies = overloads.copied(
-        translator, cpu_target.target_context, templates, is_builtin(function)
-    )
-    with global_compiler_lock, copies:
+    with _compiling(translator, is_builtin(function)):
+        arguments = tuple(to_numba(kind, numpy_support.from_dtype) for kind in signature)
         compiled = _compile(jit(translator.kernel(function), options.fastmath), arguments)
         thread = entry.Thread(compiled, is_builtin(function), list(translator.sites))
         code, no_memory = function.__code__, 0
@@ -213,7 +217,6 @@ def to_binary(
 def scheduler_binary() -> Binary:
     from nkcore._compiler.cpu.groups import run_blocks
 
-    copies = overloads.copied(CpuTranslator(), cpu_target.target_context, templates, True)
-    with global_compiler_lock, copies:
+    with _compiling(CpuTranslator(), True):
         module = entry.export(_compile(run_blocks, (types.int64,) * 10), SCHEDULER)
     return Binary(native.target_machine().emit_object(module), SCHEDULER, (), _imports(module))

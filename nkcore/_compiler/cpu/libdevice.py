@@ -167,6 +167,8 @@ _C_TYPES = {
     "float": types.float32,
     "double": types.float64,
     "bfloat16": bfloat16,
+    "char": types.int8,
+    "uchar": types.uint8,
     "short": types.int16,
     "int": types.int32,
     "ll": types.int64,
@@ -178,7 +180,7 @@ _BF16_CONVERSION = re.compile(r"__({0})(2|_as_)({0})(?:_r([nzdu]))?".format("|".
 
 
 def from_bf16(name: str) -> Any:
-    """The conversions, except those to bfloat16 that do not round to nearest."""
+    """The conversions."""
     if not (match := _BF16_CONVERSION.fullmatch(name)):
         return None
     source, target, mode = _C_TYPES[match[1]], _C_TYPES[match[3]], match[4] or "n"
@@ -191,7 +193,50 @@ def from_bf16(name: str) -> Any:
         return _typed(name, target(source), reinterpret)
     if isinstance(target, types.Integer):
         return _typed(name, target(source), _to_integer(name, mode))
-    return _formula(name, target(source), lambda x: x) if mode == "n" else None
+    if source in (types.float64, bfloat16):
+        return _formula(name, target(source), lambda x: x)
+    return _typed(name, target(source), _to_bfloat16(mode))
+
+
+def _to_bfloat16(mode: str) -> Any:
+    """Cut the bits that do not fit, after adding what makes that round in the right direction."""
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (source,), word = signature.args, ir.IntType(32)
+        single = (
+            values[0] if source == types.float32 else _to_odd(context, builder, source, *values)
+        )
+        bits = builder.bitcast(single, word)
+        is_negative = builder.icmp_signed("<", bits, word(0))
+        carry = {
+            "n": builder.add(builder.and_(builder.lshr(bits, word(16)), word(1)), word(0x7FFF)),
+            "z": word(0),
+            "d": builder.select(is_negative, word(0xFFFF), word(0)),
+            "u": builder.select(is_negative, word(0), word(0xFFFF)),
+        }[mode]
+        cut = builder.and_(builder.add(bits, carry), word(0xFFFF0000))
+        is_nan = builder.icmp_unsigned(">", builder.shl(bits, word(1)), word(0xFF000000))
+        return builder.bitcast(builder.select(is_nan, word(0x7FFF0000), cut), single.type)
+
+    return codegen
+
+
+def _to_odd(context: Any, builder: Any, source: Any, value: Any) -> Any:
+    """An integer as a float32 whose last bit says if any were lost, so that it rounds once."""
+    wide = types.int64 if source.signed else types.uint64
+    value = context.cast(builder, value, source, wide)
+    word = value.type
+    is_negative = builder.icmp_signed("<", value, word(0)) if source.signed else cgutils.false_bit
+    size = builder.select(is_negative, builder.neg(value), value)
+    surplus = builder.sub(
+        word(40), builder.ctlz(builder.or_(size, word(1 << 23)), cgutils.false_bit)
+    )
+    lost = builder.sub(builder.shl(word(1), surplus), word(1))
+    odd = builder.and_(
+        builder.or_(size, builder.add(builder.and_(size, lost), lost)), builder.not_(lost)
+    )
+    single = builder.uitofp(odd, ir.FloatType())
+    return builder.select(is_negative, builder.fneg(single), single)
 
 
 _HALF_TESTS = {f"h{name}": getattr(operator, name) for name in ("eq", "ne", "ge", "gt", "le", "lt")}

@@ -3,16 +3,34 @@
 The conversions are plain integer and float operations, so no processor feature is needed.
 """
 
+import contextlib
 import operator
+from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.errors import TypingError
 from numba.core.typeconv import Conversion
+from numba.core.typing import npydecl
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import lower_builtin, lower_cast, models, overload, register_model
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    lower_cast,
+    models,
+    overload,
+    overload_method,
+    register_model,
+)
+from numba.np import numpy_support
+
+from nkcore._base import is_bfloat16
+from nkcore._compiler.frontend import promotion
+from nkcore._compiler.frontend.patching import patched
 
 _i16, _i32, _i64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _f32, _f64 = ir.FloatType(), ir.DoubleType()
@@ -44,6 +62,61 @@ class Narrow(types.Float):  # type: ignore[misc]
 
 
 float16, bfloat16 = Narrow("float16"), Narrow("bfloat16")
+# What a GPU converts to the other operand's narrow type; anything else widens that operand.
+_ABSORBED = {float16: {types.boolean, types.int8}, bfloat16: {types.int8, types.uint8}}
+
+
+class _NarrowField(types.NestedArray):  # type: ignore[misc]
+    """An array of them in a record. Numba would take its strides from `bitwidth`."""
+
+    @property
+    def size(self) -> int:
+        return 2 if isinstance(self.dtype, Narrow) else int(self.dtype.size)
+
+
+class _NarrowRecord(types.Record):  # type: ignore[misc]
+    """Numba keeps one record for each name, and a GPU's float16 has the same name as ours."""
+
+
+register_model(_NarrowField)(models.NestedArrayModel)
+register_model(_NarrowRecord)(models.RecordModel)
+
+
+@contextlib.contextmanager
+def known_to(context: Any) -> Iterator[None]:
+    """Teach Numba these dtypes, for arguments, globals and the fields of records."""
+    numbas, find_loop = numpy_support.from_dtype, npydecl.ufunc_find_matching_loop
+    make_constant = type(context).make_constant_array
+
+    def from_dtype(spec: Any) -> Any:
+        dtype = np.dtype(spec)
+        if is_bfloat16(dtype) or dtype == np.float16:
+            return bfloat16 if is_bfloat16(dtype) else float16
+        if dtype.shape and isinstance(element := from_dtype(dtype.base), (Narrow, _NarrowRecord)):
+            return _NarrowField(element, dtype.shape)
+        fields: Any = dtype.fields or {}
+        kinds = {name: from_dtype(field[0]) for name, field in fields.items()}
+        if not any(isinstance(k, (Narrow, _NarrowField, _NarrowRecord)) for k in kinds.values()):
+            return numbas(spec)
+        members = [
+            (name, {"type": kinds[name], "offset": fields[name][1]}) for name in dtype.names or ()
+        ]
+        return _NarrowRecord(members, dtype.itemsize, dtype.isalignedstruct)
+
+    def constant(context: Any, builder: Any, kind: Any, array: Any) -> Any:
+        has_no_buffer = is_bfloat16(array.dtype)
+        return make_constant(context, builder, kind, array.view("u2") if has_no_buffer else array)
+
+    def loop(ufunc: Any, kinds: Any) -> Any:  # Every operator is first tried as a ufunc.
+        return None if bfloat16 in kinds else find_loop(ufunc, kinds)
+
+    with (
+        promotion.as_in_numpy(context.typing_context),
+        patched(type(context), make_constant_array=constant),
+        patched(numpy_support, from_dtype=from_dtype),
+        patched(npydecl, ufunc_find_matching_loop=loop),
+    ):
+        yield
 
 
 @register_model(Narrow)
@@ -114,8 +187,10 @@ def _keep_narrow(operation: Any, arity: int) -> None:
         metadata = MappingProxyType({"target": "cpu"})  # Tried before the rules for float32.
 
         def generic(self, kinds: Any, keywords: Any) -> Any:
-            is_narrow = len(kinds) == arity and isinstance(kinds[0], Narrow)
-            return kinds[0](*kinds) if is_narrow and kinds[0] == kinds[-1] else None
+            for narrow, absorbed in _ABSORBED.items():
+                if len(kinds) == arity and set(kinds) - absorbed == {narrow}:
+                    return narrow(*[narrow] * arity)
+            return None
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         wide = context.get_function(operation, types.float32(*[types.float32] * arity))
@@ -139,3 +214,15 @@ def _to_float(x: Any) -> Any:
 @overload(int, strict=False)  # type: ignore[untyped-decorator]
 def _to_int(x: Any) -> Any:
     return (lambda x: types.int64(x)) if isinstance(x, Narrow) else None
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _bits(context: Any, x: Any) -> Any:
+    return types.uint16(x), lambda c, b, _, values: c.data_model_manager[x].as_data(b, values[0])
+
+
+@overload_method(Narrow, "view", strict=False, target="cpu")  # type: ignore[untyped-decorator]
+def _view(x: Any, kind: Any) -> Any:
+    if getattr(kind, "dtype", None) not in (types.int16, types.uint16):
+        raise TypingError(f"a {x} can be viewed only as an int16 or a uint16")
+    return lambda x, kind: kind(_bits(x))

@@ -1,5 +1,6 @@
 """Numba's CPU pipeline, stopped at LLVM IR, with the CPU device's own lowering."""
 
+import contextlib
 import operator
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from numba.core.errors import TypingError
 
 from nkcore._compiler.cpu import indices
 from nkcore._compiler.frontend.checks import Checks
+from nkcore._compiler.frontend.promotion import is_16_bit_float
 from nkcore._compiler.references import is_builtin
 
 
@@ -68,6 +70,8 @@ class _Lower(Checks, lowering.Lower):  # type: ignore[misc]
         operation = node.op if type(node).__name__ == "Expr" else type(node).__name__
         if operation == "iternext" and node.value.name in self._grid_strides:
             return self._next_stride(kind, node.value.name)
+        if operation == "call" and self._is_view_as_narrow(node, kind):
+            raise TypingError(f"only an array can be viewed as {kind}", self.loc)
         if operation == "call" and (extreme := self._float_extreme(node)) is not None:
             return self.context.cast(self.builder, *extreme, kind)
         if operation == "call" and (rounded := self._round_single(node)) is not None:
@@ -78,6 +82,11 @@ class _Lower(Checks, lowering.Lower):  # type: ignore[misc]
         if value is indices.LANE_ID:
             return self.context.cast(self.builder, indices.lane(self.builder), types.int32, kind)
         return super().lower_assign(kind, inst)
+
+    def _is_view_as_narrow(self, call: Any, result: Any) -> bool:
+        """Numba would take it for the float32 that it is in a register."""
+        owner = getattr(self.typeof(call.func.name), "this", None)
+        return is_16_bit_float(result) and isinstance(owner, types.Number) and bool(call.args)
 
     def _float_extreme(self, call: Any) -> tuple[Any, Any] | None:
         """On a GPU, `min` and `max` of two floats pass over a NaN."""
@@ -196,12 +205,33 @@ class _Lowering(typed_passes.NativeLowering):  # type: ignore[misc]
         return True
 
 
+@register_pass(mutates_CFG=False, analysis_only=True)
+class _Validation(typed_passes.NoPythonSupportedFeatureValidation):  # type: ignore[misc]
+    """Numba wants a scalar's `.view` right after a call into `numpy`, and numba-cuda does not."""
+
+    _name = "nkcore_validation"
+
+    def run_pass(self, state: Any) -> bool:
+        with contextlib.ExitStack() as hidden:
+            for block in state.func_ir.blocks.values():
+                for node in block.find_exprs("getattr"):
+                    if node.attr == "view":
+                        node.attr = ""
+                        hidden.callback(setattr, node, "attr", "view")
+            return bool(super().run_pass(state))
+
+
+_OUR_PASSES = {
+    typed_passes.NativeLowering: _Lowering,
+    typed_passes.NoPythonSupportedFeatureValidation: _Validation,
+}
+
+
 class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
     def define_pipelines(self) -> list[Any]:
         pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
         pipeline.passes = [
-            (_Lowering if step is typed_passes.NativeLowering else step, description)
-            for step, description in pipeline.passes
+            (_OUR_PASSES.get(step, step), description) for step, description in pipeline.passes
         ]
         pipeline.finalize()
         return [pipeline]

@@ -18,10 +18,10 @@ from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import Translator
 from nkcore._compiler.frontend.writes import written_arguments
-from nkcore._compiler.numba_cuda import messages
+from nkcore._compiler.numba_cuda import gaps, messages
 from nkcore._compiler.numba_cuda.entry import add_wait
 from nkcore._compiler.options import Options
-from nkcore._compiler.references import is_builtin
+from nkcore._compiler.references import home_of, is_builtin, is_library
 from nkcore._compiler.signature import ArgType, Signature
 
 
@@ -111,6 +111,7 @@ def compiling_for(arch: str, translator: Translator, is_builtin: bool) -> Iterat
         patched(cuda.dispatcher, get_current_device=lambda: device),
         patched(cuda.compiler.CUDANativeLowering, lowering_class=lowering),
         overloads.copied(translator, context, cuda.typing.templates, is_builtin),
+        gaps.filled(cuda),
     ):
         yield capability
 
@@ -130,11 +131,11 @@ def _lower(
         tuple(map(numba_type, signature)),
         lineinfo=options.lineinfo,
         fastmath=options.fastmath,
-        nvvm_options={"fastmath": options.fastmath, "opt": 3},
+        nvvm_options={"fastmath": options.fastmath, "opt": 3 if options.jit.opt else 0},
         cc=cc,
         max_registers=options.max_registers,
         # numba-cuda's default, which can gain a fifth. The built-in kernels are tuned without it.
-        lto=not is_builtin(function) and cuda.cudadrv.driver._have_nvjitlink(),
+        lto=options.jit.lto and not is_builtin(function) and cuda.cudadrv.driver._have_nvjitlink(),
     )
     library = compiled.library
     translator.complete(library)
@@ -145,6 +146,15 @@ def _lower(
     cuda.cudadrv.nvvm.set_launch_bounds(entry, options.launch_bounds)
     if any("numba_attempt_nocopy_reshape" in str(module) for module in set(library.modules)):
         library.add_linking_file(str(Path(cuda.__file__).with_name("reshape_funcs.cu")))
+    for code in options.jit.link:
+        library.add_linking_file(code)
+    callbacks = *library._setup_functions, *library._teardown_functions
+    if not all(is_library(home_of(callback)) for callback in callbacks):
+        raise TypeError(
+            f"kernel {function.__name__} links code with a setup_callback or a teardown_callback, "
+            "which nkcore cannot call; pass what they set up as an argument"
+        )
+    gaps.drop_counting(library, entry.module)
     return compiled, add_wait(entry, library, cc)
 
 
