@@ -367,4 +367,5 @@ def kernel(
         inherited, reads = function._options, reads or [function._names[i] for i in function._reads]
     else:
         inherited = wrapping.options_of(function)
-    return Kernel(source, replace(inherited, **options | forced_options()), bool(cache), reads)
+    options |= forced_options()
+    return Kernel(source, replace(inherited, **options), bool(cache), reads)

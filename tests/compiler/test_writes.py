@@ -32,7 +32,8 @@ def _(array):
 """
 ATOMICS = {name: "0, 9" for name in vars(cuda.atomic) if not name.startswith("_")} | {
     **dict.fromkeys(("min", "nanmin", "and_"), "0, 0"),
-    "cas": "0, 1, 9", "compare_and_swap": "1, 9",
+    "cas": "0, 1, 9",
+    "compare_and_swap": "1, 9",
 }
 WRITES = [
     *(f"cuda.atomic.{name}(b, {rest})" for name, rest in ATOMICS.items()),

@@ -148,7 +148,7 @@ def test_a_debug_build_is_checked_and_not_optimised():
 
 
 def test_the_other_options_are_named():
-    with pytest.raises(TypeError, match="cannot honour .'unroll'."):
+    with pytest.raises(TypeError, match=r"cannot honour \['unroll'\]"):
         nk.kernel(cuda.jit(unroll=4)(store))
     with pytest.warns(RuntimeWarning, match="shared_memory_carveout"):
         nk.kernel(cuda.jit(shared_memory_carveout="MaxShared")(store))

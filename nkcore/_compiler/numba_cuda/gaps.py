@@ -22,7 +22,9 @@ _COUNTS = ("syncthreads_and", "syncthreads_or", "syncthreads_count")
 _IN_BOTH = "sqrt exp exp2 expm1 log1p floor ceil trunc copysign fmod nextafter isinf isfinite fabs"
 _FROM_MATH = {
     **{getattr(np, name): getattr(math, name) for name in _IN_BOTH.split()},
-    np.absolute: math.fabs, np.power: math.pow, np.float_power: math.pow,
+    np.absolute: math.fabs,
+    np.power: math.pow,
+    np.float_power: math.pow,
 }
 
 
