@@ -19,7 +19,8 @@ _PLACE = re.compile(
 )
 _END_OF_REASON = re.compile(r'^\s*(File "|During: |There are \d+ candidate|Known signatures)', re.M)
 _NOISE = re.compile(
-    r"Failed in \w+ mode pipeline \(step: .*\)|Internal error at <.*>\.|- Resolution failure for .*:"
+    r"Failed in \w+ mode pipeline \(step: .*\)|Internal error at <.*>\."
+    r"|- Resolution failure for .*:"
 )
 _SPECIFIC = re.compile(r"raised a specific error:\s+\w+: (?!Failed in)(.*)")
 _NESTED = re.compile(r"No implementation of|- Resolution failure")
@@ -38,7 +39,8 @@ _ADVICE = {
     r"\AUntyped.*<class 'function'>": "decorate that function with @cuda.jit(device=True)",
     r"\A.*array\(\w+, 0d": "read the element of an array with no axes as a[()]",
     r"Only accept returning of array": (
-        "a function cannot return a new array or a slice; pass indices, or loop over elements"
+        "no function can return a new array or a slice, and some of NumPy's need to; pass indices, "
+        "or loop over elements"
     ),
     r"\A.*(reflected (list|set)|<class 'dict'>)": "make that global a tuple or a NumPy array",
     r"Numba type of <class 'nkcore.*Array'>": "pass that array as an argument",

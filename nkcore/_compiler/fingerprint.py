@@ -3,6 +3,7 @@
 It gives the disk cache its key, and a launch the variables to keep an eye on.
 """
 
+import builtins
 import enum
 import hashlib
 import operator
@@ -51,10 +52,10 @@ _UNSPELLED = {"bool", "static_getitem", "static_setitem", "getiter", "iternext",
 
 
 class Variable(NamedTuple):
-    """A global, an attribute of a module or a variable of an enclosing function, as it was read."""
+    """A global, a module's attribute, a closure's cell or a function's code, as it was read."""
 
     label: str
-    holder: dict[str, Any] | CellType
+    holder: dict[str, Any] | CellType | FunctionType
     name: str
     value: Any
 
@@ -62,9 +63,9 @@ class Variable(NamedTuple):
         return _read(self.holder, self.name)
 
 
-def _read(holder: dict[str, Any] | CellType, name: str) -> Any:
+def _read(holder: dict[str, Any] | CellType | FunctionType, name: str) -> Any:
     try:
-        return holder[name] if isinstance(holder, dict) else holder.cell_contents
+        return holder[name] if isinstance(holder, dict) else getattr(holder, name)
     except (KeyError, ValueError):
         return MISSING
 
@@ -78,6 +79,8 @@ def fingerprint(function: FunctionType, with_lines: bool) -> str | None:
 class Reach:
     def __init__(self, with_lines: bool = False) -> None:
         self.variables: dict[tuple[int, str], Variable] = {}
+        # Nearly every kernel has some of these, and a launch should not pay for watching them.
+        self.rarely_changed: dict[tuple[int, str], Variable] = {}
         self.arrays: list[tuple[str, Any]] = []  # with the label of the variable that led to each
         self.opaque: list[Any] = []  # Their meaning is set elsewhere, as an `@overload`'s is.
         self.words: set[Any] = set()  # every name, string and operator that was met
@@ -131,12 +134,27 @@ class Reach:
         if not self._is_new(function):
             return
         code, is_users = code_of(function), not is_library(home_of(function))
+        if is_users:  # IPython's autoreload gives a function other code in place.
+            label = self._label or function.__name__
+            self._note(label, function, "__code__", is_watched=bool(self._label))
         self._add_value(code)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         paths, operators = uses_in(code)
         self.words |= operators
         for name, *attributes in paths:
-            self._add_path(name, cells.get(name, function.__globals__), name, attributes, is_users)
+            if name in cells:
+                self._add_path(name, cells[name], "cell_contents", attributes, is_users)
+            elif name in function.__globals__:
+                self._add_path(name, function.__globals__, name, attributes, is_users)
+            elif is_users:
+                self._note(
+                    name, function.__globals__, name, is_watched=False
+                )  # It may be shadowed.
+                self._add_attribute("", builtins, name, attributes)
+
+    def _note(self, label: str, holder: Any, name: str, is_watched: bool) -> None:
+        noted = self.variables if is_watched else self.rarely_changed
+        noted.setdefault((id(holder), name), Variable(label, holder, name, _read(holder, name)))
 
     def _add_helper(self, function: FunctionType) -> None:
         is_new = function not in self._seen
@@ -151,9 +169,10 @@ class Reach:
         if (value := _read(holder, name)) is MISSING:
             return
         is_module = isinstance(value, ModuleType)
-        if is_users and not (is_module and _is_imported_as(value, name)):
-            self.variables.setdefault((id(holder), name), Variable(label, holder, name, value))
-        self._add(name)
+        if is_users:
+            is_import = is_module and _is_imported_as(value, label.rpartition(".")[2])
+            self._note(label, holder, name, is_watched=not is_import)
+        self._add(label)
         if is_module and attributes:
             self._add_attribute(label, value, attributes[0], attributes[1:])
         else:
@@ -163,15 +182,29 @@ class Reach:
 
     def _add_attribute(self, label: str, module: ModuleType, name: str, rest: list[str]) -> None:
         self._add(module.__name__)
-        members, label = vars(module), f"{label}.{name}"
+        members, label = vars(module), f"{label}.{name}".removeprefix(".")
         if is_library(module.__name__):
-            value = members.get(name, MISSING)  # A program may have put it there.
-            if isinstance(value, _DATA) or jitted_source(value):
-                self._add_path(label, members, name, rest, is_users=False)
+            self._add_library_attribute(label, members, name, rest)
         elif name in members:
             self._add_path(label, members, name, rest)
         elif "__getattr__" in members or type(module) is not ModuleType:
             self.opaque.append(module)
+
+    def _add_library_attribute(
+        self, label: str, members: dict[str, Any], name: str, rest: list[str]
+    ) -> None:
+        """Only what a program may have put there, since the library's own may load lazily."""
+        if (value := members.get(name, MISSING)) is MISSING:
+            return
+        if isinstance(value, ModuleType) and is_library(value.__name__):
+            if rest and not value.__name__.startswith("numba.cuda."):  # Compiling fills those.
+                self._add_library_attribute(f"{label}.{rest[0]}", vars(value), rest[0], rest[1:])
+            return
+        self._note(label, members, name, is_watched=False)
+        is_foreign = isinstance(value, ModuleType) or not is_library(home_of(value))
+        is_renamed = getattr(value, "__name__", name) != name
+        if is_foreign or is_renamed or isinstance(value, _DATA) or jitted_source(value):
+            self._add_path(label, members, name, rest, is_users=False)
 
     def _add_passed_modules(self) -> None:
         """Any function may be handed these, and so may look up any word on them."""
@@ -188,7 +221,7 @@ class Reach:
         elif isinstance(value, (np.ndarray, np.generic)):
             self._add(value.dtype, value.shape, value.flags.f_contiguous)
             self._hash.update(value.tobytes())
-            if self._label and isinstance(value, np.ndarray):
+            if self._label and isinstance(value, (np.ndarray, np.void)):
                 self.arrays.append((self._label, value))
         elif isinstance(value, (float, complex)):
             self._add(struct.pack("dd", value.real, value.imag))  # A NaN's repr has no sign.
@@ -203,7 +236,7 @@ class Reach:
             self._add_code(value)
         elif isinstance(value, ModuleType):
             self._add(value.__name__)
-            if not is_library(value.__name__) and self._is_new(value):
+            if self._is_new(value):
                 self._passed_modules.append((self._label, value))
         elif (source := jitted_source(value)) is not None:
             options = sorted(getattr(value, "targetoptions", {}).items())
@@ -254,5 +287,4 @@ class Reach:
 
 
 def _is_imported_as(module: ModuleType, name: str) -> bool:
-    """Nearly every kernel uses `cuda` or `math`, and should not pay for watching them."""
     return is_library(module.__name__) and module.__name__.rpartition(".")[2] == name

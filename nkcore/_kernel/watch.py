@@ -51,7 +51,7 @@ class Watch:
         tests = []
         for i, (label, holder, name, value) in enumerate(reach.variables.values()):
             names |= {f"h{i}": holder, f"v{i}": value}
-            read = f"[{name!r}]" if isinstance(holder, dict) else ".cell_contents"
+            read = f"[{name!r}]" if isinstance(holder, dict) else f".{name}"
             tests += [f"h{i}{read} is v{i}"] * (label not in self._told)
         distinct = {id(array): (label, array) for label, array in reach.arrays}.values()
         arrays = [(label, a, a.tobytes()) for label, a in distinct if label not in self._told]
@@ -70,9 +70,9 @@ class Watch:
         changed = {label: "" for label, array, was in self._arrays if array.tobytes() != was}
         names["due"] = began + _REST * (time.monotonic() - began)
         has_moved = False
-        for i, variable in enumerate(reach.variables.values()):
+        for i, variable in enumerate((*reach.variables.values(), *reach.rarely_changed.values())):
             now = variable.now()
-            if now is names.get(f"v{i}") or variable.label in self._told:
+            if now is names.get(f"v{i}", variable.value) or variable.label in self._told:
                 continue
             if now is not MISSING and not self._is_equal(variable.value, now):
                 changed[variable.label] = _from_and_to(variable, now)

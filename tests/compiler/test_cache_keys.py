@@ -1,5 +1,7 @@
 """Whatever changes a kernel's code changes its key, or keeps it out of the disk cache."""
 
+import builtins
+import math
 import types
 
 import numpy as np
@@ -22,6 +24,17 @@ EDITS = {
     "dtype": ("T = np.dtype('i{}')", "cuda.local.array(1, T).itemsize"),
     "sign of a NaN": ("X = math.copysign(math.nan, {} - 1.5)", "1.5 + math.copysign(0.5, X)"),
     "builtin that is shadowed": (f"if {{}} == 2: abs = {DEVICE}(lambda n: 2)", "abs(-1)"),
+    "data put into a library": ("math.nk_test = {}", "math.nk_test"),
+    "function put into a library": (
+        "math.nk_test = (0, math.floor, math.ceil)[{}]",
+        "math.nk_test(1.5)",
+    ),
+    "library's submodule": ("np.linalg.nk_test = {}", "np.linalg.nk_test"),
+    "library passed to a helper": (
+        f"math.nk_test = {{}}; get = {DEVICE}(lambda s: s.nk_test)",
+        "get(math)",
+    ),
+    "name put among the builtins": ("import builtins; builtins.nk_test = {}", "nk_test"),
     "jitable": (
         "from numba.extending import register_jitable; get = register_jitable(lambda: {})",
         "get()",
@@ -30,12 +43,33 @@ EDITS = {
 
 
 @pytest.mark.parametrize("case", EDITS)
-def test_an_edit_is_never_served_the_old_code(case):
+def test_an_edit_is_never_served_the_old_code(monkeypatch, case):
+    for library in (math, np.linalg, builtins):
+        monkeypatch.setattr(library, "nk_test", None, raising=False)
     cell, expression = EDITS[case]
     for value in (1, 2):
         source = f"{cell.format(value)}\ndef k(x): x[0] = {expression}"
         nk.kernel(define(source, m=types.ModuleType("m"))["k"])[1, 1](x := np.zeros(1))
         assert x[0] == value
+
+
+def test_loading_the_compilers_leaves_a_key_alone():
+    script = """
+        import math, numba, numpy as np, nkcore as nk
+        from numba import cuda
+        from nkcore._compiler.fingerprint import fingerprint
+
+        def k(x):
+            tile = cuda.shared.array(2, numba.types.float32)
+            tile[0] = np.abs(x[cuda.grid(1)]) + math.pi + cuda.libdevice.sinf(numba.float32(1))
+            cuda.atomic.add(x, 0, min(tile[0], cuda.fp16.hadd(np.float16(1), np.float16(2))))
+
+        before = fingerprint(k, False)
+        nk.kernel(k).ptx(np.zeros(1))
+        nk.kernel(k)[1, 1](np.zeros(1))
+        print(before is not None and fingerprint(k, False) == before)
+    """
+    assert run_script(script) == "True\n"
 
 
 def test_an_edited_overload_in_the_next_process(tmp_path):

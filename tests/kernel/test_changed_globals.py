@@ -22,6 +22,12 @@ CASES = {
     "array": ("TABLE", "TABLE[1]", "TABLE = np.array([0, {}])"),
     "array, in place": ("SMALL", "SMALL[1]", "SMALL[1] = {}"),
     "strided array, in place": ("STRIDED", "STRIDED[int(y[1])]", "STRIDED[0] = {}"),
+    "record, in place": ("RECORD", "RECORD.n", "RECORD['n'] = {}"),
+    "helper's code, as by autoreload": (
+        "jitable",
+        "jitable()",
+        "jitable.__code__ = (lambda: {}).__code__",
+    ),
     "helper": ("helper", "helper()", HELPER),
     "helper's global": ("GAIN", "get()", "GAIN = {}"),
     "helper's closure": ("helper", "helper()", FACTORY),
@@ -34,8 +40,10 @@ CASES = {
 class Notebook(dict):
     def __init__(self):
         super().__init__(__name__="cell", nk=nk, np=np, settings=types.ModuleType("settings"))
-        self.run("from numba import cuda\nfrom numba.extending import overload")
+        self.run("from numba import cuda\nfrom numba.extending import overload, register_jitable")
         self.run("SMALL, STRIDED = np.zeros(2), np.zeros(8)[::2]")
+        self.run("RECORD = np.zeros(1, [('n', 'i4')])[0]")
+        self.run("jitable = register_jitable(lambda: 0)")
         self.run(TAKER + "get = cuda.jit(device=True)(lambda: GAIN)")
 
     def run(self, cell):
@@ -100,6 +108,27 @@ def test_each_variable_gets_its_own_warning_and_others_get_none(notebook):
         notebook[name] = 7
         kernel[1, 1](y)
     assert y.item() == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "expression", "cell"),
+    [
+        ("abs", "abs(-2)", "abs = cuda.jit(device=True)(lambda n: 5)"),
+        (r"np\.nk_test", "np.nk_test", "np.nk_test = 5"),
+        ("k", "2", "k.py_func.__code__ = (lambda y: y.fill(5)).__code__"),
+    ],
+)
+def test_a_rare_change_costs_a_launch_nothing_and_is_named_before_it_has_an_effect(
+    monkeypatch, notebook, name, expression, cell
+):
+    monkeypatch.setattr(np, "nk_test", 2, raising=False)
+    kernel, y = notebook.kernel(expression), nk.zeros(4)
+    kernel[1, 1](y)
+    notebook.run(cell)
+    kernel[1, 1](y)
+    assert y[0].item() == 2
+    with pytest.warns(RuntimeWarning, match=f"change to {name}[ ,]"):
+        kernel[1, 1](y[::2])
 
 
 def test_a_variable_of_the_enclosing_function():
