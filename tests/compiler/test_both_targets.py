@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from numba import int64
+from numba import int64, vectorize
 from numba.extending import intrinsic
 from support import BFLOAT16
 from targets import ARCHES, binary_for, define
@@ -83,12 +83,16 @@ def test_a_whole_number_as_a_bfloat16_on_a_gpu(bf16):
         ("np.uint32(a).view(np.float32)", np.full(2, 0x3F800000, "u4"), 1),
         ("a.view(np.int32)", np.ones(2, "f4"), 0x3F800000),
         ("a.view(np.uint16)", np.ones(2, "f2"), 0x3C00),
+        ("math.gcd(a, b)", np.int32([-12, 18]), 6),
+        ("np.round(a) + np.round(b, 1)", np.float32([2.5, 0.52]), 2.5),
+        ("np.round(a) + np.ldexp(b, 2)", np.float64([3.5, 3]), 16),
+        ("np.ldexp(a, 2) * np.spacing(b)", np.float32([3, 2**23]), 12),
         ("x.sum()", np.float16([3, 2]), 5),
         ("cuda.syncthreads_count(a > 0)", np.ones(2), 1),
         ("a.n + b.h + x.h[0] + b.v[1, 0]", np.array([(1, 2, [[3, 4], [5, 6]])] * 2, RECORD), 10),
     ],
 )
-def test_bit_casts_sums_and_records(expression, x, expected):
+def test_what_one_target_lacked(expression, x, expected):
     assert result(kernel_of(expression), x) == expected
 
 
@@ -145,6 +149,7 @@ def test_directed_roundings_to_bfloat16(bf16, dtype):
     [
         ("sorted((a, b))[0]", "cannot allocate"),
         ("np.array([a, b])[0]", "cannot allocate"),
+        ("x.max()", "loop over elements"),
         ("plain(a)", "decorate that function"),
         ("LIST[0]", "a tuple or a NumPy array"),
         ("ON_DEVICE[0]", "pass that array as an argument"),
@@ -172,9 +177,14 @@ def test_both_targets_give_the_same_advice(expression, advice):
     assert len(said) == 1
 
 
-def test_what_only_the_cpu_device_has_is_called_so():
+@pytest.mark.parametrize(
+    "body",
+    ["np.random.rand()", "vectorized(a)", "try: y[0] = a\n    except Exception: y[0] = b"],
+)
+def test_what_only_the_cpu_device_has_is_called_so(body):
+    kernel = kernel_of(body, vectorized=vectorize(lambda a: a))
     with pytest.raises(TypeError, match="only the CPU device compiles this"):
-        kernel_of("np.spacing(a) + np.random.rand()").ptx(np.zeros(1), np.zeros(2))
+        kernel.ptx(np.zeros(1), np.zeros(2))
 
 
 @pytest.mark.parametrize("arch", ARCHES)

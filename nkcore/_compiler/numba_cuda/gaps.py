@@ -1,6 +1,7 @@
 """What the CPU device compiles and numba-cuda gets wrong or fails on, mended while we compile."""
 
 import contextlib
+import functools
 import math
 import operator
 from collections.abc import Iterator
@@ -26,6 +27,12 @@ _FROM_MATH = {
     np.power: math.pow,
     np.float_power: math.pow,
 }
+# numba-cuda calls these as the CPU target does, and nothing on a GPU defines them.
+_IN_LIBDEVICE = {
+    "llvm.rint.f32": "__nv_rintf",
+    "llvm.rint.f64": "__nv_rint",
+    **{f"numba_{name}": f"__nv_{name}" for name in ("ldexp", "ldexpf", "nextafter", "nextafterf")},
+}
 
 
 @contextlib.contextmanager
@@ -40,7 +47,11 @@ def filled(cuda: Any) -> Iterator[None]:
     def takes(self: Any, typing: Any, other: Any) -> Any:
         return converts(self, typing, types.int16 if isinstance(other, types.Boolean) else other)
 
+    def declare(module: Any, fnty: Any, name: str) -> Any:
+        return declares(module, fnty, _IN_LIBDEVICE.get(name, name))
+
     converts = type(cuda.types.bfloat16).can_convert_from
+    declares = cuda.cgutils.get_or_insert_function
     with (
         patched(type(cuda.types.bfloat16), can_convert_from=takes),
         promotion.as_in_numpy(typing),
@@ -49,8 +60,26 @@ def filled(cuda: Any) -> Iterator[None]:
         patched(kind, get_constant_generic=_constants(kind.get_constant_generic)),
         patched(kind, get_ufunc_info=_all_ufuncs(kind.get_ufunc_info)),
         patched(cuda.cudaimpl, _generic_array=array),
+        patched(cuda.cgutils, get_or_insert_function=declare),
+        patched(typing, _lookup_global=_with_gcd(typing._lookup_global)),
     ):
         yield
+
+
+def _with_gcd(theirs: Any) -> Any:
+    def lookup(value: Any) -> Any:
+        found = theirs(value)
+        return _gcd() if found is None and value is math.gcd else found
+
+    return lookup
+
+
+@functools.cache
+def _gcd() -> Any:
+    """numba-cuda has its types and its code, and leaves out the types."""
+    from numba.cuda.typing.mathdecl import Math_gcd
+
+    return types.Function(type("Gcd", (Math_gcd,), {"key": math.gcd}))
 
 
 def _bits(kind: Any, value: Any) -> Any:
