@@ -55,7 +55,7 @@ class Variable(NamedTuple):
     """A global, a module's attribute, a closure's cell or a function's code, as it was read."""
 
     label: str
-    holder: dict[str, Any] | CellType | FunctionType
+    holder: Any
     name: str
     value: Any
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import operator
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ _FROM_MATH = {
     np.power: math.pow,
     np.float_power: math.pow,
 }
+_NRT_CALL = re.compile(r'^declare .*@"?(NRT_\w+)', re.MULTILINE)
 # numba-cuda calls these as the CPU target does, and nothing on a GPU defines them.
 _IN_LIBDEVICE = {
     "llvm.rint.f32": "__nv_rintf",
@@ -177,15 +179,12 @@ def _all_ufuncs(theirs: Any) -> Any:
 
 def drop_counting(library: Any, module: Any) -> None:
     """NUMBA_CUDA_ENABLE_NRT counts references to what a kernel allocates, and ours cannot."""
-    called = {
-        function.name: function.ftype
-        for each in set(library.modules)
-        for function in each.functions
-        if function.is_declaration and function.name.startswith("NRT_")
-    }
+    # As text, which is how the parts that forked children compile arrive.
+    called = {name for each in set(library.modules) for name in _NRT_CALL.findall(str(each))}
     if any("alloc" in name.lower() for name in called):
         raise TypingError("NRT required, and nkcore does not link it")
-    for name in {"NRT_incref", "NRT_decref"} & called.keys():
-        function = cgutils.get_or_insert_function(module, called[name], name)
+    for name in {"NRT_incref", "NRT_decref"} & called:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+        function = cgutils.get_or_insert_function(module, kind, name)
         function.linkage = "weak_odr"
         ir.IRBuilder(function.append_basic_block()).ret_void()
