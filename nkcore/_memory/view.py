@@ -125,7 +125,8 @@ def host_array(ptr: int, layout: Layout, readonly: bool, owner: object) -> HostA
         "version": 3,
         "shape": layout.shape,
         "strides": layout.strides,
-        "typestr": f"|V{layout.dtype.itemsize}",
+        "typestr": (raw := f"|V{layout.dtype.itemsize}"),
+        "descr": [("", raw)],  # NumPy 2.1.0 crashes on raw bytes without this.
         "data": (ptr, readonly),
     }
     return np.asarray(_Described(interface, owner)).view(layout.dtype)
