@@ -3,6 +3,8 @@
 import faulthandler
 import gc
 import os
+import sysconfig
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +12,8 @@ from hypothesis import HealthCheck, settings
 import nkcore as nk
 
 pytest_plugins = ["pytest_nkcore"]  # For a checkout that is not installed.
+if sysconfig.get_config_var("Py_GIL_DISABLED") and not find_spec("numba_cuda"):
+    pytest_plugins.append("without_numba_cuda")
 
 settings.register_profile(
     "seeded",

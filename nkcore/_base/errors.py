@@ -1,6 +1,8 @@
 """The exceptions and warnings that nkcore raises."""
 
+import contextvars
 import sys
+import threading
 import warnings
 
 
@@ -64,7 +66,10 @@ class _CleanupNotice:
         self._message = message
 
     def __del__(self) -> None:
-        warnings.warn(self._message, CleanupWarning, stacklevel=3)
+        # In free-threaded Python, our threads inherit the `catch_warnings` that they started in.
+        is_ours = threading.current_thread().name.startswith("nkcore-")
+        context = contextvars.Context() if is_ours else contextvars.copy_context()
+        context.run(warnings.warn, self._message, CleanupWarning, stacklevel=3)
 
 
 def warn_without_raising(message: str) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
+import threading
 from contextvars import ContextVar, Token
 from typing import Any, NamedTuple
 
@@ -17,7 +19,21 @@ class Setting(NamedTuple):
     capture: Any = None
 
 
-_setting: ContextVar[Setting | None] = ContextVar("nkcore", default=None)
+class _PerThread(threading.local):
+    """A variable for each thread, so that none finds its setting in an inherited context."""
+
+    def __init__(self) -> None:
+        self._variable: ContextVar[Setting | None] = ContextVar("nkcore", default=None)
+        self.set, self.reset = self._variable.set, self._variable.reset
+
+    def get(self) -> Setting | None:
+        return self._variable.get()
+
+
+_setting: ContextVar[Setting | None] | _PerThread = ContextVar("nkcore", default=None)
+# As in free-threaded Python. A pool's thread would keep for life the mode that it started in.
+if getattr(sys.flags, "thread_inherit_context", False):
+    _setting = _PerThread()
 setting = _setting.get
 _default = AUTO
 

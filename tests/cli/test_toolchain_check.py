@@ -32,6 +32,7 @@ def test_a_linker_that_fails_is_a_failure(monkeypatch, capsys):
             raise nk.DeviceError("other advice") from RuntimeError("bad input\0")
         return real(function, signature, options, arch, *rest)
 
+    pytest.importorskip("numba_cuda")
     real = _compiler.compile_kernel
     monkeypatch.setattr(_compiler, "compile_kernel", compile_kernel)
     assert main(["doctor"]) == 1

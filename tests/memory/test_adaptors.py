@@ -1,3 +1,4 @@
+import re
 import sys
 
 import numpy as np
@@ -89,7 +90,7 @@ def forgets_its_bound(out):
     out[cuda.grid(1)] = 1
 
 
-def test_guarded_names_the_allocation_that_a_kernel_overran(pool, first):
+def test_guarded_names_the_allocation_that_a_kernel_overran(pool, first, monkeypatch):
     memory = Guarded(pool)
     innocent = nk.zeros(30, "i4", memory=memory)
     memory.check()
@@ -100,11 +101,13 @@ def test_guarded_names_the_allocation_that_a_kernel_overran(pool, first):
     with pytest.raises(OverrunError, match=damage) as raised:
         memory.check()
     assert f"{innocent.ptr:#x}" not in str(raised.value)
-    with pytest.warns(nk.CleanupWarning, match=damage) as caught:
-        with nk.Latch(first):
-            nk.fill(a, 0, stream=first)
-            a.close()  # This must not wait for the inspection.
-        eventually(lambda: len(caught))
+    caught = {}  # In free-threaded Python, `pytest.warns` sees no other thread's warnings.
+    monkeypatch.setattr("warnings.warn", lambda text, kind, **_: caught.setdefault(kind, text))
+    with nk.Latch(first):
+        nk.fill(a, 0, stream=first)
+        a.close()  # This must not wait for the inspection.
+    eventually(lambda: nk.CleanupWarning in caught)
+    assert re.search(damage, caught[nk.CleanupWarning])
     with pytest.raises(OverrunError, match=damage):
         memory.check()
     memory.check()

@@ -299,7 +299,8 @@ def test_tasks_accept_and_receive_and_cancelling_loses_nothing():
     assert asyncio.run(asyncio.wait_for(main(listener), PATIENCE)) == [3, 4]
 
 
-@pytest.mark.parametrize("spare", range(4))
+# conda's Python has no pidfd_open, and so needs one descriptor less.
+@pytest.mark.parametrize("spare", range(3 + hasattr(os, "pidfd_open")))
 def test_a_receiver_at_the_descriptor_limit_keeps_the_message(pool, spare):
     with child(there.receive_with_few_descriptors, spare) as (channel, _):
         channel.send(nk.full(2, 5, memory=pool))
