@@ -2,6 +2,9 @@
 
 import sys as _sys
 
+if _sys.platform != "linux":
+    raise ImportError("nkcore needs Linux; use WSL2 on Windows, or a Linux container on macOS")
+
 from nkcore import _array, _base, _device, _memory, _ops, _runtime, interop, memory, system, testing
 from nkcore._array.array import Array, Buffer
 from nkcore._array.creation import asarray, empty, empty_like, full, to_device, zeros, zeros_like

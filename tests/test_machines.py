@@ -4,10 +4,12 @@ import os
 import tempfile
 
 import pytest
-from support import run_script
+from support import python, run_script
 
 import nkcore as nk
 from nkcore._backends import host_memory
+from nkcore._base import cgroups
+from nkcore._base.native.workers import core_count
 from nkcore._sharing import directory
 
 MiB = 1 << 20
@@ -29,13 +31,53 @@ def test_a_batch_jobs_memory_limit_counts(monkeypatch, tmp_path, line, job, limi
     (tmp_path / job / "memory.stat").write_text(used.format(half - 64 * MiB))
     (tmp_path / "membership").write_text(f"1:cpu,cpuacct:/\n{line}/slurm/job/step\n")
     pool = nk.Pool("cpu")
-    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
-    monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(host_memory, "_groups", host_memory._groups.__wrapped__)
     monkeypatch.setattr(host_memory, "total_memory", host_memory.total_memory.__wrapped__)
     with pytest.raises(nk.OutOfMemoryError):
         nk.empty(128 * MiB, "u1", memory=pool)
     (tmp_path / job / "memory.stat").write_text(used.format(0))
     assert nk.empty(128 * MiB, "u1", memory=pool).nbytes
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/pod/box", {"pod/cpu.max": "50000 100000", "pod/box/cpu.max": "max 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("1:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": "200", "cpu/a/cpu.cfs_period_us": "50"}, 4),
+        ("1:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "50"}, 64),
+    ],
+)
+def test_a_containers_quota_of_cores_counts(monkeypatch, tmp_path, line, files, cores):
+    for name, text in {"membership": line, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
+    assert core_count() == cores
+
+
+def test_a_limit_on_addresses_is_named():
+    script = """
+        import resource, nkcore as nk
+        nk.zeros(1, device="cpu").synchronize()
+        most = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (1 << 28)
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
+        try:
+            nk.empty(1 << 29, "u1", device="cpu")
+        except nk.OutOfMemoryError as error:
+            print(error)
+    """
+    assert "`ulimit -v`" in run_script(script, NKCORE_DEVICE="cpu")
+
+
+def test_another_system_is_refused_by_name():
+    result = python("-c", "import sys; sys.platform = 'win32'; import nkcore")
+    assert "ImportError: nkcore needs Linux" in result.stderr
 
 
 def test_a_limit_on_the_size_of_files_is_named():

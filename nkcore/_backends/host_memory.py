@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from nkcore._backends import Slab
-from nkcore._base import DeviceError
+from nkcore._base import DeviceError, cgroups
 from nkcore._base.native import libc
 
 PAGE = mmap.PAGESIZE
@@ -28,8 +28,6 @@ _memfd_create = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_uint, u
     ("memfd_create", libc)
 )
 _CLOSE_ON_EXEC = 1
-_CGROUP = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
 # For cgroups 2 and 1: the limit, and those statistics that the kernel cannot drop.
 _LIMITS = "memory.max", "memory.limit_in_bytes"
 _IN_USE = ("anon", "shmem"), ("total_rss", "total_shmem")
@@ -40,19 +38,9 @@ _created_bytes = 0
 
 
 @functools.cache
-def _groups(root: Path) -> list[Path]:
-    """This process's cgroups and those above them, the tightest first.
-
-    A container's limit is at the root, but that of a Slurm job or a systemd unit is further down.
-    """
-    found = [root, root / "memory"]
-    with contextlib.suppress(OSError, ValueError):
-        for line in _MEMBERSHIP.read_text().splitlines():
-            _, controller, name = line.split(":", 2)
-            if controller in ("", "memory"):
-                own = Path(name.lstrip("/"))
-                found += [root / controller / part for part in reversed([own, *own.parents])]
-    return sorted(dict.fromkeys(found), key=_limit)
+def _groups() -> list[Path]:
+    """The tightest first."""
+    return sorted(cgroups.groups("memory"), key=_limit)
 
 
 def _limit(group: Path) -> int:
@@ -64,7 +52,7 @@ def _limit(group: Path) -> int:
 
 @functools.cache
 def total_memory() -> int:
-    return min(os.sysconf("SC_PHYS_PAGES") * PAGE, _limit(_groups(_CGROUP)[0]))
+    return min(os.sysconf("SC_PHYS_PAGES") * PAGE, _limit(_groups()[0]))
 
 
 def free_memory() -> int:
@@ -81,7 +69,7 @@ def _free_beside(untouched: int) -> int:
 def _used_in_container() -> int:
     """/proc/meminfo describes the machine, even to a process whose container has a limit."""
     if total_memory() < os.sysconf("SC_PHYS_PAGES") * PAGE:
-        for group, parts in itertools.product(_groups(_CGROUP), _IN_USE):
+        for group, parts in itertools.product(_groups(), _IN_USE):
             with contextlib.suppress(OSError, KeyError, ValueError):
                 fields = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
                 return sum(int(fields[part]) for part in parts)

@@ -1,6 +1,7 @@
 """What happens when memory runs short: reclaiming it, and saying who has it."""
 
 import gc
+import resource
 from collections.abc import Callable, Iterator
 
 from nkcore._backends import host_memory
@@ -123,6 +124,8 @@ def explain(reason: str, context: Context, kind: str) -> str:
         f"{format_bytes(total - free_memory(source))} of {format_bytes(total)} is in use on "
         f"{'the host' if source is None else source.name} ({', '.join(shares)})",
     ]
+    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        sentences.append(f"`ulimit -v` limits this process to {format_bytes(addresses)} in all")
     if rivals:
         largest = max(rivals, key=lambda rival: rival.nbytes)
         made = "" if largest.site is None else f", made at {largest.site}"

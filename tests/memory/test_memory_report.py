@@ -16,6 +16,7 @@ from support import run_script
 
 import nkcore as nk
 from nkcore._backends import host_memory
+from nkcore._base import cgroups
 
 MiB = 1 << 20
 
@@ -132,7 +133,8 @@ def test_the_cpu_device_refuses_what_its_container_has_taken(monkeypatch, tmp_pa
     pool, limit = nk.Pool("cpu"), host_memory.total_memory() // 2
     (tmp_path / "memory").mkdir()
     (tmp_path / name).write_text(text.format(limit - 64 * MiB))
-    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(host_memory, "_groups", host_memory._groups.__wrapped__)
     monkeypatch.setattr(host_memory, "total_memory", lambda: limit)
     with pytest.raises(nk.OutOfMemoryError):
         nk.empty(128 * MiB, "u1", memory=pool)

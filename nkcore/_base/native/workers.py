@@ -5,7 +5,7 @@ import os
 import platform
 from pathlib import Path
 
-from nkcore._base import native
+from nkcore._base import cgroups, native
 from nkcore._base.errors import DeviceError
 
 _SYS_FUTEX = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "loongarch64": 98, "ppc64le": 221}
@@ -16,7 +16,7 @@ _pthread_create = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(
 
 
 def core_count() -> int:
-    return len(os.sched_getaffinity(0))
+    return cgroups.cores_allowed(len(os.sched_getaffinity(0)))
 
 
 def load(
