@@ -28,7 +28,8 @@ LIBRARIES = {
     ),
 }
 _BINDINGS = "numba-cuda", "cuda-bindings", "cuda-core", "cuda-pathfinder"
-_NUMBA_CUDA = (0, 30)
+_NUMBA_CUDA, _CUDA_CORE = (0, 30), (1, 2)
+_LEAST_BINDINGS = {12: (12, 9, 3), 13: (13, 0, 2)}
 _ARCH = "sm_90"
 
 Version = tuple[int, ...]
@@ -38,8 +39,8 @@ def _store(out: Any) -> None:
     out[0] = 1
 
 
-def _parsed(text: str | None) -> Version:
-    return tuple(map(int, re.findall(r"\d+", text or "")[:2]))
+def _parsed(text: str | None, parts: int = 2) -> Version:
+    return tuple(map(int, re.findall(r"\d+", text or "")[:parts]))
 
 
 def _loaded_versions() -> tuple[Version, Version]:
@@ -101,9 +102,11 @@ def _cuda_install() -> str:
     if (
         bindings[:1] != (major,)
         or _parsed(installed_version("numba-cuda")) != _NUMBA_CUDA
+        or _parsed(installed_version("cuda-core")) != _CUDA_CORE
+        or _parsed(installed_version("cuda-bindings"), 3) < _LEAST_BINDINGS[major]
         or not all(map(installed_version, packages))
     ):
-        return _pip(f"numba-cuda[cu{major}]>=0.30.4,<0.31")
+        return _pip(*driver.requirements(major))
     nvvm, linker = _loaded_versions()
     # Older NVVM, and not newer nvJitLink, which PyTorch pins.
     if linker[:1] == (major,) and linker < nvvm:

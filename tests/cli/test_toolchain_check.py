@@ -3,8 +3,10 @@
 import re
 import shlex
 import sys
+import tomllib
 
 import pytest
+from support import ROOT
 
 import nkcore as nk
 from nkcore import _compiler
@@ -14,12 +16,12 @@ from nkcore._cli import main, toolchain
 WHOLE = {
     "numba-cuda": "0.30.4",
     "cuda-bindings": "13.5.1",
-    "cuda-core": "1.3.1",
+    "cuda-core": "1.2.2",
     "cuda-pathfinder": "1.10.2",
     **dict.fromkeys(toolchain.LIBRARIES[13], "13.5.79"),
 }
-CUDA_12 = {"cuda-bindings": "12.9.1", **dict.fromkeys(toolchain.LIBRARIES[12], "12.9.86")}
-EXTRA = "numba-cuda[cu{}]>=0.30.4,<0.31"
+CUDA_12 = {"cuda-bindings": "12.9.4", **dict.fromkeys(toolchain.LIBRARIES[12], "12.9.86")}
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 
 
 def test_it_links_a_cubin_and_names_both_tools():
@@ -46,11 +48,22 @@ def test_a_linker_that_fails_is_a_failure(monkeypatch, capsys):
         ({}, [(13, 5), (13, 0)], None, ["nvidia-nvvm==13.0.*"]),
         (CUDA_12, [(12, 9), (12, 8)], (13, 0), ["nvidia-cuda-nvcc-cu12==12.8.*"]),
         ({}, [(), (13, 5)], None, ["--force-reinstall", "--no-deps", "numba-cuda==0.30.4"]),
-        ({"nvidia-nvvm": None}, [(), (13, 5)], None, [EXTRA.format(13)]),
-        ({"numba-cuda": "0.28.0"}, [(), ()], None, [EXTRA.format(13)]),
-        ({}, [(13, 5), (13, 5)], (12, 4), [EXTRA.format(12)]),
+        ({"nvidia-nvvm": None}, [(), (13, 5)], None, EXTRAS["cu13"]),
+        ({"numba-cuda": "0.28.0"}, [(), ()], None, EXTRAS["cu13"]),
+        ({}, [(13, 5), (13, 5)], (12, 4), EXTRAS["cu12"]),
+        (CUDA_12 | {"cuda-core": "1.3.1"}, [(), (12, 8)], None, EXTRAS["cu12"]),
+        ({"cuda-bindings": "13.0.1"}, [(), ()], None, EXTRAS["cu13"]),
     ],
-    ids=["old linker", "old linker 12", "damaged", "missing", "old numba-cuda", "old driver"],
+    ids=[
+        "old linker",
+        "old linker 12",
+        "damaged",
+        "missing",
+        "old numba-cuda",
+        "old driver",
+        "new cuda-core",
+        "old bindings",
+    ],
 )
 def test_the_remedy_is_not_met_already(monkeypatch, changes, loaded, driver_version, arguments):
     monkeypatch.setattr(toolchain, "installed_version", (WHOLE | changes).get)

@@ -45,7 +45,7 @@ def test_a_gpu_without_a_toolchain_is_an_error_and_not_the_cpu():
         """,
         NKCORE_DEVICE="",
     )
-    assert 'pip install "numba-cuda[cu1' in printed
+    assert "pip install 'cuda-bindings>=" in printed
 
 
 @pytest.mark.parametrize("by_event", [True, False])

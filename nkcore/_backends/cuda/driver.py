@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import shlex
 import uuid
 
 from nkcore._base import DeviceError
@@ -33,9 +34,18 @@ def version() -> tuple[int, int] | None:
     return number.value // 1000, number.value % 1000 // 10
 
 
+def requirements(major: int) -> list[str]:
+    """Those of nkcore's extra. numba-cuda's own would replace the libraries that PyTorch pins."""
+    common = "cuda-core>=1.2,<1.3", "numba-cuda>=0.30.4,<0.31"
+    if major < 13:
+        libraries = [f"nvidia-cuda-{name}-cu12" for name in ("cccl", "nvcc", "nvrtc", "runtime")]
+        return ["cuda-bindings>=12.9.3,<13", *common, *libraries, "nvidia-nvjitlink-cu12>=12.3"]
+    names = "cuda-cccl", "cuda-nvrtc", "cuda-runtime", "nvjitlink", "nvvm"
+    return ["cuda-bindings>=13.0.2,<14", *common, *(f"nvidia-{name}==13.*" for name in names)]
+
+
 def install_command() -> str:
-    major = (version() or (13, 0))[0]
-    return f'pip install "numba-cuda[cu{12 if major < 13 else 13}]>=0.30.4,<0.31"'
+    return shlex.join(["pip", "install", *requirements((version() or (13, 0))[0])])
 
 
 @functools.cache
