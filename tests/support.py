@@ -1,11 +1,14 @@
 """What several test modules need."""
 
+import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -51,6 +54,17 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < end, "it never happened"
         time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def any_thread_warns(category, match):
+    """In free-threaded Python, `pytest.warns` sees only its own thread's warnings."""
+    with mock.patch("warnings.warn") as warn:
+        yield
+        eventually(lambda: warn.called)
+    text, kind = warn.call_args.args
+    assert (warn.call_count, kind) == (1, category)
+    assert re.search(match, text)
 
 
 def in_use(pool):

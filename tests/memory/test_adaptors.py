@@ -1,4 +1,3 @@
-import re
 import sys
 
 import numpy as np
@@ -6,7 +5,7 @@ import peer as there
 import pytest
 from numba import cuda
 from resources import Counting, Malloc
-from support import PATIENCE, eventually
+from support import PATIENCE, any_thread_warns, eventually
 
 import nkcore as nk
 from nkcore.memory import Failing, Guarded, Limited, OverrunError, Tracked
@@ -90,7 +89,7 @@ def forgets_its_bound(out):
     out[cuda.grid(1)] = 1
 
 
-def test_guarded_names_the_allocation_that_a_kernel_overran(pool, first, monkeypatch):
+def test_guarded_names_the_allocation_that_a_kernel_overran(pool, first):
     memory = Guarded(pool)
     innocent = nk.zeros(30, "i4", memory=memory)
     memory.check()
@@ -101,13 +100,9 @@ def test_guarded_names_the_allocation_that_a_kernel_overran(pool, first, monkeyp
     with pytest.raises(OverrunError, match=damage) as raised:
         memory.check()
     assert f"{innocent.ptr:#x}" not in str(raised.value)
-    caught = {}  # In free-threaded Python, `pytest.warns` sees no other thread's warnings.
-    monkeypatch.setattr("warnings.warn", lambda text, kind, **_: caught.setdefault(kind, text))
-    with nk.Latch(first):
+    with any_thread_warns(nk.CleanupWarning, match=damage), nk.Latch(first):
         nk.fill(a, 0, stream=first)
         a.close()  # This must not wait for the inspection.
-    eventually(lambda: nk.CleanupWarning in caught)
-    assert re.search(damage, caught[nk.CleanupWarning])
     with pytest.raises(OverrunError, match=damage):
         memory.check()
     memory.check()

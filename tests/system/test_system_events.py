@@ -18,7 +18,7 @@ from internals import (
     native_sets_of,
     waiters_on,
 )
-from support import PATIENCE, eventually, run_script
+from support import PATIENCE, any_thread_warns, eventually, run_script
 
 import nkcore as nk
 from nkcore.system import DeviceEvents, EventRecord, SystemEvents, _mailbox, _poller
@@ -395,7 +395,7 @@ def test_an_idle_set_is_not_read_in_a_spin(script, events):
 def test_a_dropped_set_is_freed_and_a_failure_to_free_warns(script):
     events = DeviceEvents()
     native_sets_of(script)[0].free = lambda: 1 / 0
-    with pytest.warns(nk.CleanupWarning, match="NVML event set"):
+    with any_thread_warns(nk.CleanupWarning, match="NVML event set"):
         del events
         eventually(lambda: not pollers())
 
