@@ -10,7 +10,8 @@ import pytest
 SIGNS = re.compile(
     r"numba-cuda is not installed"
     r"|No module named \\*'(cuda\b|numba\.cuda\.)"
-    r"|module 'numba.cuda' has no attribute 'ldc[gv]'"
+    r"|module 'numba\.cuda[.\w]*' has no attribute"  # Numba's own has fewer names.
+    r"|cannot import name \S+ from \\*'numba\.cuda"
 )
 
 
