@@ -17,15 +17,17 @@ from nkcore._device import Device, MemoryResource, as_peer, context_of, place
 from nkcore._exchange import outbound, pointer
 from nkcore._exchange.inbound import Host, Operand, operand, operand_or_values
 from nkcore._memory import access
-from nkcore._memory.view import View
+from nkcore._memory.view import NOT_PACKED, ForeignView, View
 from nkcore._ops import transfer
-from nkcore._ops.copy import check_match, copy_operands, to_host
-from nkcore._ops.device_copy import temporary
+from nkcore._ops.copy import check_match, copy, copy_operands, to_host
+from nkcore._ops.device_copy import copy_views, temporary
 from nkcore._ops.fill import fill
 from nkcore._ops.operands import StreamChoice, library_stream
 from nkcore._ordering import host
 from nkcore._runtime import process
 from nkcore._runtime.stream_state import StreamState
+
+_new = object.__new__
 
 
 class Array(ArrayBase, Displayed):
@@ -82,8 +84,14 @@ class Array(ArrayBase, Displayed):
         return (self[index] for index in range(len(self)))
 
     def _viewed(self, layout: Layout, offset: int = 0) -> Array:
-        view = self._view
-        return Array(View(view.open_ref(), view.ptr + offset, layout, view.readonly))
+        # The constructors would double the time of a view.
+        whole, array = self._view, _new(Array)
+        if (ref := whole.ref) is None or ref.source or ref.allocation.context.backend.failure:
+            ref = whole.open_ref()
+        array._view = view = _new(View)
+        view.ref, view.layout, view.readonly = ref, layout, whole.readonly
+        view.ptr, view.packed = whole.ptr + offset, NOT_PACKED
+        return array
 
     def __getitem__(self, key: Any) -> Array:
         offset, layout = self._view.layout.index(key)
@@ -91,10 +99,13 @@ class Array(ArrayBase, Displayed):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Queue a fill, or a broadcast copy. Values from the host are cast as NumPy casts them."""
-        part = self._view.part(*self._view.layout.index(key))
-        shape = part.layout.shape
+        target = self[key]
         if is_scalar(value):
-            fill(Array(part), value)
+            fill(target, value)
+            return
+        part, shape = target._view, target._view.layout.shape
+        if type(value) is Array and value._view.layout.shape == shape:
+            copy(target, value)
             return
         source = operand_or_values(value, dtype=self.dtype)
         layout = source.layout.broadcast(shape)
@@ -118,7 +129,7 @@ class Array(ArrayBase, Displayed):
 
     @property
     def T(self) -> Array:
-        return self.transpose()
+        return self._viewed(self._view.layout.transpose(None))
 
     def view(self, dtype: Any) -> Array:
         """The same bytes as another dtype."""
@@ -274,18 +285,27 @@ def buffer_over(view: View, ptr: int, nbytes: int, kind: type[Buffer] = Buffer) 
 
 
 def allocate_like(
-    like: Operand, device: Any, memory: MemoryResource | None, stream: Any
+    like: Operand, device: Any, memory: MemoryResource | None, stream: Any, dtype: Any = None
 ) -> tuple[View, StreamState]:
-    own = like.allocation().context if isinstance(like, View) else None
-    memory, state = place(device, memory, stream, own)
-    if stream is None and state.context is own:
+    own = None if isinstance(like, Host) else like.open_ref().allocation.context
+    if own is not None and device is None and memory is None and stream is None:
+        memory, state = own.memory, own.default_stream
+    else:
+        memory, state = place(device, memory, stream, own)
+    if type(like) is ForeignView and stream is None and state.context is own:
         state = library_stream([like]) or state
-    return temporary(state, dense_layout(like.layout.shape, like.layout.dtype), memory), state
+    layout = like.layout
+    if dtype is not None or not layout.is_c_contiguous or 1 in layout.shape or not layout.size:
+        layout = dense_layout(layout.shape, layout.dtype if dtype is None else dtype)
+    return temporary(state, layout, memory), state
 
 
 def copy_of(source: Operand, device: Any, memory: MemoryResource | None, stream: Any) -> Array:
-    duplicate, _ = allocate_like(source, device, memory, stream)
-    copy_operands(duplicate, source, StreamChoice(stream))
+    duplicate, state = allocate_like(source, device, memory, stream)
+    if type(source) is View and source.allocation().context is state.context:
+        copy_views(duplicate, source, state)
+    else:
+        copy_operands(duplicate, source, StreamChoice(stream))
     return Array(duplicate)
 
 

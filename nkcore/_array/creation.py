@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from nkcore._array.array import Array, allocate_like, copy_of
-from nkcore._base import dense_layout, encode, is_scalar
+from nkcore._base import as_dtype, dense_layout, encode, is_scalar
 from nkcore._device import Device, MemoryResource, Pool, allocate, as_stream, core, place, state_of
 from nkcore._exchange.inbound import Host, operand, operand_or_values
 from nkcore._memory.pool import allocate_in
-from nkcore._memory.view import View, view_of
+from nkcore._memory.view import NOT_PACKED, View
 from nkcore._ops import chunks, small_upload, transfer
-from nkcore._ops.fill import fill_view
+from nkcore._ops.copy import copy_operands, to_host
+from nkcore._ops.fill import clear, fill_view
 from nkcore._ops.operands import StreamChoice
 from nkcore._ordering import host
-from nkcore._runtime.history import NO_ACCESS
 from nkcore._runtime.modes import setting
 from nkcore._runtime.stream_state import StreamState
 
@@ -49,7 +49,8 @@ def empty(
         view.ref = ref = allocate_in(memory._heap, layout.nbytes, state)
     else:
         view.ref = ref = allocate(memory, layout.nbytes, state)
-    view.ptr, view.layout, view.readonly, view.last = ref.allocation.ptr, layout, False, NO_ACCESS
+    view.ptr, view.layout, view.readonly = ref.allocation.ptr, layout, False
+    view.packed = NOT_PACKED
     return array
 
 
@@ -63,7 +64,7 @@ def zeros(
 ) -> Array:
     """An array of zeros. The fill is queued."""
     array = empty(shape, dtype, device=device, memory=memory, stream=stream)
-    _clear(view := view_of(array), StreamChoice(stream).choose({"": view}))
+    clear(array._view, _stream_of(array, stream))
     return array
 
 
@@ -81,34 +82,64 @@ def full(
         dtype = np.asarray(value).dtype
     element = encode(value, dense_layout(shape, dtype).dtype)
     array = empty(shape, dtype, device=device, memory=memory, stream=stream)
-    fill_view(view := view_of(array), element, StreamChoice(stream).choose({"": view}))
+    fill_view(array._view, element, _stream_of(array, stream))
     return array
 
 
+def _stream_of(array: Array, stream: Any) -> StreamState:
+    if stream is None or (given := as_stream(stream)) is None:
+        return array._view.open_ref().allocation.context.default_stream
+    return state_of(given)
+
+
 def empty_like(
-    a: Any, *, device: DeviceLike = None, memory: MemoryResource | None = None, stream: Any = None
+    a: Any,
+    dtype: Any = None,
+    *,
+    device: DeviceLike = None,
+    memory: MemoryResource | None = None,
+    stream: Any = None,
 ) -> Array:
-    """A C-contiguous array with the shape and dtype of `a`, on its device by default."""
-    return Array(allocate_like(operand(a), device, memory, stream)[0])
+    """A C-contiguous array with the shape of `a`, and by default its dtype and device."""
+    return Array(allocate_like(operand(a), device, memory, stream, dtype)[0])
 
 
 def zeros_like(
-    a: Any, *, device: DeviceLike = None, memory: MemoryResource | None = None, stream: Any = None
+    a: Any,
+    dtype: Any = None,
+    *,
+    device: DeviceLike = None,
+    memory: MemoryResource | None = None,
+    stream: Any = None,
 ) -> Array:
     """Like `empty_like`, with a fill of zeros queued."""
-    view, state = allocate_like(operand(a), device, memory, stream)
-    _clear(view, state)
+    view, state = allocate_like(operand(a), device, memory, stream, dtype)
+    clear(view, state)
     return Array(view)
 
 
-def _clear(view: View, stream: StreamState) -> None:
-    fill_view(view.part(0, dense_layout(view.layout.nbytes, np.uint8)), b"\0", stream)
-
-
 def to_device(
-    obj: Any, *, device: DeviceLike = None, memory: MemoryResource | None = None, stream: Any = None
+    obj: Any,
+    dtype: Any = None,
+    *,
+    device: DeviceLike = None,
+    memory: MemoryResource | None = None,
+    stream: Any = None,
 ) -> Array:
-    """A C-contiguous copy of any array or nested list. A host array may change afterwards."""
+    """A C-contiguous copy of any array or nested list. A host array may change afterwards.
+
+    With a `dtype`, NumPy casts the values on the host, so the call waits for a device's array.
+    """
+    if dtype is not None:
+        source = operand_or_values(obj, StreamChoice(stream).state, dtype := as_dtype(dtype))
+        if source.layout.dtype == dtype:
+            return copy_of(source, device, memory, stream)
+        view, _ = allocate_like(source, device, memory, stream, dtype)
+        if isinstance(source, Host):
+            host.wait_for_aliases(source.array, write=False)
+        values = source.array if isinstance(source, Host) else to_host(source)
+        copy_operands(view, operand(values.astype(dtype)), StreamChoice(stream))
+        return Array(view)
     is_plain = type(obj) is np.ndarray and obj.flags.c_contiguous
     if not (is_plain and 0 < obj.nbytes <= chunks.CHUNK):
         return copy_of(operand_or_values(obj, StreamChoice(stream).state), device, memory, stream)

@@ -144,6 +144,10 @@ class Backend(Protocol):
     def wait_counter(self, stream: int, address: int, value: int) -> None: ...
 
     def granularity(self, kind: str) -> int: ...
+    @property
+    def clear(self) -> Callable[[tuple[int, int, int]], None] | None:
+        """Queues zeros for an address, a number of bytes and a stream, if that needs no kernel."""
+
     def free_memory(self, kind: str) -> int: ...
     def create_slab(self, kind: str, nbytes: int) -> Slab | None:
         """A new slab, or `None` if the system has no room for it."""

@@ -22,6 +22,9 @@ _PACKERS: dict[tuple[type, type], Callable[[Any], bytes]] = {
     },
 }
 
+_BY_NAME = {str, type}
+_named: dict[Any, DType] = {}
+
 
 def bfloat16() -> DType:
     import ml_dtypes
@@ -40,8 +43,18 @@ def is_inexact(dtype: DType) -> bool:
 
 def as_dtype(spec: Any) -> DType:
     """Read a NumPy or PyTorch dtype, or "bfloat16". `None` is float64, as in NumPy."""
+    if type(spec) in _BY_NAME and (known := _named.get(spec)) is not None:
+        return known
+    dtype = _read_dtype(spec)
+    if type(spec) in _BY_NAME and dtype.names is None:
+        _named[spec] = dtype
+    return dtype
+
+
+def _read_dtype(spec: Any) -> DType:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(spec, torch.dtype):
+        _BY_NAME.add(torch.dtype)
         spec = str(spec).removeprefix("torch.")
     if isinstance(spec, str) and spec == "bfloat16":
         return bfloat16()

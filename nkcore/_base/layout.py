@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,29 +20,32 @@ _MAX_BYTES = (1 << 63) - 1
 class Layout:
     """Where an array's elements lie, relative to its first. `low:high` covers all its bytes."""
 
-    __slots__ = ("_is_c", "dtype", "high", "low", "nbytes", "packed", "shape", "size", "strides")
+    __slots__ = ("dtype", "high", "is_c_contiguous", "low", "nbytes", "shape", "size", "strides")
 
     def __init__(
         self, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None = None
     ) -> None:
-        if len(shape) > MAX_NDIM:
+        if (axis := len(shape)) > MAX_NDIM:
             raise ValueError(f"an array has at most {MAX_NDIM} dimensions, not {len(shape)}")
-        self.dtype = dtype
-        self.shape = shape
-        self.strides = c_strides(shape, dtype.itemsize) if strides is None else strides
-        self._is_c = True if strides is None else None  # until somebody asks
-        self.size = math.prod(shape)
-        self.nbytes = self.size * dtype.itemsize
-        self.packed: Any = None  # The launcher keeps its form of this layout here.
-        low = high = 0
-        if self.size:
-            high = dtype.itemsize
-            for extent, stride in zip(shape, self.strides, strict=True):
+        itemsize = nbytes = high = dtype.itemsize
+        if strides is None:
+            strides = c_strides(shape, itemsize)
+        low, is_dense = 0, True
+        while axis:  # Every view runs this, and `zip` alone would cost as much.
+            axis -= 1
+            if (extent := shape[axis]) != 1:
+                if (stride := strides[axis]) != nbytes:
+                    is_dense = False
                 if stride < 0:
                     low += (extent - 1) * stride
                 else:
                     high += (extent - 1) * stride
-        self.low, self.high = low, high
+                nbytes *= extent
+        if not nbytes:
+            low, high, is_dense = 0, 0, True
+        self.dtype, self.shape, self.strides = dtype, shape, strides
+        self.low, self.high, self.is_c_contiguous = low, high, is_dense
+        self.nbytes, self.size = nbytes, nbytes // itemsize
 
     @classmethod
     def checked(cls, dtype: Any, shape: Any, strides: Any = None) -> Layout:
@@ -61,18 +64,9 @@ class Layout:
         return layout
 
     @property
-    def is_c_contiguous(self) -> bool:
-        if self._is_c is None:
-            self._is_c = self._is_dense(zip(self.shape[::-1], self.strides[::-1], strict=True))
-        return self._is_c
-
-    @property
     def is_f_contiguous(self) -> bool:
-        return self._is_dense(zip(self.shape, self.strides, strict=True))
-
-    def _is_dense(self, axes_inner_first: Iterable[tuple[int, int]]) -> bool:
         expected = self.dtype.itemsize
-        for extent, stride in axes_inner_first:
+        for extent, stride in zip(self.shape, self.strides, strict=True):
             if extent != 1 and stride != expected:
                 return self.size == 0
             expected *= extent
@@ -89,39 +83,46 @@ class Layout:
 
     def index(self, key: Any) -> tuple[int, Layout]:
         """Apply basic indexing; return the byte offset and the layout of the result."""
-        if type(key) is int and self.shape and -self.shape[0] <= key < self.shape[0]:
-            rest = _shared_layout(id(self.dtype), self.dtype, self.shape[1:], self.strides[1:])
-            return key % self.shape[0] * self.strides[0], rest
+        extents, steps = self.shape, self.strides
         parts = key if isinstance(key, tuple) else (key,)
+        shape: tuple[int, ...] = ()
+        strides: tuple[int, ...] = ()
+        offset = axis = 0
+        try:
+            for part in parts:
+                if type(part) is slice:
+                    start, stop, step = part.indices(extents[axis])
+                    count, stride = stop - start, steps[axis]
+                    if step != 1 or count < 0:
+                        count = len(range(start, stop, step))
+                    if count:
+                        offset += start * stride
+                    shape += (count,)
+                    strides += (stride * step if count > 1 else stride,)
+                elif type(part) is int and 0 <= part < extents[axis]:
+                    offset += part * steps[axis]
+                elif part is None:
+                    shape, strides, axis = (*shape, 1), (*strides, 0), axis - 1
+                elif part is Ellipsis:
+                    end = axis + self._axes_left(parts)
+                    shape, strides = shape + extents[axis:end], strides + steps[axis:end]
+                    axis = end - 1
+                else:
+                    offset += self._position(part, axis) * steps[axis]
+                axis += 1
+        except (IndexError, TypeError, ValueError):
+            self._axes_left(parts)  # Its complaints come first.
+            raise
+        return offset, Layout(self.dtype, shape + extents[axis:], strides + steps[axis:])
+
+    def _axes_left(self, parts: tuple[Any, ...]) -> int:
         ellipses = sum(part is Ellipsis for part in parts)
         used = len(parts) - ellipses - sum(part is None for part in parts)
         if ellipses > 1:
-            raise IndexError("an index can only have a single ellipsis ('...')")
+            raise IndexError("an index can only have a single ellipsis ('...')") from None
         if used > len(self.shape):
-            raise IndexError(f"{used} indices are too many for shape {self.shape}")
-        offset = axis = 0
-        shape: list[int] = []
-        strides: list[int] = []
-        for part in parts if ellipses else (*parts, Ellipsis):
-            if part is None:
-                shape.append(1)
-                strides.append(0)
-            elif part is Ellipsis:
-                end = axis + len(self.shape) - used
-                shape += self.shape[axis:end]
-                strides += self.strides[axis:end]
-                axis = end
-            elif isinstance(part, slice):
-                picked = range(*part.indices(self.shape[axis]))
-                count, stride = len(picked), self.strides[axis]
-                offset += picked.start * stride if count else 0
-                shape.append(count)
-                strides.append(stride * picked.step if count > 1 else stride)
-                axis += 1
-            else:
-                offset += self._position(part, axis) * self.strides[axis]
-                axis += 1
-        return offset, Layout(self.dtype, tuple(shape), tuple(strides))
+            raise IndexError(f"{used} indices are too many for shape {self.shape}") from None
+        return len(self.shape) - used
 
     def _position(self, part: Any, axis: int) -> int:
         if isinstance(part, (bool, np.bool_, list, tuple)) or getattr(part, "ndim", 0) > 0:
@@ -149,13 +150,13 @@ class Layout:
 
     def reshape(self, wanted: tuple[int, ...]) -> Layout:
         shape = wanted
-        known = math.prod(extent for extent in shape if extent != -1)
-        if shape.count(-1) == 1 and known > 0:
-            shape = tuple(self.size // known if extent == -1 else extent for extent in shape)
-        if math.prod(shape) != self.size or any(extent < 0 for extent in shape):
+        if -1 in shape and (known := -math.prod(shape)) > 0:
+            axis = shape.index(-1)
+            shape = (*shape[:axis], self.size // known, *shape[axis + 1 :])
+        if math.prod(shape) != self.size or (shape and min(shape) < 0):
             raise ValueError(f"cannot reshape {self.shape} into {wanted}")
         if self.is_c_contiguous:
-            return Layout.checked(self.dtype, shape)
+            return Layout(self.dtype, shape) if self.size else Layout.checked(self.dtype, shape)
         # Each evenly spaced run of the old layout must split exactly into new axes.
         runs = merge_axes(self.shape, self.strides)
         strides = []
@@ -176,17 +177,20 @@ class Layout:
         old, new = self.dtype.itemsize, dtype.itemsize
         if old == new:
             return Layout(dtype, self.shape, self.strides)
-        problem = f"cannot view {self.dtype} of shape {self.shape} as {dtype}"
         if not self.shape:
-            raise ValueError(f"{problem}: a 0-d array keeps its item size")
-        if self.size and self.shape[-1] != 1 and self.strides[-1] != old:
-            raise ValueError(f"{problem}: the last axis is not contiguous; call .copy() first")
-        if (old if new < old else self.shape[-1] * old) % new:
-            raise ValueError(f"{problem}: the sizes in bytes do not divide evenly")
-        shape = (*self.shape[:-1], self.shape[-1] * old // new)
-        return Layout(dtype, shape, (*self.strides[:-1], new))
+            problem = "a 0-d array keeps its item size"
+        elif self.size and self.shape[-1] != 1 and self.strides[-1] != old:
+            problem = "the last axis is not contiguous; call .copy() first"
+        elif (old if new < old else self.shape[-1] * old) % new:
+            problem = "the sizes in bytes do not divide evenly"
+        else:
+            shape = (*self.shape[:-1], self.shape[-1] * old // new)
+            return Layout(dtype, shape, (*self.strides[:-1], new))
+        raise ValueError(f"cannot view {self.dtype} of shape {self.shape} as {dtype}: {problem}")
 
     def broadcast(self, shape: tuple[int, ...]) -> Layout:
+        if shape == self.shape:
+            return self
         problem = ValueError(f"cannot broadcast shape {self.shape} to {shape}")
         spare = max(0, len(self.shape) - len(shape))
         if math.prod(self.shape[:spare]) != 1:
@@ -201,17 +205,25 @@ class Layout:
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:
+    if type(shape) is int:
+        return (shape,)
+    if type(shape) is tuple:
+        for extent in shape:
+            if type(extent) is not int:
+                break
+        else:
+            return shape
     if isinstance(shape, (Sequence, np.ndarray)) and not isinstance(shape, (str, bytes)):
         return tuple(as_int(extent, "a dimension") for extent in shape)
     return (as_int(shape, "a shape that is not a sequence"),)
 
 
 def c_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    strides = []
-    for extent in reversed(shape):
-        strides.append(itemsize)
+    strides: tuple[int, ...] = (itemsize,) if shape else ()
+    for extent in shape[:0:-1]:
         itemsize *= extent or 1
-    return tuple(reversed(strides))
+        strides = (itemsize, *strides)
+    return strides
 
 
 def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int, ...]]:
@@ -226,26 +238,22 @@ def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int,
     return axes
 
 
-_remembered = functools.lru_cache(maxsize=1024)(Layout.checked)
-# Equal dtypes may differ in `align` or metadata, so a dtype's `id` is part of these keys.
-_remembered_by_id = functools.lru_cache(maxsize=1024)(lambda _, *spec: Layout.checked(*spec))
-_shared_layout = functools.lru_cache(maxsize=1024)(lambda _, *parts: Layout(*parts))
+def _dense(_: int, dtype: Any, shape: Any) -> Layout:
+    extents = (shape,) if type(shape) is int else shape
+    layout = Layout(as_dtype(dtype), extents)
+    if 0 < layout.nbytes <= _MAX_BYTES and (not extents or min(extents) > 0):
+        return layout
+    return Layout.checked(dtype, shape)
+
+
+_remembered = functools.lru_cache(maxsize=1024)(_dense)
 
 
 def dense_layout(shape: Any, dtype: Any) -> Layout:
     """The C-order layout for a caller's shape and dtype."""
-    # 4.0 and True hash like integers, so only exact integers may reach the cache.
-    if type(shape) is tuple:
-        for extent in shape:
-            if type(extent) is not int:
-                shape = as_shape(shape)
-                break
-    elif type(shape) is not int:
+    if type(shape) is not int:  # 4.0 and True hash like integers, and must not reach the cache.
         shape = as_shape(shape)
-    if type(dtype) is str or dtype is None:
-        return _remembered(dtype, shape)
-    try:
-        layout: Layout = _remembered_by_id(id(dtype), dtype, shape)
+    try:  # Equal dtypes may differ in `align` or metadata, so a dtype's `id` is part of the key.
+        return _remembered(0 if type(dtype) is str else id(dtype), dtype, shape)
     except TypeError:  # A list of fields cannot be hashed; a real mistake is raised again.
         return Layout.checked(dtype, shape)
-    return layout

@@ -42,7 +42,7 @@ class ArrayType:
     @property
     def format(self) -> str:
         """Numba's ABI: two null pointers, size and item size; the data; shape and strides."""
-        return f"0q32sQ{16 * self.ndim}s"
+        return f"0q16x2qQ{2 * self.ndim}q"
 
     def __str__(self) -> str:
         axes = [":"] * self.ndim

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import struct
 import sys
+from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint64, c_void_p, py_object
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +24,7 @@ _CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _DTYPES = {
     (_CODES[dtype.kind], 8 * dtype.itemsize): dtype for dtype in map(np.dtype, "?bhilBHILefdFD")
 }
+_EXPRESSIBLE = frozenset(_DTYPES.values())
 
 
 class _Tensor(ctypes.Structure):
@@ -57,7 +60,8 @@ class _Versioned(ctypes.Structure):
 # A capsule keeps the address of its name.
 _NAMES = {_Versioned: b"dltensor_versioned", _Legacy: b"dltensor"}
 _USED_NAMES = {form: b"used_" + name for form, name in _NAMES.items()}
-_exports: dict[int, object] = {}  # By the address of the node that the deleter hands back.
+_NODE = struct.Struct("@P")
+_exports: dict[int, tuple[Any, object]] = {}  # by the node that a deleter hands back
 native.leak((_NAMES, _USED_NAMES, _exports))
 
 
@@ -79,24 +83,26 @@ def _symbols() -> dict[str, int]:
         LEGACY_CONTEXT=_Legacy.context.offset,
         VERSIONED_CONTEXT=_Versioned.context.offset,
     )
-    take_released = ctypes.PYFUNCTYPE(c_void_p)(symbols["nk_take_released"])
-
-    @hooks.TAKE_BACK.add
-    def collect_released() -> None:
-        node = take_released()
-        while node:
-            following = c_void_p.from_address(node).value
-            del _exports[node]
-            node = following
-
+    hooks.TAKE_BACK.add(_take_back)
     return symbols
+
+
+@functools.cache
+def _released() -> Callable[[], int | None]:
+    return ctypes.PYFUNCTYPE(c_void_p)(_symbols()["nk_take_released"])
+
+
+def _take_back() -> None:
+    node = _released()() if _exports else None
+    while node:
+        node = _NODE.unpack_from(_exports.pop(node)[0])[0]
 
 
 def check_expressible(layout: Layout) -> None:
     dtype = layout.dtype
-    if not is_bfloat16(dtype) and dtype not in _DTYPES.values():
+    if dtype not in _EXPRESSIBLE and not is_bfloat16(dtype):
         raise BufferError(f"DLPack has no dtype {dtype}; export .view('uint8') instead")
-    if layout.size and layout.stride_bits % dtype.itemsize:
+    if not layout.is_c_contiguous and layout.stride_bits % dtype.itemsize:
         raise BufferError(
             f"DLPack counts strides in elements, which {layout.strides} are not; export a .copy()"
         )
@@ -113,28 +119,37 @@ def make_capsule(
     copied: bool = False,
 ) -> Any:
     """A capsule that keeps `owner` alive until its consumer is done, or it is dropped unused."""
-    symbols, dtype, axes = _symbols(), layout.dtype, c_int64 * len(layout.shape)
-    tensor = _Tensor(
-        ptr if layout.size else None,
-        *place,
-        len(layout.shape),
-        _BFLOAT if is_bfloat16(dtype) else _CODES[dtype.kind],
-        8 * dtype.itemsize,
-        1,
-        axes(*layout.shape),
-        axes(*(stride // dtype.itemsize for stride in layout.strides)),
+    symbols, dtype, ndim = _symbols(), layout.dtype, len(layout.shape)
+    with process.lock:
+        _take_back()
+    record, memory = _record(ndim, versioned)
+    node = ctypes.addressof(memory := memory())
+    shape, itemsize = node + record.size - 16 * ndim, dtype.itemsize
+    tensor = (
+        *(ptr if layout.size else 0, *place, ndim),
+        *(_BFLOAT if is_bfloat16(dtype) else _CODES[dtype.kind], 8 * itemsize, 1),
+        *(shape, shape + 8 * ndim, 0),
     )
-    node = c_void_p()
-    context = ctypes.addressof(node)
-    managed: Any
+    managed: tuple[int, ...]
     if versioned:
         flags = _READ_ONLY * readonly | _COPIED * copied
-        managed = _Versioned(1, 0, context, symbols["nk_delete_versioned"], flags, tensor)
+        managed = 1, 0, node, symbols["nk_delete_versioned"], flags, *tensor
     else:
-        managed = _Legacy(tensor, context, symbols["nk_delete_legacy"])
-    _exports[context] = node, tensor, managed, owner
-    name = _NAMES[type(managed)]
-    return _new_capsule(ctypes.addressof(managed), name, symbols["nk_destroy_capsule"])
+        managed = *tensor, node, symbols["nk_delete_legacy"]
+    steps = [stride // itemsize for stride in layout.strides]
+    record.pack_into(memory, 0, 0, *managed, *layout.shape, *steps)
+    _exports[node] = memory, owner
+    name = _NAMES[_Versioned if versioned else _Legacy]
+    return _new_capsule(node + _NODE.size, name, symbols["nk_destroy_capsule"])
+
+
+@functools.cache
+def _record(ndim: int, versioned: bool) -> tuple[struct.Struct, Any]:
+    """A node, the managed tensor, its shape and strides. ctypes' structures are slow to fill."""
+    tensor = "P3i2BH2PQ"
+    managed = f"2I2PQ{tensor}" if versioned else f"{tensor}2P"
+    record = struct.Struct(f"@P{managed}{2 * ndim}q")
+    return record, c_uint64 * (record.size // 8)
 
 
 class _Consumed:

@@ -96,7 +96,9 @@ def _adopt(
         if ours is not None:
             ours.revive()
             return ForeignView(ForeignRef(ours, source), ptr, layout, readonly)
-    allocation = ForeignAllocation(where, kind, low, high - low, source.owner)
+    # PyTorch's and CuPy's arrays go when their last view does, and not at the next collection.
+    owner = None if source.has_current_stream else source.owner
+    allocation = ForeignAllocation(where, kind, low, high - low, owner)
     return ForeignView(ForeignRef(allocation, source), ptr, layout, readonly)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from nkcore._base import HostArray, Layout, as_dtype
-from nkcore._memory.allocation import VersionCounter
+from nkcore._exchange import allocators
+from nkcore._memory.allocation import Allocation, VersionCounter
 from nkcore._memory.view import ForeignArray
 from nkcore._runtime.context import Context
 from nkcore._runtime.libraries import cupy_stream, torch_stream
@@ -43,6 +44,11 @@ class CupyArray(ForeignArray):
     def stream(self) -> StreamState:
         return cupy_stream(self._context)
 
+    def is_safe_to_drop(self, allocation: Allocation) -> bool:
+        array: Any = self.owner
+        handle = sys.modules["cupy"].cuda.get_current_stream(self._context.index).ptr
+        return allocators.is_on_current_stream(array.data.mem, handle, allocation)
+
 
 class NumpyArray(ForeignArray):
     def __init__(self, array: HostArray) -> None:
@@ -69,6 +75,14 @@ class TorchArray(ForeignArray):
 
     def stream(self) -> StreamState | None:
         return None if self._context is None else torch_stream(self._context)
+
+    def is_safe_to_drop(self, allocation: Allocation) -> bool:
+        if self._context is not None and self._tensor.untyped_storage() is self._storage:
+            gpu = self._context.index
+            handle = sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)
+            if allocators.record_tensor(self._tensor, self._storage, gpu, handle):
+                return True
+        return allocators.is_ours(allocation)
 
     def check(self) -> None:
         storage = self._storage

@@ -12,7 +12,7 @@ from nkcore._exchange.libraries import version_counter
 from nkcore._memory.view import View, host_array
 from nkcore._ordering import host
 from nkcore._ordering.exports import Export
-from nkcore._runtime import libraries, modes, process
+from nkcore._runtime import libraries, modes
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
 
@@ -73,7 +73,6 @@ def to_dlpack(
     consumer: FrameType,
 ) -> Any:
     """`copy_of(device)` copies the view; `None` stands for its own device."""
-    process.collect()
     dlpack.check_expressible(view.layout)
     own = dlpack_device(view)
     place = own if dl_device is None else tuple(dl_device)
@@ -127,21 +126,21 @@ def to_torch(view: View) -> Any:
     dlpack.check_expressible(layout)
     import torch
 
-    on_host = dlpack_device(view)[0] in (dlpack.CPU, dlpack.CUDA_HOST)
+    on_host = allocation.kind == "pinned" or allocation.context.backend.is_host
     index = allocation.context.index
     if not layout.size:
         dtype = getattr(torch, layout.dtype.name)
         return torch.empty(layout.shape, dtype=dtype, device="cpu" if on_host else f"cuda:{index}")
-    process.collect()
     export = Export(view)
     if on_host:
         wait_for_host(view)
-    else:
+    elif allocation.context.libraries[0] is None:
         torch.cuda.init()
     if not allocation.context.backend.is_host:  # A pinned tensor's copies are queued there too.
         export.remember(view, libraries.torch_stream(allocation.context))
     # An axis of one element may carry any stride, and PyTorch rejects a negative one even there.
-    layout = Layout(layout.dtype, layout.shape, tuple(map(abs, layout.strides)))
+    if 1 in layout.shape:
+        layout = Layout(layout.dtype, layout.shape, tuple(map(abs, layout.strides)))
     place = _HOST if on_host else (dlpack.CUDA, index)
     capsule = dlpack.make_capsule(view.ptr, layout, place, export, versioned=False)
     tensor = torch.from_dlpack(capsule)

@@ -1,10 +1,7 @@
 """A launch's arguments: their types, and the values that go to the device."""
 
 import enum
-import functools
-import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,43 +9,12 @@ import numpy as np
 from nkcore._base import Layout, is_bfloat16
 from nkcore._compiler.signature import ArgType, ArrayType, ScalarType, Signature, TupleType
 from nkcore._exchange.inbound import Operand, find_operand
+from nkcore._exchange.libraries import is_tensor
 from nkcore._memory.view import View
 from nkcore._ops.staging import Staging
 from nkcore._runtime.stream_state import StreamState
 
 _PYTHON_SCALARS = {kind: ScalarType(np.dtype(kind)) for kind in (bool, int, float, complex)}
-
-# One object for each type, so that the launcher can test it with `is`.
-_array_type = functools.cache(lambda dtype, ndim, order, _: ArrayType(dtype, ndim, order))
-
-
-@dataclass(slots=True)
-class Packed:
-    """A layout as a kernel takes it: the parameters on either side of the data pointer."""
-
-    kind: ArrayType | None  # None if the strides are not aligned
-    before: bytes
-    after: bytes
-    nbytes: int
-    low: int
-    high: int
-
-
-def packed(layout: Layout) -> Packed:
-    if layout.packed is None:
-        order = "C" if layout.is_c_contiguous else "F" if layout.is_f_contiguous else "A"
-        is_aligned = not layout.size or layout.stride_bits % layout.dtype.alignment == 0
-        kind = _array_type(layout.dtype, len(layout.shape), order, layout.dtype.alignment)
-        layout.packed = Packed(
-            kind if is_aligned else None,
-            struct.pack("@4q", 0, 0, layout.size, layout.dtype.itemsize),
-            struct.pack(f"@{2 * len(layout.shape)}q", *layout.shape, *layout.strides),
-            layout.nbytes,
-            layout.low,
-            layout.high,
-        )
-    result: Packed = layout.packed
-    return result
 
 
 class Arguments:
@@ -105,13 +71,14 @@ class Arguments:
     @staticmethod
     def _array_type(named: tuple[str, Operand], layout: Layout) -> ArrayType:
         name, found = named
-        kind, alignment = packed(layout).kind, layout.dtype.alignment
-        if kind is None or (isinstance(found, View) and layout.size and found.ptr % alignment):
+        address = found.ptr if isinstance(found, View) else 0
+        if layout.size and (address | layout.stride_bits) % (alignment := layout.dtype.alignment):
             raise ValueError(
                 f"{name} is not aligned to the {alignment} bytes that {layout.dtype} needs, and "
                 "would fault on a GPU; pass a .copy()"
             )
-        return kind
+        order = "C" if layout.is_c_contiguous else "F" if layout.is_f_contiguous else "A"
+        return ArrayType(layout.dtype, len(layout.shape), order)
 
     def values(self, views: Sequence[View]) -> list[Any]:
         arrays = iter(views)
@@ -119,8 +86,14 @@ class Arguments:
         for value in self._flat:
             if value is None:
                 view = next(arrays)
-                layout = packed(view.layout)
-                values += layout.before, view.ptr if view.layout.size else 0, layout.after
+                layout, address = view.layout, view.ptr if view.layout.size else 0
+                values += (
+                    layout.size,
+                    layout.dtype.itemsize,
+                    address,
+                    *layout.shape,
+                    *layout.strides,
+                )
             else:
                 values.append(value)
         return values
@@ -131,3 +104,10 @@ def _typed(shape: Any, array_types: Any) -> ArgType:
         return TupleType(tuple(_typed(item, array_types) for item in shape.items), shape.named)
     kind: ArgType = next(array_types) if shape is None else shape
     return kind
+
+
+def types_of(value: Any) -> Any:
+    """All that a launcher is made for, beside the signature."""
+    if isinstance(value, tuple):
+        return type(value), *map(types_of, value)
+    return type(value), is_tensor(value) and value.is_cuda

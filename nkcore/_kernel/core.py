@@ -20,20 +20,20 @@ from nkcore._compiler.references import jitted_source
 from nkcore._compiler.signature import Signature, command_format
 from nkcore._device import Stream, as_stream, state_of
 from nkcore._kernel import geometry, launcher, messages, wrapping
-from nkcore._kernel.arguments import Arguments
+from nkcore._kernel.arguments import Arguments, types_of
 from nkcore._kernel.variant import Variant
 from nkcore._kernel.watch import Watch
 from nkcore._memory.view import View
 from nkcore._ops.operands import StreamChoice, require_writable
-from nkcore._ordering.submit import enqueue, try_repeat
-from nkcore._runtime import loading, process
+from nkcore._ordering.rule import queue
+from nkcore._ordering.submit import enqueue
+from nkcore._runtime import loading
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
 from nkcore._runtime.work import KernelLaunch
 
 _DEFAULT_THREADS = 256
 _SIZES_KEPT = 256
-_remembered_sizes = functools.lru_cache(maxsize=4096)(geometry.pack)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,9 @@ class Launch:
     def __init__(self, kernel: Kernel, sizes: tuple[bytes, int, int], stream: Any) -> None:
         self._kernel = kernel
         self._geometry, self._threads, self._shared = sizes
-        self._stream: Stream | None = stream if type(stream) is Stream else as_stream(stream)
+        self._stream: Stream | None = (
+            stream if stream is None or type(stream) is Stream else as_stream(stream)
+        )
         self._follows_library = stream is None
 
     def __call__(self, *args: Any) -> None:
@@ -127,10 +129,9 @@ class Launch:
                 stream.synchronize(stream.position, Deadline())
                 finish()
             return
-        kinds = tuple(map(type, (*args, *arguments.operands.values())))  # A tensor may be a Host.
-        if kinds not in variant.launchers_tried and len(args) == len(variant.signature):
+        if (kinds := types_of(args)) not in variant.launchers_tried:
             variant.launchers_tried.add(kinds)
-            if made := launcher.generate(variant, args):
+            if made := launcher.generate(variant, self._kernel.py_func, args):
                 self._kernel._launchers = (made, *self._kernel._launchers)
 
 
@@ -142,16 +143,19 @@ def _bound(
     command: bytes,
     watch: Watch,
 ) -> Callable[[], None]:
-    state, lock, reporting = state_of(stream), process.lock, work.submit_with_report
-    queue = functools.partial(reporting, state) if reporting else state.backend.submit
+    state, reporting = state_of(stream), work.submit_with_report
+    issue = functools.partial(reporting, state) if reporting else state.backend.submit
+    views = *reads, *writes
+    accesses = [(v.allocation(), v.span(), v in writes) for v in views if v.layout.size]
 
     def launch() -> None:
         if check := watch.check:
             check()
-        with lock:
-            if stream._state is state and try_repeat(state, reads, writes):
-                if status := queue(command):
-                    state.backend.launch_failed(status)
+        for view in views:
+            if view.ref is None:
+                break
+        else:
+            if stream._state is state and queue(state, accesses, issue, command):
                 return
         enqueue(state_of(stream), reads, writes, work)
 
@@ -196,6 +200,7 @@ class Kernel:
         if unknown := reads.difference(self._names):
             raise ValueError(f"reads names {unknown}, but the parameters are {self._names}")
         self._reads = frozenset(map(self._names.index, reads))
+        self._default_threads = min(_DEFAULT_THREADS, options.max_threads)
         self._watch = Watch(function)
         self._variants: dict[tuple[Context, Signature], Variant] = {}
         self._launchers: tuple[launcher.Launcher, ...] = ()
@@ -211,7 +216,9 @@ class Kernel:
             raise ValueError(f"launch as k[grid, block, stream, sharedmem], not k[{config!r}]")
         if len(config) == 4:
             return Launch(self, geometry.pack(config[0], config[1], config[3]), config[2])
-        return Launch(self, _sized(config[0], config[1]), config[2] if config[2:] else None)
+        return Launch(
+            self, geometry.pack(config[0], config[1], 0), config[2] if config[2:] else None
+        )
 
     def _keep_launch(self, grid: int, block: int) -> Launch:
         if len(self._launches) >= _SIZES_KEPT:
@@ -225,10 +232,11 @@ class Kernel:
             n, tpb = as_int(n, "n"), as_int(tpb, "tpb")
         if n < 0 or tpb < 0:
             raise ValueError(f"forall needs n and tpb of zero or more, not {n} and {tpb}")
-        tpb = tpb or min(_DEFAULT_THREADS, self._options.max_threads)
+        tpb = tpb or self._default_threads
         blocks = -(-n // tpb) or 1
-        sizes = geometry.pack(blocks, tpb, sharedmem) if sharedmem else _sized(blocks, tpb)
-        return (Launch if n else _NoThreads)(self, sizes, stream)
+        if n and stream is None and type(sharedmem) is int and not sharedmem:
+            return self._launches.get((blocks, tpb)) or self._keep_launch(blocks, tpb)
+        return (Launch if n else _NoThreads)(self, geometry.pack(blocks, tpb, sharedmem), stream)
 
     def compile(self, *args: Any) -> KernelInfo:
         """Compile and load for these arguments without running, as is needed before a latch."""
@@ -313,16 +321,6 @@ def _unpickle(pickled: bytes) -> Kernel:
     cache, reads, jit = settings.pop("cache"), settings.pop("reads"), settings.pop("jit", {})
     options = Options(**settings | forced_options(), jit=JitOptions(**jit))
     return Kernel(function, options, cache, reads)
-
-
-def _sized(grid: Any, block: Any) -> tuple[bytes, int, int]:
-    # 4.0 and True hash like integers, so only exact integers may reach the cache.
-    is_exact = type(grid) is type(block) is int or (_is_exact(grid) and _is_exact(block))
-    return (_remembered_sizes if is_exact else geometry.pack)(grid, block, 0)
-
-
-def _is_exact(size: Any) -> bool:
-    return type(size) is int or (type(size) is tuple and set(map(type, size)) == {int})
 
 
 @overload

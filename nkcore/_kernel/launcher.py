@@ -1,201 +1,336 @@
-"""Generates, for one compiled kernel, the function that repeats a launch with like arguments.
+"""Generates, for one compiled kernel, the function that launches it with arguments of like types.
 
-It is the hot path, so it is straight-line code that checks each argument against what was
-compiled and returns true, having done nothing, if anything differs. The general path then decides.
+It is the hot path, so it is straight-line code, which any address, shape and strides go through.
+It returns true, having done nothing, if an argument does not fit what was compiled.
+`Launch._launch` then decides.
 """
 
+import functools
 import struct
 import sys
-from collections import defaultdict
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nkcore._base import Layout
-from nkcore._compiler.signature import ArgType, ArrayType, ScalarType
-from nkcore._exchange import libraries, tensor_key
-from nkcore._kernel.arguments import Packed, packed
+from nkcore._backends import COMMAND_HEAD
+from nkcore._base import is_bfloat16
+from nkcore._compiler.signature import ArgType, ArrayType, ScalarType, TupleType
+from nkcore._exchange import allocators, inbound, libraries, tensor_reader
 from nkcore._kernel.geometry import MAX_THREADS
 from nkcore._kernel.variant import Variant
-from nkcore._memory.view import HasView
-from nkcore._ordering.submit import enqueue, try_repeat
+from nkcore._memory.allocation import ForeignAllocation, exported
+from nkcore._memory.view import HasView, View
+from nkcore._ordering.rule import queue
+from nkcore._ordering.submit import enqueue
 from nkcore._runtime import blockers, process
+from nkcore._runtime.context import Context
+from nkcore._runtime.libraries import watch
+from nkcore._runtime.stream_state import StreamState
+from nkcore._runtime.work import Work
 
 Launcher = Callable[[Any, tuple[Any, ...]], bool]
 
-_LAYOUTS_KEPT = 1024
-_UNFIT = Packed(None, b"", b"", 0, 0, 0)
-_tensor_layouts: defaultdict[int, dict[Any, Packed]] = defaultdict(dict)  # for each GPU
-_cupy_layouts: dict[tuple[Any, ...], Packed] = {}
+_UNFIT = (struct.error, ValueError, OverflowError, RuntimeError, BufferError, AttributeError)
+_places: weakref.WeakKeyDictionary[Any, Context] = weakref.WeakKeyDictionary()  # of Numba's arrays
 
 
-def _tensor_layout(tensor: Any, key: object, known: dict[Any, Packed], gpu: int) -> Packed:
-    if not tensor.is_cuda or tensor.get_device() != gpu:
-        return _UNFIT
-    return _remember(key, libraries.tensor_layout(tensor), known)
+def _place(array: Any) -> Context:
+    view = inbound.operand(array)
+    assert isinstance(view, View)
+    return _places.setdefault(array, view.allocation().context)
 
 
-def _cupy_layout(array: Any, key: tuple[Any, ...]) -> Packed:
-    return _remember(key, Layout(*key[:3]), _cupy_layouts)
+def _keep(stream: StreamState, owner: object, nbytes: int, key: object) -> None:
+    with process.lock:
+        stream.keep(owner, nbytes, key)
+    stream.release_kept(is_held=bool(blockers.listed))
 
 
-def _remember(key: object, layout: Layout, known: dict[Any, Packed]) -> Packed:
-    if len(known) >= _LAYOUTS_KEPT:
-        known.clear()
-    found = known[key] = packed(layout)
-    return found
+def _enqueue(stream: StreamState, reads: list[Any], writes: list[Any], work: Work) -> bool:
+    """For all that the rule's usual case leaves: other modes, captures, latches and peers."""
+    views: list[Any] = [inbound.operand(array) for array in reads + writes]
+    for view in views:
+        if view.allocation().context is not stream.context:
+            return True
+    enqueue(stream, views[: len(reads)], views[len(reads) :], work)
+    return False
+
+
+class _Unsupported(Exception):
+    pass
 
 
 class _LauncherSource:
-    """Argument `a0` has the view `v0`, the packed layout `p0` and the address `d0`."""
+    """Array `a` has the address `a_at`, the extents `a_n0`... and the strides `a_s0`..."""
 
     def __init__(self, variant: Variant) -> None:
         self.variant, context = variant, variant.context
         self.checks: list[str] = []
         self.values: list[str] = []
-        self.ours: list[int] = []
-        self.foreign: dict[int, str] = {}  # with what must be kept alive
+        self.format = COMMAND_HEAD
+        self.accesses: list[str] = []
+        self.arrays: dict[str, bool] = {}  # and whether each is written
+        self.refs: list[str] = []  # of nkcore's arrays
+        self.current: dict[str, str] = {}  # how each library's current stream is found
+        self.unseen: list[str] = []  # the streams of Numba's arrays
+        self.afterwards: list[str] = []
         self.bumped: list[str] = []
-        self.library_streams: dict[str, None] = {}
         self.names: dict[str, Any] = {
             "context": context,
             "default": context.default_stream,
             "stream_for": context.stream_for,
             "submit": variant.submit_with_report or context.backend.submit,
-            "pack": variant.command.pack,
             "work": variant.work,
             "watch": variant.watch,
-            "lock": process.lock,
-            "blockers": blockers.listed,
-            "layouts": _cupy_layouts,
-            "tensor_layout": _tensor_layout,
-            "cupy_layout": _cupy_layout,
-            "try_repeat": try_repeat,
-            "enqueue": enqueue,
-            "Unfit": (struct.error, ValueError, OverflowError, RuntimeError, BufferError),
+            "exported": exported.starts,
+            "covering": exported.covering,
+            "foreign": ForeignAllocation(context, "device", 0, 0, None),
+            "partial": functools.partial,
+            "queue": queue,
+            "enqueue": _enqueue,
+            "keep": _keep,
+            "is_ours": allocators.is_ours,
+            "Unfit": _UNFIT,
         }
 
-    def add(self, i: int, sample: Any, kind: ArgType) -> bool:
-        """Handle arguments like `sample` in position `i`, if that is possible."""
-        self.names |= {f"T{i}": type(sample), f"K{i}": kind}
-        self.checks.append(f"if type(a{i}) is not T{i}: return True")
-        if isinstance(kind, ScalarType):
-            is_complex = kind.dtype.kind == "c"
-            self.values.append(f"a{i}.real, a{i}.imag" if is_complex else f"a{i}")
-            return kind.dtype.kind in "biufc" and not (type(sample) is int and kind.format == "Q")
-        if not isinstance(kind, ArrayType):
-            return False
-        index, written = self.variant.context.index, i in self.variant.written
-        if isinstance(sample, HasView):
-            self.ours.append(i)
-            self.checks.append(f"v{i} = a{i}._view; p{i} = v{i}.layout.packed; d{i} = v{i}.ptr")
-            self.checks.append(f"if p{i} is None{f' or v{i}.readonly' * written}: return True")
-        elif libraries.is_tensor(sample) and sample.is_cuda:
-            torch = sys.modules["torch"]
-            self.names |= {
-                "tensor_key": tensor_key.reader(),
-                "on_gpu": _tensor_layouts[index],
-                "grad_enabled": torch.is_grad_enabled,
-                "torch_stream": torch._C._cuda_getCurrentRawStream,
-                "bump": libraries.version_bumper(),
-            }
-            lazy = f"a{i}.is_neg()" + f" or a{i}.is_conj()" * (kind.dtype.kind == "c")
-            self.checks += (
-                f"if {lazy}: return True",
-                f"if a{i}.requires_grad and grad_enabled(): return True",
-                f"key = tensor_key(a{i}); d{i} = a{i}.data_ptr()",
-                f"p{i} = on_gpu.get(key) or tensor_layout(a{i}, key, on_gpu, {index})",
-            )
-            current = f"stream_for(s) if (s := torch_stream({index})) else default"
-            self.library_streams[current] = None
-            self.foreign[i] = f"(a{i}, a{i}.untyped_storage())"
-            self.bumped += [f"a{i}"] * written
-        elif libraries.is_cupy_array(sample):
-            self.names["cupy_stream"] = sys.modules["cupy"].cuda.get_current_stream
-            alignment = f", a{i}.dtype.alignment" * bool(kind.dtype.names)  # `==` ignores it.
-            self.checks += (
-                f"memory = a{i}.data; d{i} = memory.ptr",
-                f"if memory.device_id != {index}: return True",
-                f"key = a{i}.dtype, a{i}.shape, a{i}.strides{alignment}",
-                f"p{i} = layouts.get(key) or cupy_layout(a{i}, key)",
-            )
-            current = f"stream_for(s.ptr, s) if (s := cupy_stream({index})).ptr else default"
-            self.library_streams[current] = None
-            self.foreign[i] = f"a{i}"
-        else:
-            return False
-        misaligned = f"d{i} & {kind.dtype.alignment - 1}"
-        self.checks.append(f"if p{i}.kind is not K{i} or {misaligned}: return True")
-        self.values.append(f"p{i}.before, d{i}, p{i}.after")
-        return True
+    def refuse_if(self, *conditions: str) -> None:
+        if any(conditions):
+            self.checks.append(f"if {' or '.join(filter(None, conditions))}: return True")
 
-    def lines(self) -> list[str]:
-        variant, is_limited = self.variant, self.variant.max_threads < MAX_THREADS
-        others = [f"other{n}" for n in range(len(self.library_streams))]
-        arrays = [*self.ours, *self.foreign]
-        reads, writes = (
-            "".join(f"v{i}, " for i in arrays if (i in variant.written) == write)
-            for write in (False, True)
+    def add(self, a: str, sample: Any, kind: ArgType, is_written: bool) -> None:
+        """Handle arguments like `sample` under the name `a`."""
+        if libraries.is_tensor(sample):
+            torch = sys.modules["torch"]
+            self.names[f"{a}_types"] = {type(sample), torch.Tensor, torch.nn.Parameter}
+            self.refuse_if(f"type({a}) not in {a}_types")
+        else:
+            self.names[f"{a}_type"] = type(sample)
+            self.refuse_if(f"type({a}) is not {a}_type")
+        if isinstance(kind, TupleType):
+            items = [f"{a}_{i}" for i in range(len(kind.items))]
+            self.checks.append(f"[{', '.join(items)}] = {a}")
+            for item in zip(items, sample, kind.items, strict=True):
+                self.add(*item, is_written)
+        elif isinstance(kind, ScalarType):
+            self._add_scalar(a, sample, kind)
+        else:
+            self._add_array(a, sample, kind, is_written)
+
+    def _add_scalar(self, a: str, sample: Any, kind: ScalarType) -> None:
+        self.format += kind.format
+        if kind.dtype.kind in "mM" or is_bfloat16(kind.dtype):
+            self._check_dtype(a, f"{a}.dtype", kind)
+            self.values.append(f"{a}.view({kind.format!r})")
+            return
+        if isinstance(sample, int) and kind.format == "Q" and sample >> 63:
+            self.refuse_if(f"not {a} >> 63")  # A smaller one is signed.
+        self.values.append(f"{a}.real, {a}.imag" if kind.dtype.kind == "c" else a)
+
+    def _check_dtype(self, a: str, found: str, kind: ArrayType | ScalarType) -> None:
+        self.names[f"{a}_dtype"] = dtype = kind.dtype
+        # `==` ignores a record's alignment.
+        alignment = f" or dtype.alignment != {dtype.alignment}" * bool(dtype.names)
+        self.refuse_if(f"(dtype := {found}) is not {a}_dtype and (dtype != {a}_dtype{alignment})")
+
+    def _add_array(self, a: str, sample: Any, kind: ArrayType, is_written: bool) -> None:
+        self.arrays[a] = is_written
+        if isinstance(sample, HasView):
+            self._add_ours(a, kind)
+            return
+        if libraries.is_tensor(sample) and sample.is_cuda:
+            self._read_tensor(a, sample, kind)
+        elif libraries.is_cupy_array(sample):
+            self._read_cupy(a, kind)
+        elif type(sample).__name__ == "DeviceNDArray" and hasattr(sample, "__cuda_ndarray__"):
+            self._read_numba(a, kind)
+        else:
+            raise _Unsupported
+        self.format += kind.format
+        self.values.append(_parameters(a, kind))
+        # Memory of ours that comes back has its own history.
+        self.checks.append(f"{a}_memory = exported and covering({a}_low, {a}_high) or foreign")
+        self.accesses.append(f"({a}_memory, ({a}_low, {a}_high), {is_written})")
+
+    def _check_layout(self, a: str, kind: ArrayType) -> None:
+        itemsize, mask = kind.dtype.itemsize, kind.dtype.alignment - 1
+        axes = list(zip(_named(f"{a}_n", kind), _named(f"{a}_s", kind), strict=True))
+        self.checks.append(f"{a}_size = {' * '.join(n for n, _ in axes) or 1}")
+        has_gaps = {"C": _has_gaps(axes[::-1], itemsize), "F": _has_gaps(axes, itemsize)}
+        # A kernel for any layout would be right for a dense array too, but slower.
+        better = {"C": "", "F": "C", "A": "CF"}[kind.order]
+        steps = [s for _, s in axes] * (kind.order == "A")
+        self.refuse_if(
+            f"not {a}_size",
+            f"({' | '.join([f'{a}_at', *steps])}) & {mask}" * bool(mask),
+            has_gaps.get(kind.order, ""),
+            *(f"not ({has_gaps[order] or False})" for order in better),
         )
-        accesses = f"stream, ({reads}), ({writes})"
-        command = "stream, command" if variant.submit_with_report else "command"
-        submit = f"if status := submit({command}): stream.backend.launch_failed(status)"
-        unset = "other0 if launch._follows_library else default" if others else "default"
+        if kind.order == "A":
+            self.checks.append(f"{a}_low = {a}_at; {a}_high = {a}_at + {itemsize}")
+            for n, s in axes:
+                self.checks.append(f"if {s} < 0: {a}_low += ({n} - 1) * {s}")
+                self.checks.append(f"else: {a}_high += ({n} - 1) * {s}")
+        else:
+            self.checks.append(f"{a}_low = {a}_at; {a}_high = {a}_at + {a}_size * {itemsize}")
+
+    def _read_layout(self, a: str, holder: str, kind: ArrayType) -> None:
+        self._check_dtype(a, f"{holder}.dtype", kind)
+        extents, strides = (", ".join(_named(f"{a}_{part}", kind)) for part in "ns")
+        self.checks.append(f"[{extents}] = {holder}.shape; [{strides}] = {holder}.strides")
+        self._check_layout(a, kind)
+
+    def _add_ours(self, a: str, kind: ArrayType) -> None:
+        """A view never changes, so it keeps what its first launch has worked out."""
+        parameters = struct.Struct("@" + kind.format)
+        self.names |= {f"{a}_kind": _interned(kind), f"{a}_pack": parameters.pack}
+        self.checks += (
+            f"view = {a}._view; {a}_ref = view.ref",  # This keeps the memory against a `close`.
+            f"if ({a}_packed := view.packed)[0] is not {a}_kind:",
+        )
+        start = len(self.checks)
+        self.checks.append(f"layout = view.layout; {a}_at = view.ptr")
+        self._read_layout(a, "layout", kind)
+        self.checks += (
+            f"memory = {a}_ref.allocation; span = {a}_low, {a}_high",
+            f"{a}_packed = view.packed = ({a}_kind, {a}_pack({_parameters(a, kind)}),",
+            "                             (memory, span, False), (memory, span, True))",
+        )
+        self.checks[start:] = [f"  {line}" for line in self.checks[start:]]
+        is_first = len(self.arrays) == 1  # It chooses the device.
+        self.refuse_if(
+            "view.readonly" * self.arrays[a],
+            f"({a}_ref.allocation.context is not context and launch._stream is None)" * is_first,
+        )
+        self.refs.append(f"{a}_ref")
+        self.format += f"0q{parameters.size}s"
+        self.values.append(f"{a}_packed[1]")
+        self.accesses.append(f"{a}_packed[{2 + self.arrays[a]}]")
+
+    def _read_tensor(self, a: str, sample: Any, kind: ArrayType) -> None:
+        torch, read, gpu = sys.modules["torch"], tensor_reader.reader(), self.variant.context.index
+        if sample.get_device() != gpu:
+            raise _Unsupported
+        self.names |= {
+            "read_tensor": read,
+            f"{a}_kind": read(sample)[0],
+            "grad_enabled": torch.is_grad_enabled,
+            "torch_stream": torch._C._cuda_getCurrentRawStream,
+            "record": allocators.record_tensor,
+            "bump": libraries.version_bumper(),
+        }
+        found = f"(on_torch := torch_stream({gpu}))"
+        self.current["torch"] = f"stream_for(on_torch) if {found} else default"
+        layout = ", ".join([*_named(f"{a}_n", kind), *_named(f"{a}_s", kind)])
+        self.checks.append(f"kind, {a}_at, {layout} = read_tensor({a})")
+        self._check_layout(a, kind)
+        self.refuse_if(
+            f"kind != {a}_kind",
+            f"{a}.is_neg()",
+            f"{a}.is_conj()" * (kind.dtype.kind == "c"),
+            f"({a}.requires_grad and grad_enabled())",
+        )
+        self.checks += f"{a}_storage = {a}.untyped_storage()", f"{a}_start = {a}_storage.data_ptr()"
+        self.refuse_if(f"not {a}_start", f"{a}_high > {a}_start + {a}_storage.nbytes()")
+        self.afterwards += (
+            f"if getattr({a}_storage, {allocators.RECORDED!r}, None) != (on_torch, {a}_start):",
+            f"  if not (record({a}, {a}_storage, {gpu}, on_torch) or is_ours({a}_memory)):",
+            f"    keep(stream, ({a}, {a}_storage), {a}_high - {a}_low, (id({a}), {a}_at))",
+        )
+        self.bumped += [a] * self.arrays[a]
+
+    def _read_cupy(self, a: str, kind: ArrayType) -> None:
+        gpu = self.variant.context.index
+        self.names["cupy_stream"] = sys.modules["cupy"].cuda.get_current_stream
+        self.names["is_on_current"] = allocators.is_on_current_stream
+        found = f"(on_cupy := (its := cupy_stream({gpu})).ptr)"
+        self.current["cupy"] = f"stream_for(on_cupy, its) if {found} else default"
+        self.checks.append(f"{a}_data = {a}.data; {a}_at = {a}_data.ptr")
+        self.refuse_if(f"{a}_data.device_id != {gpu}")
+        self._read_layout(a, a, kind)
+        self.afterwards += (
+            f"if not is_on_current({a}_data.mem, on_cupy, {a}_memory):",
+            f"  keep(stream, {a}, {a}_high - {a}_low, (id({a}), {a}_at))",
+        )
+
+    def _read_numba(self, a: str, kind: ArrayType) -> None:
+        self.names |= {"places": _places, "place": _place}
+        self.refuse_if(f"(places.get({a}) or place({a})) is not context")
+        self.checks.append(f"{a}_at = {a}.device_ctypes_pointer.value or 0")
+        self._read_layout(a, a, kind)
+        self.unseen.append(f"stream_for(int({a}.stream)) if {a}.stream else default")
+        self.afterwards.append(f"keep(stream, {a}, {a}_high - {a}_low, None)")
+
+    def lines(self, parameters: list[str], defaults: int) -> list[str]:
+        variant = self.variant
+        streams = [*self.current.values(), *self.unseen]
+        others = [f"other{n}" for n in range(len(streams))]
+        unset = "other0 if launch._follows_library else default" if self.current else "default"
+        reads, writes = ([a for a in self.arrays if self.arrays[a] == w] for w in (False, True))
+        issue = "partial(submit, stream)" if variant.submit_with_report else "submit"
+        call = f"queue(stream, ({', '.join(self.accesses)},), {issue}, command"
+        if others:
+            call += f", () if stream is {' is '.join(others)} else ({', '.join(others)},)"
+        sources = " is ".join([*(f"{ref}.source" for ref in self.refs), "None"])
         return [
             "def launcher(launch, arguments):",
-            *[f"  if launch._threads > {variant.max_threads}: return True"] * is_limited,
+            *[f"  if launch._threads > {variant.max_threads}: return True"]
+            * (variant.max_threads < MAX_THREADS),
             f"  if launch._shared > {variant.function.max_dynamic_shared}: return True",
             "  try:",
-            f"    {''.join(f'a{i}, ' for i in range(len(variant.signature)))} = arguments",
+            f"    [{', '.join(parameters)}] = arguments"
+            + f" + function.__defaults__[-{defaults}:]" * bool(defaults),
             *(f"    {check}" for check in self.checks),
-            *(f"    other{n} = {how}" for n, how in enumerate(self.library_streams)),
+            *(f"    {other} = {how}" for other, how in zip(others, streams, strict=True)),
             f"    if (given := launch._stream) is None: stream = {unset}",
-            "    elif not (stream := given._state) or stream.context is not context: return True",
+            "    elif (stream := given._state).context is not context: return True",
             f"    command = pack({variant.function.handle}, stream.handle, launch._geometry,",
             f"                   {', '.join(self.values)})",
+            *[f"    is_plain = {sources}"] * bool(self.refs),
             "  except Unfit: return True",
             *["  if check := watch.check: check()"] * variant.watch.has_variables,
-            "  with lock:",
-            *(self._with_foreign if others else self._ours)(accesses, submit, others),
-        ]
-
-    def _ours(self, accesses: str, submit: str, others: list[str]) -> list[str]:
-        return [
-            f"    if try_repeat({accesses}):",
-            f"      {submit}",
-            "      return False",
-            *(f"  if v{i}.allocation().context is not context: return True" for i in self.ours),
-            f"  enqueue({accesses}, work(launch._geometry, command))",
-        ]
-
-    def _with_foreign(self, accesses: str, submit: str, others: list[str]) -> list[str]:
-        known, every = "stream.foreign_accesses", ", ".join(others)
-        lines = [
-            *(f"    v{i} = {known}.get((d{i}, p{i}.low, p{i}.high))" for i in self.foreign),
-            *(f"    if v{i} is None: return True" for i in self.foreign),
-            f"    others = () if stream is {' is '.join(others)} else {{{every}}} - {{stream}}",
-            f"    if not (position := try_repeat({accesses}, None, others)): return True",
-        ]
-        for i, owner in self.foreign.items():
-            lines += (
-                f"    if (kept := v{i}.kept).array is a{i}: kept.position = position",
-                f"    else: v{i}.kept = stream.keep({owner}, p{i}.nbytes, (id(a{i}), d{i}), a{i})",
-            )
-        return [
-            *lines,
-            f"    {submit}",
-            "    for other in others: other.wait_for(stream, position)",
-            *([f"  bump(({', '.join(self.bumped)},))"] if self.bumped else []),
-            "  if stream.keeps_much: stream.release_kept(not blockers)",
+            f"  if not ({'is_plain and ' * bool(self.refs)}{call})):",
+            f"    return enqueue(stream, [{', '.join(reads)}], [{', '.join(writes)}],",
+            "                   work(launch._geometry, command))",
+            *(f"  {line}" for line in self.afterwards),
+            *[f"  bump(({', '.join(self.bumped)},))"] * bool(self.bumped),
         ]
 
 
-def generate(variant: Variant, samples: Sequence[Any]) -> Launcher | None:
-    source = _LauncherSource(variant)
-    for i, (sample, kind) in enumerate(zip(samples, variant.signature, strict=True)):
-        if not source.add(i, sample, kind):
-            return None
-    if not source.ours and not source.foreign:
+def _named(prefix: str, kind: ArrayType) -> list[str]:
+    return [f"{prefix}{axis}" for axis in range(kind.ndim)]
+
+
+def _parameters(a: str, kind: ArrayType) -> str:
+    layout = *_named(f"{a}_n", kind), *_named(f"{a}_s", kind)
+    return ", ".join([f"{a}_size", str(kind.dtype.itemsize), f"{a}_at", *layout])
+
+
+@functools.cache
+def _interned(kind: ArrayType) -> ArrayType:
+    return kind
+
+
+def _has_gaps(inner_first: list[tuple[str, str]], itemsize: int) -> str:
+    tests, expected = [], str(itemsize)
+    for extent, stride in inner_first:
+        tests.append(f"({stride} != {expected} and {extent} != 1)")
+        expected += f" * {extent}"
+    return " or ".join(tests)
+
+
+def generate(variant: Variant, function: Any, given: Sequence[Any]) -> Launcher | None:
+    source, left_out = _LauncherSource(variant), len(variant.signature) - len(given)
+    samples = (*given, *function.__defaults__[-left_out:]) if left_out else given
+    parameters = [f"a{i}" for i in range(len(samples))]
+    try:
+        for i, argument in enumerate(zip(parameters, samples, variant.signature, strict=True)):
+            source.add(*argument, is_written=i in variant.written)
+    except _Unsupported:
+        return None
+    if not source.arrays:
         return None  # Nothing would tie the launch to this device.
-    exec(compile("\n".join(source.lines()), "<launcher>", "exec"), source.names)
+    watch(variant.context)
+    source.names |= {"function": function, "pack": struct.Struct(source.format).pack}
+    exec(compile("\n".join(source.lines(parameters, left_out)), "<launcher>", "exec"), source.names)
     launcher: Launcher = source.names["launcher"]
     return launcher

@@ -22,7 +22,7 @@ class Variant:
     written: frozenset[int]
     submit_with_report: Callable[[StreamState, bytes], int] | None
     watch: Watch
-    launchers_tried: set[tuple[type, ...]] = field(default_factory=set)
+    launchers_tried: set[object] = field(default_factory=set)
 
     def work(self, geometry: bytes, command: bytes) -> KernelLaunch:
         return KernelLaunch(self.function, geometry, command[HEAD.size :], self.submit_with_report)

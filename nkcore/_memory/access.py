@@ -33,7 +33,7 @@ def decide(owner: Context, kind: str, peer: Context, allowed: bool) -> Decision 
         raise ValueError(f"{peer.name} can always use {kind} memory on {owner.name}")
     if not allowed:
         for allocation in _used_by_peers:
-            allocation.open_history().revoke_repeats()  # A repeated launch checks nothing else.
+            allocation.disown()  # Its owner's launches check nothing else.
     elif not owner.backend.has_peer(peer.index):
         raise DeviceError(
             f"{peer.name} has no direct path to memory on {owner.name}; nk.copy works without one"

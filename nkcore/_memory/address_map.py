@@ -15,7 +15,7 @@ R = TypeVar("R", bound=Range)
 
 class AddressMap(Generic[R]):
     def __init__(self) -> None:
-        self._starts: list[int] = []
+        self.starts: list[int] = []
         self._ranges: dict[int, R] = {}
 
     def __iter__(self) -> Iterator[R]:
@@ -23,15 +23,15 @@ class AddressMap(Generic[R]):
 
     def add(self, item: R) -> None:
         if item.ptr not in self._ranges:
-            insort(self._starts, item.ptr)
+            insort(self.starts, item.ptr)
         self._ranges[item.ptr] = item
 
     def discard(self, item: R) -> None:
         if self._ranges.get(item.ptr) is item:
-            del self._starts[bisect_right(self._starts, item.ptr) - 1]
+            del self.starts[bisect_right(self.starts, item.ptr) - 1]
             del self._ranges[item.ptr]
 
     def covering(self, low: int, high: int) -> R | None:
-        index = bisect_right(self._starts, low)
-        item = self._ranges[self._starts[index - 1]] if index else None
+        index = bisect_right(self.starts, low)
+        item = self._ranges[self.starts[index - 1]] if index else None
         return item if item is not None and high <= item.ptr + item.nbytes else None

@@ -17,11 +17,13 @@ from nkcore._runtime import hooks, process
 from nkcore._runtime.blockers import Blocker
 from nkcore._runtime.context import Context
 from nkcore._runtime.history import History
+from nkcore._runtime.segments import Span as Span
 from nkcore._runtime.stream_state import StreamState
 from nkcore._runtime.timeline import Timeline
 
-Span = tuple[int, int]
 VersionCounter = Callable[[], object]  # Tells autograd that a tensor was written.
+
+UNUSED: History[Timeline] = History()  # It stays empty: `open_history` puts another in its place.
 
 slabs: AddressMap[Slab] = AddressMap()  # Sharing goes by address, so it works through adaptors.
 exported: AddressMap[Allocation] = AddressMap()  # To recognise our memory when it comes back.
@@ -36,7 +38,7 @@ class Allocation:
 
     refs = 1
     lent = 0  # handles in flight, and holders in other processes
-    history: History[Timeline] | None = None
+    history = UNUSED
     ready_after: tuple[StreamState, int] | None = None  # the block's last user
     exports: dict[StreamState, int] | None = None  # other libraries' streams, each with a count
     tensors: dict[VersionCounter, Span] | None = None  # that PyTorch has been given
@@ -78,12 +80,12 @@ class Allocation:
             journal.flush()
 
     def open_history(self) -> History[Timeline]:
-        if self.history is None:
+        if self.history is UNUSED:
             self.history = History()
         return self.history
 
     def unfinished(self, low: int, high: int, write: bool) -> dict[Timeline, int]:
-        needs = {} if self.history is None else self.history.conflicts(low, high, write)
+        needs = self.history.conflicts(low, high, write)
         if self.ready_after is not None:
             stream, position = self.ready_after
             if position <= stream.done:
@@ -94,6 +96,8 @@ class Allocation:
 
     def last_accesses(self) -> dict[Timeline, int]:
         uses = self.unfinished(self.ptr, self.ptr + self.nbytes, write=True)
+        if (owner := self.history.owner) is not None and owner in uses:
+            uses = {owner: uses[owner]}
         if self.in_flight is not None and self.in_flight[1] > self.in_flight[0].done:
             timeline, position = self.in_flight
             uses[timeline] = max(position, uses.get(timeline, 0))
@@ -102,6 +106,14 @@ class Allocation:
     def counters_over(self, low: int, high: int) -> list[VersionCounter]:
         tensors = (self.tensors or {}).items()
         return [counter for counter, (start, end) in tensors if start < high and low < end]
+
+    def count_write(self, span: Span) -> None:
+        for counter in self.counters_over(*span):
+            counter()
+
+    def disown(self) -> None:
+        """From now on its history alone does not say what an access must wait for."""
+        self.open_history().owner = None
 
     def count_export(self, stream: StreamState, change: int) -> None:
         self.exports = exports = self.exports or {}
@@ -113,12 +125,12 @@ class Allocation:
                 del exports[stream]
         else:
             stream.users += 1
-            if exports[stream] == 1 and not self.is_foreign:
-                self.open_history().revoke_repeats()
+            if not self.is_foreign and self.open_history().owner is not stream:
+                self.disown()
 
     def add_peer_work(self, more: Iterable[Blocker]) -> None:
         self.peer_work = self.peer_work.union(more)
-        self.open_history().revoke_repeats()
+        self.disown()
 
     def forget_settled(self) -> None:
         self.peer_work = frozenset(one for one in self.peer_work if not one.is_settled())
@@ -147,6 +159,7 @@ class Allocation:
         pending[self] = None
         for timeline, position in () if self.lent else self.last_accesses().items():
             heapq.heappush(_waiting[timeline], (position, id(self), self))
+        self.disown()  # Another thread may be about to queue work on a view that has just closed.
 
     def try_free(self) -> bool:
         if self.lent or self.context.backend.failure is not None:
@@ -156,9 +169,7 @@ class Allocation:
             uses = {timeline: at for timeline, at in uses.items() if not timeline.is_done(at)}
             if uses and not self._can_free_behind(uses):
                 return False
-        self.is_freed = True
-        if self.history is not None:
-            self.history.revoke_repeats()
+        self.is_freed, self.history = True, UNUSED
         exported.discard(self)
         owned.pop(self, None)
         pending.pop(self, None)
@@ -182,7 +193,7 @@ class Allocation:
 
 
 class ForeignAllocation(Allocation):
-    """Another library's memory. Each stream that uses it keeps `owner` alive."""
+    """Another library's memory. `owner` is here so that it is let go outside the lock."""
 
     is_foreign = True
 
@@ -192,8 +203,9 @@ class ForeignAllocation(Allocation):
         self.owner = owner
 
     def try_free(self) -> bool:
-        process.discarded.append(self.owner)
-        self.owner = None
+        if self.owner is not None:
+            process.discarded.append(self.owner)
+            self.owner = None
         return True
 
 

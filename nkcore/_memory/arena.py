@@ -1,11 +1,8 @@
-"""Best fit with split and merge over slabs. A pure model: it never calls a device.
-
-Python raises Ctrl-C only at a call or a loop, so each change of links or lists is made without one.
-"""
+"""Best fit with split and merge over slabs. A pure model: it never calls a device."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,30 +28,24 @@ class Arena:
     def __init__(self) -> None:
         # Sorted (size, ptr, block) for each stream; the idle blocks are under None.
         self._free: dict[Any, list[tuple[int, int, Block]]] = {}
-        self._loose: dict[Block, None] = {}  # Free, but out of the lists while they are changed.
         self.nbytes = 0
 
     def add_slab(self, slab: Slab) -> None:
         self.nbytes += slab.nbytes
         self.give(Block(slab, slab.ptr, slab.nbytes))
 
-    def recover(self) -> None:
-        """List again what an interrupted call left loose."""
-        while self._loose:
-            self.give(next(iter(self._loose)))
-
     def take(self, size: int, stream: Any) -> Block | None:
         """The smallest block that is idle or was last used on `stream`, cut to size."""
-        fits = [
-            entries[index]
-            for entries in (self._free.get(key, []) for key in {stream, None})
-            if (index := bisect_left(entries, (size,))) < len(entries)
-        ]
-        if not fits:
+        best = None
+        for key in stream, None:
+            if (entries := self._free.get(key)) and entries[-1][0] >= size:
+                fit = entries[bisect_left(entries, (size,))]
+                if best is None or fit < best:
+                    best = fit
+        if best is None:
             return None
-        block = min(fits)[2]
-        self._remove(block)
-        return self._hand_out(block, size)
+        self._remove(best[2])
+        return self._cut(best[2], size)
 
     def take_joined(self, size: int, stream: Any) -> Block | None:
         """Like `take`, but from a run of idle blocks and the stream's own.
@@ -73,11 +64,10 @@ class Arena:
                 while first.size < size:
                     self._remove(rest[0])
                     self._absorb(first, self._cut(rest.pop(0), size - first.size))
-                return self._hand_out(first, size)
+                return self._cut(first, size)
         return None
 
     def give(self, block: Block) -> None:
-        self._loose[block] = None
         before, after = block.before, block.after
         if after is not None and after.is_free and after.stream is block.stream:
             self._remove(after)
@@ -108,13 +98,8 @@ class Arena:
         entries = self._free.get(None, [])
         index = bisect_left(entries, (slab.nbytes, slab.ptr))
         if index < len(entries) and entries[index][:2] == (slab.nbytes, slab.ptr):
-            self._remove(block := entries[index][2])
-            del self._loose[block]
+            self._remove(entries[index][2])
             self.nbytes -= slab.nbytes
-
-    def _hand_out(self, block: Block, size: int) -> Block:
-        del self._loose[self._cut(block, size)]
-        return block
 
     def _cut(self, block: Block, size: int) -> Block:
         if block.size > size:
@@ -125,7 +110,6 @@ class Arena:
             if block.after is not None:
                 block.after.before = rest
             block.after, block.size = rest, size
-            self._loose[rest] = None
             self.give(rest)
         return block
 
@@ -140,7 +124,6 @@ class Arena:
 
     def _absorb(self, block: Block, after: Block) -> None:
         position = max(block.position, after.position)
-        del self._loose[after]
         block.size += after.size
         block.stream, block.position = block.stream or after.stream, position
         block.after = after.after
@@ -148,16 +131,12 @@ class Arena:
             after.after.before = block
 
     def _insert(self, block: Block) -> None:
-        entries = self._free.setdefault(block.stream, [])
-        index = bisect_left(entries, (block.size, block.ptr))
-        entries[index:index] = [(block.size, block.ptr, block)]
+        insort(self._free.setdefault(block.stream, []), (block.size, block.ptr, block))
         block.is_free = True
-        del self._loose[block]
 
     def _remove(self, block: Block) -> None:
         entries = self._free[block.stream]
         del entries[bisect_left(entries, (block.size, block.ptr))]
         block.is_free = False
-        self._loose[block] = None
         if not entries:
             del self._free[block.stream]

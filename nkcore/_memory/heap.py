@@ -71,8 +71,6 @@ class Heap:
             yield from arena.busy()
 
     def _merge_recent(self) -> None:
-        for arena in self._arenas:
-            arena.recover()
         for size, blocks in self.recent.items():
             while blocks:
                 self._arenas[size > _SMALL].give(blocks.pop())
@@ -127,7 +125,7 @@ class Heap:
         except DeviceError:
             release_slab(self.context, slab)
             raise
-        adopt_slab(self.context, slab)
+        allocation.slabs.add(slab)
         self._slabs[slab] = None
         self.reserved += slab.nbytes
         self.peak = max(self.peak, self.reserved)
@@ -207,11 +205,6 @@ def capacity(source: Context | None) -> int:
 
 def heaps() -> list[Heap]:
     return list({*_open, *_closing})
-
-
-def adopt_slab(context: Context, slab: Slab) -> None:
-    allocation.slabs.add(slab)
-    context.foreign_history.revoke_repeats()  # These addresses may have been another library's.
 
 
 def release_slab(context: Context, slab: Slab) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nkcore._base import MiB, OutOfMemoryError, as_int, format_bytes, round_up
 from nkcore._memory import pressure
-from nkcore._memory.allocation import Allocation, AllocationRef, exported, owned
+from nkcore._memory.allocation import UNUSED, Allocation, AllocationRef, exported, owned
 from nkcore._memory.arena import Block
 from nkcore._memory.heap import Heap
 from nkcore._memory.journal import LEVEL, is_enabled, listeners
@@ -43,9 +43,11 @@ class PoolAllocation(Allocation):
     def drop_ref(self) -> None:
         """Most temporaries were used on one stream or none, and need no general way out."""
         is_simple = self.refs == 1 and not (self.lent or self.is_logged or self.in_flight)
-        if is_simple and (self.history is None or self._tag_block(self.history)):
+        if is_simple and (self.history is UNUSED or self._tag_block(self.history)):
             self.refs, self.is_freed = 0, True
             del owned[self]
+            if exported.starts:
+                exported.discard(self)
             heap, block = self.heap, self.block
             heap.live -= block.size
             heap.recent[block.size].append(block)
@@ -53,17 +55,13 @@ class PoolAllocation(Allocation):
             super().drop_ref()
 
     def _tag_block(self, history: History[Timeline]) -> bool:
-        if (only := history.sole_access()) is None or self.heap.backend.failure is not None:
-            return False
-        stream, last = only
-        position = last.wrote if last.wrote > last.read else last.read
+        stream = history.owner
         if type(stream) is not StreamState or stream.context is not self.context:
             return False
-        ready = self.ready_after
-        if position <= stream.done or (ready and (ready[0] is not stream or ready[1] > position)):
+        position = history.latest(stream)
+        if position <= stream.done or stream.backend.failure is not None:
             return False
-        last.may_read = last.may_write = None
-        exported.discard(self)
+        self.history = UNUSED
         self.block.stream, self.block.position = stream, position
         return True
 

@@ -9,8 +9,9 @@ import numpy as np
 from nkcore._base import HostArray, Layout, closed
 from nkcore._memory.allocation import Allocation, AllocationRef
 from nkcore._runtime import process
-from nkcore._runtime.history import NO_ACCESS
 from nkcore._runtime.stream_state import StreamState
+
+NOT_PACKED = (None,)
 
 
 class ForeignArray:
@@ -31,6 +32,10 @@ class ForeignArray:
     def check(self) -> None:
         """Raise if its library has since moved or freed the memory."""
 
+    def is_safe_to_drop(self, allocation: Allocation) -> bool:
+        """Whether its memory, were it dropped now, would outlast the work so far on `stream()`."""
+        return False
+
     def note_write(self) -> None:
         pass
 
@@ -48,14 +53,14 @@ class ForeignRef(AllocationRef):
 
 
 class View:
-    __slots__ = ("_closed_as", "last", "layout", "ptr", "readonly", "ref")
+    __slots__ = ("_closed_as", "layout", "packed", "ptr", "readonly", "ref")
 
     def __init__(
         self, ref: AllocationRef, ptr: int, layout: Layout, readonly: bool = False
     ) -> None:
         self.ref: AllocationRef | None = ref
         self.ptr, self.layout, self.readonly = ptr, layout, readonly
-        self.last = NO_ACCESS
+        self.packed: tuple[Any, ...] = NOT_PACKED  # as a launcher passes it
 
     def open_ref(self) -> AllocationRef:
         if (ref := self.ref) is None:
@@ -67,7 +72,7 @@ class View:
         return ref
 
     def close(self, name: str) -> None:
-        self._closed_as, self.ref, self.last = name, None, NO_ACCESS
+        self._closed_as, self.ref = name, None
 
     def allocation(self) -> Allocation:
         return self.open_ref().allocation
@@ -85,8 +90,7 @@ class View:
             ref.source.note_write()
         if ref.allocation.tensors:
             with process.lock:
-                for counter in ref.allocation.counters_over(*self.span()):
-                    counter()
+                ref.allocation.count_write(self.span())
 
     def host_array(self) -> HostArray:
         """The memory as NumPy sees it, with no ordering. The host must be able to reach it."""

@@ -37,33 +37,34 @@ def dense(view: View) -> Layout:
 
 def copy_views(dst: View, src: View, stream: StreamState) -> int:
     """Equal shapes and item sizes, in any layouts. Returns the copy's position on the stream."""
-    kinds = dst.open_ref().allocation.kind, src.open_ref().allocation.kind
-    if work := _choose_way(stream.context, dst.ptr, dst.layout, src.ptr, src.layout, kinds):
-        return submit.enqueue(stream, (src,), (dst,), work)
+    a, to, b, source = dst.ptr, dst.layout, src.ptr, src.layout
+    if not to.size or (a == b and to.strides == source.strides):
+        return submit.enqueue(stream, (src,), (dst,), Batch(()))
+    if a + to.high <= b + source.low or b + source.high <= a + to.low:
+        return submit.enqueue(stream, (src,), (dst,), _choose_way(stream.context, dst, src))
     submit.claim(stream, (src,), (dst,))
     between = temporary(stream, dense(src))
     copy_views(between, src, stream)
     return copy_views(dst, between, stream)
 
 
-@walks.remembered
-def _choose_way(
-    context: Context, a: int, to: Layout, b: int, source: Layout, kinds: tuple[str, str]
-) -> Work | None:
-    """`None` if the two overlap."""
-    if not to.size or (a == b and to.strides == source.strides):
-        return Batch(())
-    if a + to.low < b + source.high and b + source.low < a + to.high:
-        return None
-    backend, itemsize = context.backend, to.dtype.itemsize
-    is_small = kinds == ("device", "device") and to.nbytes <= backend.tuning.launched_copy_bytes
+def _choose_way(context: Context, dst: View, src: View) -> Work:
+    a, to, b, source = dst.ptr, dst.layout, src.ptr, src.layout
+    backend, itemsize, nbytes = context.backend, to.dtype.itemsize, to.nbytes
+    if not (to.is_c_contiguous and source.is_c_contiguous):
+        if not _is_one_run(to.shape, itemsize, to.strides, source.strides):
+            plan = _plan(
+                context, to.shape, itemsize, a % LINE, to.strides, b % LINE, source.strides
+            )
+            return plan.work(a, b)
+        a, b = a + to.low, b + to.low
+    kinds = dst.open_ref().allocation.kind, src.open_ref().allocation.kind
+    is_small = kinds == ("device", "device") and nbytes <= backend.tuning.launched_copy_bytes
     # The driver's copy from host memory to host memory would block the caller.
-    would_block = "device" not in kinds and not backend.is_host
-    is_one_run = _is_one_run(to.shape, itemsize, to.strides, source.strides)
-    if is_one_run and not (is_small or would_block):
-        return Copy(a + to.low, b + to.low, to.nbytes)
-    plan = _plan(context, to.shape, itemsize, a % LINE, to.strides, b % LINE, source.strides)
-    return plan.work(a, b)
+    if is_small or ("device" not in kinds and not backend.is_host):
+        bits = VECTOR | nbytes | a | b
+        return walks.along_run(context, "strided_copy", a, b, nbytes, bits & -bits)
+    return Copy(a, b, nbytes)
 
 
 @walks.remembered

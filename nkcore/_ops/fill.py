@@ -15,10 +15,11 @@ from nkcore._ops.operands import StreamChoice, require_writable, usual_case
 from nkcore._ops.staging import Staging
 from nkcore._ops.walks import LINE, Ints
 from nkcore._ordering import submit
+from nkcore._ordering.rule import queue
 from nkcore._runtime import modes
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
-from nkcore._runtime.work import KernelLaunch, Work
+from nkcore._runtime.work import Work
 from nkcore.kernels.params import HASH, RAMP, VECTOR
 
 PATTERN = struct.Struct("@qQ")  # kind, key
@@ -42,6 +43,16 @@ def fill(a: Any, value: Any, *, stream: Any = None) -> None:
         staging.copy_back()
 
 
+def clear(view: View, stream: StreamState) -> None:
+    """For a new array. The driver's memset costs the host less than any launch does."""
+    allocation, start, nbytes = view.open_ref().allocation, view.ptr, view.layout.nbytes
+    if nbytes and allocation.kind == "device" and (memset := stream.backend.clear):
+        accesses = ((allocation, (start, start + nbytes), True),)
+        if queue(stream, accesses, memset, (start, nbytes, stream.handle)):
+            return
+    fill_view(view, b"\0", stream)
+
+
 def fill_view(view: View, element: bytes, stream: StreamState) -> None:
     layout = view.layout
     if not layout.size:
@@ -55,18 +66,14 @@ def fill_view(view: View, element: bytes, stream: StreamState) -> None:
         copy_views(view, one.part(0, one.layout.broadcast(layout.shape)), stream)
         return
     value = element * (VECTOR // len(element))
-    plan, work = _fill_at(stream.context, view.ptr, layout)
-    if type(work) is KernelLaunch:
-        work = KernelLaunch(work.function, work.geometry, work.parameters + value)
+    work: Work
+    if layout.is_c_contiguous:
+        work = walks.along_run(stream.context, "fill", view.ptr, 0, layout.nbytes, 1, value)
     else:
+        a, itemsize = view.ptr % LINE, layout.dtype.itemsize
+        plan = _fill_plan(stream.context, layout.shape, itemsize, a, layout.strides)
         work = plan.work(view.ptr, 0, value)
     submit.enqueue(stream, (), (view,), work)
-
-
-@walks.remembered
-def _fill_at(context: Context, ptr: int, layout: Layout) -> tuple[walks.Plan, Work]:
-    plan = _fill_plan(context, layout.shape, layout.dtype.itemsize, ptr % LINE, layout.strides)
-    return plan, plan.work(ptr, 0)
 
 
 @walks.remembered

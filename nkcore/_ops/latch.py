@@ -77,7 +77,7 @@ class Latch(Closing):
             process.sweep()  # What was dropped before the latch must not be accounted behind it.
             state.record_before_wait()
             position = state.advance()
-            memory.allocation().open_history().record(*memory.span(), state, position, True)
+            memory.allocation().open_history().note(*memory.span(), state, position, True)
             self._blocker = LatchBlocker(state, memory)
             work.issue(state)
             blockers.count(state, work.operations)

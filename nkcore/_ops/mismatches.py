@@ -39,11 +39,7 @@ class _Scratch:
         self.totals = internal(stream.context.scratch, 8 * TOTALS_WORDS, stream)
         fill_view(self.totals, b"\0", stream)
         self.cells: list[_Cell] = []
-        with process.lock:
-            history = self.totals.allocation().open_history()
-            last = history.record(*self.totals.span(), stream, stream.position, True)
-        assert last is not None
-        self.last = last
+        self.span, self.writes = self.totals.span(), self.totals.allocation().history.logs[True]
 
 
 class Receipt:
@@ -110,6 +106,6 @@ def queue(
     try:
         position = submit.enqueue(stream, views, (cell.view,), work)
     finally:  # The totals are not among the writes, or they would pass on peers' failures.
-        scratch.last.wrote = stream.position
+        scratch.writes[scratch.span] = stream.position
     stream.scratch.append(scratch)  # Not after an interrupt, which may leave them above zero.
     return Receipt(stream, position, cell, scratch)

@@ -46,11 +46,7 @@ def send(dst: View, data: HostArray, stream: StreamState) -> None:
     at, source = buffer.free, buffer.chunk.view
     buffer.free = (at + nbytes + _CACHE_LINE - 1) & -_CACHE_LINE
     buffer.store(at, data)
-    with process.lock:  # A new array seldom needs `enqueue`, which would add a tenth to the time.
-        if position := submit.try_repeat(stream, (source,), (dst,)):
-            stream.backend.copy(stream.handle, dst.ptr, at, nbytes)
-    if not position:
-        submit.enqueue(stream, (source,), (dst,), Copy(dst.ptr, at, nbytes))
+    submit.enqueue(stream, (source,), (dst,), Copy(dst.ptr, at, nbytes))
     idle.append(buffer)
 
 

@@ -7,7 +7,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from nkcore._backends import GEOMETRY, Function, Tuning
 from nkcore._base import merge_axes, round_up
@@ -26,6 +26,9 @@ LINE = 128  # A plan holds for all addresses that are equal modulo this.
 
 _ADDRESSES = struct.Struct("@2q")
 _WALK = struct.Struct(f"@{17 + 4 * MAX_AXES}q")  # kernels.params.Walk, after the two addresses
+# A walk along one run, with the fields that depend on its length apart: extent and `last_whole`.
+_RUN = struct.Struct(f"@2q16sq48sq{_WALK.size - 80}s")
+_EXACT_BITS = 5
 _MAX_BLOCKS = (1 << 31) - 1
 
 
@@ -46,6 +49,30 @@ class Plan(NamedTuple):
 def remembered(planner: F) -> F:
     """Planning costs several times what a launch does."""
     return functools.lru_cache(maxsize=1024)(planner)  # type: ignore[return-value]
+
+
+def along_run(
+    context: Context, kernel: str, a: int, b: int, nbytes: int, unit: int, values: bytes = b""
+) -> KernelLaunch:
+    """A pass over contiguous bytes, in aligned units. Lengths within 6% share their tiles."""
+    extent = rounded = nbytes // unit
+    if (spare := extent.bit_length() - _EXACT_BITS) > 0:
+        rounded = -(-extent >> spare) << spare
+    function, geometry, head, middle, short_by, tail = _run(
+        context, kernel, a % LINE, rounded, unit
+    )
+    last_whole = extent - short_by if short_by else -1
+    walk = _RUN.pack(a, b, head, extent, middle, last_whole, tail)
+    return KernelLaunch(function, geometry, walk + values)
+
+
+@remembered
+def _run(context: Context, kernel: str, a: int, extent: int, unit: int) -> tuple[Any, ...]:
+    b_stride = unit if kernel == "strided_copy" else 0
+    found = plan(context, kernel, Addresses(a, unit, 0, unit), [(extent, unit, b_stride)])
+    ((geometry, _, _, walk),) = found.passes
+    _, _, head, _, middle, last_whole, tail = _RUN.unpack(_ADDRESSES.pack(0, 0) + walk)
+    return found.function, geometry, head, middle, last_whole >= 0 and extent - last_whole, tail
 
 
 def in_c_order(shape: Ints, a_strides: Ints, b_strides: Ints | None = None) -> list[Axis]:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from nkcore._memory.allocation import Allocation, Span, VersionCounter, exported
+from nkcore._memory.allocation import AllocationRef, Span, VersionCounter, exported
 from nkcore._memory.view import View
 from nkcore._ordering import foreign_graphs
+from nkcore._ordering.rule import take_unused
 from nkcore._ordering.submit import note_unseen, prepare, unfinished
 from nkcore._runtime import modes, process
 from nkcore._runtime.stream_state import StreamState
@@ -13,14 +14,17 @@ from nkcore._runtime.stream_state import StreamState
 class _Traces:
     """What an export has left on its allocation. This holds a reference of its own."""
 
-    def __init__(self, allocation: Allocation, span: Span) -> None:
-        self.allocation, self.span = allocation, span
+    def __init__(self, ref: AllocationRef, span: Span) -> None:
+        self.allocation, self.span = (allocation := ref.allocation), span
+        self.owner = ref.source and ref.source.owner
         self.streams: set[StreamState] = set()
         self.counter: VersionCounter | None = None
         allocation.revive()  # In a cycle the export's may be finalized before the export is.
 
     def add(self, stream: StreamState) -> None:
-        for retired in [one for one in self.streams if one.is_retired]:
+        if stream in self.streams:
+            return
+        for retired in self.streams and [one for one in self.streams if one.is_retired]:
             self._remove(retired)
         self.streams.add(stream)
         self.allocation.count_export(stream, 1)
@@ -34,10 +38,14 @@ class _Traces:
         allocation, context = self.allocation, self.allocation.context
         for stream in list(self.streams):
             note_unseen(allocation, self.span, stream, write=True)
+            if self.owner is not None:
+                stream.keep(self.owner, allocation.nbytes)
             self._remove(stream)
+        if self.owner is not None:
+            process.discarded.append(self.owner)
+            self.owner = None
         if allocation.tensors and self.counter:
             del allocation.tensors[self.counter]
-            allocation.open_history().revoke_repeats()
         if allocation.kind != "device" and any(context.libraries):
             # They queue copies of a host array on any stream, and do not keep it alive for those.
             has_events = context.backend.has_context_events
@@ -54,28 +62,38 @@ class Export:
         allocation = self._ref.allocation
         with process.lock:
             if allocation.nbytes and not allocation.is_foreign:
-                allocation.open_history()
                 exported.add(allocation)
-            self._traces = _Traces(allocation, view.span())
+            self._traces = _Traces(self._ref, view.span())
 
     def remember(self, view: View, stream: StreamState) -> None:
         """Make the stream wait for the view's pending work, and later work wait for the stream."""
-        modes.refuse_in_capture("handing an array to another library")
-        prepare(stream, [view], 1)
-        allocation, is_off = self._ref.allocation, modes.ordering_now() is modes.OFF
+        if modes.setting():
+            modes.refuse_in_capture("handing an array to another library")
+        allocation = self._ref.allocation
         if stream is not stream.context.default_stream and stream.is_capturing():
             foreign_graphs.lend(stream, [allocation], None)
         else:
             with process.lock:
-                process.drain()
-                if allocation.ready_after is not None:
-                    stream.wait_internally(*allocation.ready_after)
-                needs = {} if is_off else unfinished(view, not view.readonly)
-                for timeline, position in needs.items():
-                    stream.wait_for(timeline, position)
+                if self._ref.source is None and (
+                    allocation.history.owner is stream or take_unused(allocation, stream)
+                ):
+                    self._traces.add(stream)
+                    return
+            self._wait(view, stream)
         with process.lock:
-            if stream not in self._traces.streams:
-                self._traces.add(stream)
+            self._traces.add(stream)
+
+    def _wait(self, view: View, stream: StreamState) -> None:
+        prepare(stream, [view], 1)
+        with process.lock:
+            process.drain()
+            if (ready := self._ref.allocation.ready_after) is not None:
+                stream.wait_internally(*ready)
+            is_off = modes.ordering_now() is modes.OFF
+            for timeline, position in (
+                {} if is_off else unfinished(view, not view.readonly)
+            ).items():
+                stream.wait_for(timeline, position)
 
     def count_writes(self, counter: VersionCounter) -> None:
         """For a tensor: autograd must hear of every write that nkcore makes to these bytes."""
@@ -84,8 +102,8 @@ class Export:
             self._traces.counter = counter
             allocation.tensors = allocation.tensors or {}
             allocation.tensors[counter] = self._traces.span
-            if not allocation.is_foreign:
-                allocation.open_history().revoke_repeats()
+            if allocation.context.backend.is_host:
+                allocation.disown()
 
     def __del__(self, _drop: Any = process.dropped.append) -> None:
         if traces := getattr(self, "_traces", None):

@@ -77,7 +77,7 @@ def lend(stream: StreamState, used: Sequence[Allocation], work: Work | None) -> 
 def _count(allocation: Allocation, change: int) -> None:
     allocation.in_graphs += change
     allocation.count_export(allocation.context.default_stream, change)
-    allocation.open_history().revoke_repeats()
+    allocation.disown()
 
 
 @hooks.TAKE_BACK.add

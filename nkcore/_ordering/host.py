@@ -64,7 +64,7 @@ def _is_known_done(view: View, write: bool) -> bool:
 def wait_for_aliases(array: HostArray, write: bool) -> None:
     """A host array may be memory that queued work uses under another name."""
     cpu = opened.get("cpu:0")
-    if array.base is None and (cpu is None or len(cpu.foreign_history) == 1):
+    if array.base is None and (cpu is None or not cpu.foreign_history.timelines()):
         return
     low, high = byte_bounds(array)
     with process.lock:
@@ -90,8 +90,8 @@ def note_write(array: HostArray) -> None:
     if array.base is not None and array.size:
         span = byte_bounds(array)
         with process.lock:
-            for counter in ours.counters_over(*span) if (ours := exported.covering(*span)) else ():
-                counter()
+            if ours := exported.covering(*span):
+                ours.count_write(span)
 
 
 def _is_behind_latch(points: list[Positions]) -> bool:

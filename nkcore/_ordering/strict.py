@@ -29,7 +29,7 @@ def stamp(stream: StreamState, position: int) -> Stamp:
 def check(stream: StreamState, view: View, write: bool, excused: Collection[StreamState]) -> None:
     ref = view.open_ref()
     allocation = ref.allocation
-    if ref.source is not None or allocation.was_received or allocation.history is None:
+    if ref.source is not None or allocation.was_received or allocation.history.owner is stream:
         return
     for low, high, other, position, wrote in allocation.history.accesses(*view.span(), write):
         if not isinstance(other, StreamState) or other in excused or type(position) is Excused:

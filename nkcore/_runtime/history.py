@@ -1,17 +1,19 @@
-"""Who last read and wrote which bytes. A pure model: it knows only positions on timelines."""
+"""Who last read and wrote which bytes. A pure model: it knows only positions on timelines.
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
-from typing import Generic, Protocol, TypeVar
+An access is noted by one store in its timeline's log, whatever bytes it covers. Logs are looked
+through only when another timeline or the host asks, and are sorted only if that happens often.
+"""
 
-from nkcore._base import closed
+from collections.abc import Iterator, Mapping
+from typing import Generic
 
+from nkcore._runtime.segments import Segments, Span, T
 
-class Progress(Protocol):
-    done: int  # Work up to this position is known to have finished.
-    is_retired: bool
+Logs = tuple[dict[Span, int], dict[Span, int]]  # the positions of reads, and of writes
 
-    def can_forget(self, position: int) -> bool: ...
+_FEW = 8
+_SHORT, _LONG = 32, 4096
+_SCANS_PER_SORT = 16  # Sorting an entry costs about as much as this many looks at it.
 
 
 class Stamp(int):
@@ -20,193 +22,149 @@ class Stamp(int):
     call: tuple[str, int, str]
 
 
-T = TypeVar("T", bound=Progress)
+class History(Generic[T]):
+    """`owner` comes after every other timeline's accesses, so it needs no wait for any bytes.
 
-_FEW, _SMALL = 8, 64
-_LONG = 4096  # Beyond this, inserting into the lists begins to show.
-
-
-class LastAccess:
-    """One timeline's latest read and write of one segment.
-
-    While `may_read` or `may_write` names a timeline, another such access by it of exactly this
-    segment needs no wait, and is recorded just by storing its position here. If another library
-    has the memory too, `on_write` tells it.
+    `logs` are the owner's, or those of the timeline that was last turned to. Call `tidy` when one
+    is longer than `limit`.
     """
 
-    __slots__ = ("may_read", "may_write", "on_write", "read", "wrote")
+    __slots__ = ("_all", "_scans", "_sorted", "limit", "logs", "owner")
 
-    def __init__(self, read: int = 0, wrote: int = 0) -> None:
-        self.read, self.wrote = read, wrote
-        self.may_read: object = None
-        self.may_write: object = None
-        self.on_write: Callable[[], object] | None = None
-
-
-Segment = dict[T, LastAccess]
-
-
-class _NoAccess(LastAccess):
-    """Refuses the work whose position would be lost, when another thread has just closed a view."""
-
-    __slots__ = ()
-
-    def __setattr__(self, name: str, value: object) -> None:
-        raise closed("Array")
-
-
-NO_ACCESS = LastAccess()
-NO_ACCESS.__class__ = _NoAccess
-
-
-class History(Generic[T]):
-    """Segment `i` covers the addresses from `_starts[i]` up to the next start."""
-
-    __slots__ = ("_compact_at", "_segments", "_starts")
-
-    def __init__(self, low: int = 0, high: int = 0, first: Segment[T] | None = None) -> None:
-        """Empty, or with its first access."""
-        self._starts = [0, low, high] if first else [0]
-        self._segments: list[Segment[T]] = [{}, first, {}] if first else [{}]
-        self._compact_at = _SMALL
+    def __init__(self, owner: T | None = None) -> None:
+        self.owner, self.limit, self._scans = owner, _SHORT, 0
+        self.logs: Logs = {}, {}
+        self._all: dict[T, Logs] = {} if owner is None else {owner: self.logs}
+        self._sorted: Segments[T] | None = None
 
     def __len__(self) -> int:
-        return len(self._starts)
+        logged = sum(len(reads) + len(writes) for reads, writes in self._all.values())
+        return logged + len(self._sorted or ())
 
-    @property
-    def is_crowded(self) -> bool:
-        """Whether the next access will tidy a long history, which needs to know what is done."""
-        return len(self._starts) > self._compact_at > _LONG
-
-    def conflicts(self, low: int, high: int, write: bool, finished: bool = False) -> dict[T, int]:
+    def conflicts(
+        self, low: int, high: int, write: bool, finished: bool = False, asker: T | None = None
+    ) -> dict[T, int]:
         """The unfinished positions that a read or a write of `low:high` must come after.
 
-        With `finished`, also the finished ones that have not been tidied away.
+        With `finished`, also the finished ones that have not been tidied away. Those of `asker`
+        are left out.
         """
+        if self._scans > _SCANS_PER_SORT:
+            self._sort()
         needs: dict[T, int] = {}
-        first, end = bisect_right(self._starts, low) - 1, bisect_left(self._starts, high)
-        for segment in self._segments[first:end]:
-            for timeline, last in segment.items():
-                position = last.read if write and last.read > last.wrote else last.wrote
+        for timeline, logs in self._all.items():
+            if timeline is not asker:
+                need = known = 0 if finished else timeline.done
+                for log in logs if write else (logs[1],):
+                    if log:
+                        self._scans += len(log) > _FEW
+                        for span in log:
+                            if span[0] < high and low < span[1] and log[span] > need:
+                                need = log[span]
+                if need > known:
+                    needs[timeline] = need
+        if self._sorted is not None:
+            for _, _, timeline, position, _ in self._sorted.accesses(low, high, write):
                 if (finished or position > timeline.done) and position > needs.get(timeline, 0):
                     needs[timeline] = position
+            needs.pop(asker, None)  # type: ignore[arg-type]
         return needs
-
-    def sole_access(self) -> tuple[T, LastAccess] | None:
-        """For a history that knows of one timeline and one range alone."""
-        if len(self._segments) == 3:
-            before, segment, after = self._segments
-            if len(segment) == 1 and not (before or after):
-                (only,) = segment.items()
-                return only
-        return None
 
     def accesses(self, low: int, high: int, write: bool) -> Iterator[tuple[int, int, T, int, bool]]:
         """Each remembered conflict: its bytes, timeline and position, and whether it wrote."""
-        first, end = bisect_right(self._starts, low) - 1, bisect_left(self._starts, high)
-        for index in range(first, end):
-            span = (
-                max(low, self._starts[index]),
-                self._starts[index + 1] if index + 1 < end else high,
-            )
-            for timeline, last in self._segments[index].items():
-                if write and last.read > last.wrote:
-                    yield *span, timeline, last.read, False
-                if last.wrote:
-                    yield *span, timeline, last.wrote, True
+        for timeline, logs in self._all.items():
+            for wrote in (False, True) if write else (True,):
+                for (start, end), position in logs[wrote].items():
+                    if start < high and low < end:
+                        yield max(low, start), min(high, end), timeline, position, wrote
+        if self._sorted is not None:
+            yield from self._sorted.accesses(low, high, write)
 
-    def record(
-        self, low: int, high: int, timeline: T, position: int, write: bool
-    ) -> LastAccess | None:
-        """Note an access that was ordered after its conflicts.
+    def latest(self, timeline: T) -> int:
+        latest = 0 if self._sorted is None else self._sorted.latest.get(timeline, 0)
+        for log in self._all.get(timeline, ()):
+            for position in log.values():
+                if position > latest:
+                    latest = position
+        return latest
 
-        Returns the `LastAccess` for repeating it, if one segment covers exactly this range.
-        """
-        if len(self._starts) > self._compact_at:
-            self._compact()
-        first, end = self._split(low), self._split(high)
-        if write:
-            last = self._segments[first].pop(timeline, None) if end == first + 1 else None
-            for segment in self._segments[first:end]:
-                _revoke(segment)
-            last = last or LastAccess()
-            last.wrote = position
-            self._segments[first:end] = [{timeline: last}]
-            del self._starts[first + 1 : end]
-            return last
-        self._add(first, end, timeline, position, write=False)
-        if end > first + 1:
-            end = self._tidy(first, end)
-        return self._segments[first][timeline] if end == first + 1 else None
+    def timelines(self) -> set[T]:
+        return {*self._all, *(self._sorted.latest if self._sorted else ())}
+
+    def turn_to(self, timeline: T) -> None:
+        if timeline is not self.owner:
+            self.owner = None
+        if (logs := self._all.get(timeline)) is None:
+            if len(self._all) > self.limit // 4:
+                self.tidy()
+            logs = self._all[timeline] = {}, {}
+        self.logs = logs
 
     def note(self, low: int, high: int, timeline: T, position: int, write: bool) -> None:
         """Add an access without assuming that it came after the others."""
-        if len(self._starts) > self._compact_at:
-            self._compact()
-        self._add(self._split(low), self._split(high), timeline, position, write)
+        self.turn_to(timeline)
+        log = self.logs[write]
+        log[low, high] = max(log.get((low, high), 0), position)
+        if len(log) > self.limit:
+            self.tidy()
 
-    def _add(self, first: int, end: int, timeline: T, position: int, write: bool) -> None:
-        for segment in self._segments[first:end]:
-            if len(segment) > _FEW:
-                for retired in [other for other in segment if other.is_retired]:
-                    del segment[retired]
-            for other, last in segment.items():
-                if other is not timeline:
-                    last.may_write = None
-                    if write:
-                        last.may_read = None
-            last = segment.get(timeline) or segment.setdefault(timeline, LastAccess())
-            if write:
-                last.wrote = max(last.wrote, position)
-            else:
-                last.read = max(last.read, position)
+    def follow(self, span: Span, timeline: T, write: bool, waited: Mapping[T, int]) -> bool:
+        """Turn to a timeline for an access that has waited for its conflicts.
 
-    def revoke_repeats(self) -> None:
-        for segment in self._segments:
-            _revoke(segment)
+        Returns whether it can be the owner. While timelines take turns, that is not looked into.
+        """
+        is_again = (logs := self._all.get(timeline)) is self.logs
+        if logs is None:
+            self.turn_to(timeline)
+        elif not is_again:
+            self.owner, self.logs = None, logs
+        for other in waited if write else ():
+            if theirs := self._all.get(other):  # This write stands for their accesses of its bytes.
+                theirs[0].pop(span, None)
+                theirs[1].pop(span, None)
+        if len(self._all) == 1 and self._sorted is None:
+            return True
+        return is_again and self._is_after_all(timeline, waited)
 
-    def _split(self, address: int) -> int:
-        index = bisect_left(self._starts, address)
-        if index == len(self._starts) or self._starts[index] != address:
-            # Both halves get new records: the old ones stood for the whole segment.
-            whole = self._segments[index - 1]
-            self._segments[index - 1 : index] = _renewed(whole), _renewed(whole)
-            self._starts.insert(index, address)
-        return index
+    def _is_after_all(self, timeline: T, waited: Mapping[T, int]) -> bool:
+        is_stale = False
+        for other in self.timelines() - {timeline}:
+            if (latest := self.latest(other)) > waited.get(other, 0):
+                if not (other.can_forget(latest) or other.is_retired):
+                    return False
+                is_stale = True
+        if is_stale:  # Or strict ordering would later miss the wait that is now left out.
+            self.tidy(thorough=True)
+        return True
 
-    def _compact(self) -> None:
-        self._tidy(0, len(self._starts))
-        self._compact_at = max(_SMALL, 2 * len(self._starts))
+    def tidy(self, thorough: bool = False) -> None:
+        """Forget finished work."""
+        for timeline, logs in list(self._all.items()):
+            can_forget = timeline.can_forget
+            for log in logs:
+                for span in [s for s, at in log.items() if can_forget(at) or timeline.is_retired]:
+                    del log[span]
+            if not any(logs) and logs is not self.logs:
+                del self._all[timeline]
+        if max(map(len, self.logs)) > _LONG:
+            self._move_to_sorted()
+        if (rest := self._sorted) is not None and (
+            thorough or len(rest) + len(rest.latest) > rest.limit
+        ):
+            rest.tidy()
+            self._sorted = rest if rest.latest else None
+        self.limit = max(_SHORT, 2 * max(map(len, self.logs)), 8 * len(self._all))
 
-    def _tidy(self, first: int, end: int) -> int:
-        """Forget finished work and join equal neighbours; return the range's new end."""
-        starts: list[int] = []
-        segments: list[Segment[T]] = []
-        previous = None
-        for start, segment in zip(self._starts[first:end], self._segments[first:end], strict=True):
-            _revoke(segment)
-            state = {}
-            for timeline, last in segment.items():
-                read = 0 if timeline.can_forget(last.read) else last.read
-                wrote = 0 if timeline.can_forget(last.wrote) else last.wrote
-                if read or wrote:
-                    state[timeline] = read, wrote
-            if state != previous:
-                starts.append(start)
-                segments.append({timeline: LastAccess(*at) for timeline, at in state.items()})
-            previous = state
-        self._starts[first:end] = starts
-        self._segments[first:end] = segments
-        return first + len(starts)
+    def _sort(self) -> None:
+        self._scans = 0
+        self.tidy()
+        self._move_to_sorted()
 
-
-def _revoke(segment: Segment[T]) -> None:
-    for last in segment.values():
-        last.may_read = last.may_write = None
-
-
-def _renewed(segment: Segment[T]) -> Segment[T]:
-    if not segment:
-        return {}
-    _revoke(segment)
-    return {timeline: LastAccess(last.read, last.wrote) for timeline, last in segment.items()}
+    def _move_to_sorted(self) -> None:
+        for timeline, logs in self._all.items():
+            for write, log in enumerate(logs):
+                if len(log) > _FEW:
+                    self._sorted = self._sorted or Segments()
+                    for span, position in log.items():
+                        self._sorted.add(span, timeline, position, bool(write))
+                    log.clear()

@@ -21,7 +21,7 @@ from nkcore._backends import PER_THREAD_STREAM
 from nkcore._base import Deadline, MiB, native
 from nkcore._runtime import faults, hooks, libraries, observers, process
 from nkcore._runtime.happens_before import Order
-from nkcore._runtime.history import LastAccess, Stamp
+from nkcore._runtime.history import Stamp
 from nkcore._runtime.timeline import Positions, RecordedEvent, Timeline
 
 if TYPE_CHECKING:
@@ -40,22 +40,13 @@ _numbers = itertools.count()
 _position = attrgetter("position")
 
 
+@dataclass(slots=True)
 class KeepAlive:
     """Another library's array, which a stream keeps alive until `position` is done."""
 
-    __slots__ = ("array", "owner", "position", "weight")
-
-    def __init__(self, position: int, owner: object, weight: int) -> None:
-        self.position, self.owner, self.weight = position, owner, weight
-        self.array: object = None  # While this is set, raising `position` keeps it longer.
-
-
-@dataclass(slots=True)
-class ForeignAccess:
-    """Stands for a view of another library's array, which gets a new view at each call."""
-
-    last: LastAccess
-    kept: KeepAlive
+    position: int
+    owner: object
+    weight: int
 
 
 class StreamState(Timeline):
@@ -71,8 +62,7 @@ class StreamState(Timeline):
         self.last_latch_at = 0
         self.dependencies: Positions = {}  # Replaced and never changed, so events can share it.
         self.kept: dict[object, KeepAlive] = {}
-        self.foreign_accesses: dict[tuple[int, int, int], ForeignAccess] = {}  # by ptr, low, high
-        self.keeps_much = False
+        self.contested = 0  # How often its work could not go without a look at other streams'.
         self.scratch: list[Any] = []  # Idle running totals for comparisons.
         self._events: list[RecordedEvent] = []
         self._kept_weight = self._new_weight = 0
@@ -133,7 +123,7 @@ class StreamState(Timeline):
         if is_default and not self.backend.is_host:
             if process.is_own_thread() or self.is_capturing():
                 handle = PER_THREAD_STREAM  # It comes after the default stream, and is ours alone.
-        elif self.is_capturing():
+        elif self.is_exposed and self.is_capturing():
             return None
         event = RecordedEvent(self, timing)
         self.backend.record(event.handle, handle)
@@ -169,8 +159,12 @@ class StreamState(Timeline):
             self.synchronize(oldest, Deadline())
 
     def _find_event(self, position: int) -> RecordedEvent | None:
-        index = bisect_left(self._events, position, key=_position)
-        return self._events[index] if index < len(self._events) else None
+        events = self._events
+        if not events or (last := events[-1]).position < position:
+            return None
+        if last.position == position:
+            return last
+        return events[bisect_left(events, position, key=_position)]
 
     def dependencies_at(self, position: int) -> Positions:
         event = self._find_event(position)
@@ -183,7 +177,7 @@ class StreamState(Timeline):
 
     def record_before_wait(self) -> None:
         """Call before queuing a latch or a wait, or a late event would land behind it."""
-        if self.is_capturing():
+        if self.is_exposed and self.is_capturing():
             self.refuse_in_capture()
         self.record_if_needed()
         self.last_wait_at = self.position
@@ -205,7 +199,7 @@ class StreamState(Timeline):
                 observer.waits(self, other, position)
 
     def enqueue_wait(self, stream: StreamState, position: int) -> None:
-        if stream.is_capturing() and self.is_done(position):
+        if stream.is_exposed and stream.is_capturing() and self.is_done(position):
             return
         event = self._find_event(position) or self.record()
         stream.record_before_wait()
@@ -213,10 +207,11 @@ class StreamState(Timeline):
         stream.depend_on(event.dependencies | {self: event.position})
 
     def depend_on(self, order: Positions) -> None:
-        pending = {timeline: at for timeline, at in self.dependencies.items() if at > timeline.done}
-        for timeline, at in order.items():
-            if at > timeline.done and at > pending.get(timeline, 0):
-                pending[timeline] = at
+        pending: Positions = {}
+        for positions in self.dependencies, order:
+            for timeline, at in positions.items():
+                if at > timeline.done and at > pending.get(timeline, 0):
+                    pending[timeline] = at
         if len(pending) > _MANY_DEPENDENCIES:  # Or a chain of streams would cost its square.
             for timeline in list(pending)[: -_MANY_DEPENDENCIES // 2]:
                 if isinstance(timeline, StreamState) and timeline.last_latch_at <= timeline.done:
@@ -289,13 +284,15 @@ class StreamState(Timeline):
             self._finish(position, self.dependencies_at(position))
 
     def _poll(self) -> None:
-        reached = None
-        for event in self._events:
-            if not self.backend.is_reached(event.handle):
-                break
-            reached = event
-        if reached is not None:
-            self._finish(reached.position, reached.dependencies)
+        events, is_reached = self._events, self.backend.is_reached
+        # They are reached in order, and mostly either none or nearly all of them are.
+        if events and is_reached(events[0].handle):
+            count, step = len(events), 1
+            while count > 1 and not is_reached(events[count - 1].handle):
+                count, step = max(1, count - step), 2 * step
+            while step > 2 and is_reached(events[count].handle) and count + 1 < len(events):
+                count += 1
+            self._finish(events[count - 1].position, events[count - 1].dependencies)
 
     def _finish(self, position: int, waited_for: Positions) -> None:
         if waited_for:  # Nobody else may ever poll a stream that was only waited for.
@@ -307,39 +304,38 @@ class StreamState(Timeline):
             return
         self.done = position
         del self._events[: bisect_left(self._events, position + 1, key=_position)]
-        for key in [key for key, entry in self.kept.items() if entry.position <= position]:
+        for key in self.kept and [key for key, it in self.kept.items() if it.position <= position]:
             entry = self.kept.pop(key)
             self._kept_weight -= entry.weight
             process.discarded.append(entry.owner)
-            entry.owner = entry.array = None
 
-    def keep(self, owner: object, nbytes: int, key: Any = None, array: Any = None) -> KeepAlive:
+    def keep(self, owner: object, nbytes: int, key: Any = None) -> None:
         """Keep another library's array alive until the current position is done."""
-        key = key or id(owner)
-        if (entry := self.kept.get(key)) is None:
+        if (entry := self.kept.get(key := key or id(owner))) is not None:
+            entry.position = self.position
+        elif self.position > self.done:
             entry = self.kept[key] = KeepAlive(self.position, owner, nbytes + _KEEP_WEIGHT)
             self._kept_weight += entry.weight
             self._new_weight += entry.weight
-            self.keeps_much = self._new_weight > _RELEASE_EVERY
             _keeping.add(self)
-        entry.position = self.position
-        if array is not None:
-            entry.array = array
-        return entry
 
-    def release_kept(self, may_wait: bool) -> None:
+    def release_kept(self, is_held: bool) -> None:
         """Let finished arrays go. The caller does not hold the lock.
 
         A loop that makes a temporary for each launch would otherwise run far ahead of the device
         and exhaust its library's memory, so past an eighth of the device the host waits.
         """
-        with process.lock:
-            self.keeps_much, self._new_weight = False, 0
-            if not self.is_done(self.position):
-                self.record_if_needed()
-            is_full = self._kept_weight > self.backend.total_memory // 8 and len(self._events) > 2
-            position = self._events[-3].position if is_full and may_wait else 0
-        self.synchronize(position, Deadline())
+        if self._new_weight > _RELEASE_EVERY:
+            with process.lock:
+                self._new_weight = 0
+                if not self.is_done(self.position):
+                    self.record_if_needed()
+                is_full = self._kept_weight > self.backend.total_memory // 8
+                may_wait = is_full and len(self._events) > 2 and not is_held
+                position = self._events[-3].position if may_wait else 0
+            self.synchronize(position, Deadline())
+        elif is_held or not process.discarded:
+            return
         process.finish_outside_lock()
 
     def try_retire(self) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from nkcore._backends import Slab
 from nkcore._base import DeviceError, PeerError
-from nkcore._memory.allocation import Allocation, AllocationRef, owned
-from nkcore._memory.heap import adopt_slab, release_slab
+from nkcore._memory.allocation import Allocation, AllocationRef, owned, slabs
+from nkcore._memory.heap import release_slab
 from nkcore._runtime import blockers, hooks, process
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
@@ -101,7 +101,7 @@ def fetch(
                 slab = context.backend.import_slab(reply["kind"], fds[0], reply["bytes"])
                 fds.pop()
                 slab.key = place.slab_key
-                adopt_slab(context, slab)
+                slabs.add(slab)
                 _mappings[key] = _Mapping(context, origin, slab)
             if source is not origin:
                 return AllocationRef(Borrowed(_mappings[key], place, None))

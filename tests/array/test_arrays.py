@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
-from support import BFLOAT16, DTYPES, assign, random_bytes
+from support import BFLOAT16, DTYPES, assert_same_bytes, assign, random_bytes
 
 import nkcore as nk
 
@@ -251,3 +251,17 @@ def test_repr_does_not_wait(first, device):
         assert repr(a) == f"<nkcore.Array float32 (2, 3) on {device.name}>"
         assert "pending" in repr(nk.compare(a, 1, stream=first))
     assert weakref.ref(a)() is a
+
+
+def test_new_arrays_can_have_another_dtype():
+    values = np.array([[1.5, -2.5], [3, 4]]).T
+    for source in (values, values.tolist(), nk.to_device(values)):
+        for dtype in ("f4", "i2", "f8", "bfloat16"):
+            made = nk.to_device(source, dtype=dtype)
+            np.testing.assert_array_equal(made.to_numpy(), values.astype(made.dtype), strict=True)
+            assert made.dtype.name == ("bfloat16" if len(dtype) > 2 else np.dtype(dtype).name)
+    for like in (values, nk.to_device(values)):
+        assert nk.empty_like(like, dtype="u1").strides == (2, 1)
+        assert_same_bytes(nk.zeros_like(like, dtype="c8"), np.zeros((2, 2), "c8"))
+    with pytest.raises(TypeError, match="objects"):
+        nk.to_device(values, dtype=object)

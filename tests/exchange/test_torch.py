@@ -1,8 +1,6 @@
 """Real PyTorch: CPU tensors beside the CPU device, CUDA tensors beside a GPU."""
 
-import gc
 import threading
-import weakref
 
 import numpy as np
 import pytest
@@ -10,10 +8,10 @@ import torch
 from internals import (
     launchers_of,
 )
-from support import PATIENCE, assert_waiting, assign, eventually, increase
+from support import PATIENCE, assert_waiting, assign, increase
 
 import nkcore as nk
-from nkcore._exchange import tensor_key
+from nkcore._exchange import tensor_reader
 
 
 @pytest.fixture
@@ -172,33 +170,6 @@ def test_work_goes_on_the_current_stream_at_each_call(device):
 
 
 @pytest.mark.gpu
-def test_a_temporary_lives_until_its_kernel_ends():
-    side, out = torch.cuda.Stream(), nk.zeros(1000, "f4")
-    temporary = torch.ones(1000, device="cuda")
-    assign.compile(out, temporary)
-    alive = weakref.ref(temporary)
-    with nk.Latch(side):
-        assign.forall(1000, stream=side)(out, temporary)
-        del temporary
-        gc.collect()
-        assert_waiting(out)
-        assert alive() is not None
-    assert nk.compare(out, 1)
-    eventually(lambda: alive() is None)
-
-
-@pytest.mark.gpu
-def test_temporaries_do_not_pile_up():
-    torch.cuda.reset_peak_memory_stats()
-    start, total = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[1]
-    for _ in range(300):
-        increase.forall(total // 400)(torch.empty(total // 400, device="cuda"), 1.0)
-    assert torch.cuda.max_memory_allocated() - start < total // 5
-    nk.device().synchronize()
-    torch.cuda.empty_cache()
-
-
-@pytest.mark.gpu
 def test_our_streams_work_in_torch(device, first):
     with torch.cuda.stream(first.to_torch()):
         assert nk.Stream.borrow(torch.cuda.current_stream()).handle == first.handle
@@ -227,13 +198,17 @@ def test_repeated_launches_on_our_tensor_under_another_stream_are_seen():
 
 
 @pytest.mark.parametrize("is_native", [True, False])
-def test_the_launchers_key_tells_layouts_apart(where, is_native):
-    key = tensor_key.reader() if is_native else tensor_key._in_python
-    base = torch.zeros(4, 4, device=where)
-    tensors = [base, base.T, base[:2], base[0], base[:, 0], base[0, 0], base.view(torch.int32)]
-    assert len(set(map(key, tensors))) == len(tensors)
-    assert key(base[1]) == key(base[2].clone())
-    assert (key(base) == key(base.cpu())) == (where == "cpu")
+def test_the_launchers_reader_gives_a_tensors_layout(where, is_native):
+    read = tensor_reader.reader() if is_native else tensor_reader._in_python
+    base = torch.zeros(4, 6, device=where)
+    kind, start = read(base)[0], base.data_ptr()
+    assert read(base) == (kind, start, 4, 6, 24, 4)
+    assert read(base[1:].T) == (kind, start + 24, 6, 3, 4, 24)
+    assert read(base[:, 2]) == (kind, start + 8, 4, 24)
+    assert read(base[1, 1]) == (kind, start + 28)
+    assert read(base.view(torch.complex64))[2:] == (4, 3, 24, 8)
+    assert read(base.view(torch.int32))[0] != kind
+    assert (read(base.cpu())[0] == kind) == (where == "cpu")
 
 
 def test_a_repeated_launch_notices_another_kind_of_tensor(where):

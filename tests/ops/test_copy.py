@@ -23,7 +23,7 @@ from support import (
 
 import nkcore as nk
 from nkcore._base.native import host_copy
-from nkcore._ops import chunks, device_copy
+from nkcore._ops import chunks, device_copy, walks
 
 
 @st.composite
@@ -34,7 +34,7 @@ def two_placements(draw):
 
 def forget_plans():
     device_copy._plan.cache_clear()
-    device_copy._choose_way.cache_clear()
+    walks._run.cache_clear()
 
 
 def numpy_copy(dst, src):

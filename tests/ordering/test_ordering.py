@@ -184,12 +184,14 @@ def test_threads_share_one_array(x, device):
     assert nk.compare(x, 801)
 
 
-def test_work_is_refused_if_its_array_closes_before_the_use_is_noted(first, monkeypatch):
+def test_work_keeps_its_order_if_its_array_closes_before_the_use_is_noted(first, monkeypatch):
     a = nk.full(100, 1, stream=first)
     other_view = a[:]
-    # Strict ordering asks for a stamp between the check and the note.
-    monkeypatch.setattr(strict, "stamp", lambda _, position: a.close() or position)
-    with pytest.raises(nk.ClosedError), nk.ordering("strict"):
-        nk.fill(a, 2, stream=first)
+    with nk.Latch(first):
+        # Strict ordering asks for a stamp between the check and the note.
+        monkeypatch.setattr(strict, "stamp", lambda _, position: a.close() or position)
+        with nk.ordering("strict"):
+            nk.fill(a, 2, stream=first)
+        assert_waiting(other_view)
     monkeypatch.undo()
-    assert nk.compare(other_view, 1)
+    assert nk.compare(other_view, 2)

@@ -1,16 +1,16 @@
 """The pure models, each against a brute-force one."""
 
 import itertools
-import sys
 from dataclasses import dataclass
+from unittest import mock
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from nkcore._backends import Slab
-from nkcore._memory.arena import Arena, Block
+from nkcore._memory.arena import Arena
+from nkcore._runtime import history as history_module
 from nkcore._runtime.happens_before import Order
 from nkcore._runtime.history import History
 
@@ -32,50 +32,60 @@ accesses = st.tuples(
 
 
 @settings(max_examples=400)
-@given(st.lists(accesses, max_size=40))
-def test_history_knows_exactly_what_each_byte_needs(program):
+@given(st.lists(accesses, max_size=40), st.sampled_from([0, 1, 8]))
+def test_history_knows_exactly_what_each_byte_needs(program, few):
     history, streams = History(), [Timeline() for _ in range(3)]
-    uses = {byte: [] for byte in range(10)}
-    repeats = {}
+    uses = []  # Each has a stream, a position, its bytes, whether it wrote, and what it came after.
 
-    def expected(low, high, write):
-        needs = {}
-        for stream, position, wrote in itertools.chain(*(uses[byte] for byte in range(low, high))):
-            if (write or wrote) and position > stream.done:
-                needs[stream] = max(position, needs.get(stream, 0))
-        return needs
+    def comes_after(stream):
+        """The uses that the stream's next work follows, by the waits that were made."""
+        return set().union(*({i} | use[4] for i, use in enumerate(uses) if use[0] is stream))
 
-    for index, (low, high), action in program:
-        stream, write = streams[index], action != "read"
-        if action == "finish":
-            stream.done = stream.position
-            continue
-        assert history.conflicts(low, high, write) == expected(low, high, write)
-        stream.position += 1
-        use = repeats.get((low, high))
-        if action == "unseen":
-            history.note(low, high, stream, stream.position, write)
-        elif use and write and use.may_write is stream:
-            assert set(expected(low, high, write)) <= {stream}
-            use.wrote = stream.position
-        elif use and not write and use.may_read is stream:
-            use.read = stream.position
-        elif use := history.record(low, high, stream, stream.position, write):
-            use.may_read, use.may_write = stream, stream if write else use.may_write
-            repeats[low, high] = use
-        for byte in range(low, high):
-            uses[byte] = [
-                *(() if action == "write" else uses[byte]),
-                (stream, stream.position, write),
-            ]
-    for byte, write in itertools.product(range(1, 9), (False, True)):
-        assert history.conflicts(byte, byte + 1, write) == expected(byte, byte + 1, write)
+    def reached(needs):
+        direct = [i for i, use in enumerate(uses) if use[1] <= needs.get(use[0], 0)]
+        return set().union(*({i} | uses[i][4] for i in direct))
+
+    def check(low, high, write):
+        """Waiting for the conflicts is enough, and each of them is real."""
+        needs = history.conflicts(low, high, write)
+        real = {
+            i
+            for i, (stream, position, span, wrote, _) in enumerate(uses)
+            if span[0] < high and low < span[1] and (write or wrote) and position > stream.done
+        }
+        assert real <= reached(needs)
+        assert set(needs.items()) <= {uses[i][:2] for i in real}
+        return real
+
+    with mock.patch.multiple(history_module, _FEW=few, _SHORT=few + 1, _SCANS_PER_SORT=few):
+        for index, (low, high), action in program:
+            stream, write = streams[index], action != "read"
+            if action == "finish":
+                for i in comes_after(stream):
+                    uses[i][0].done = max(uses[i][0].done, uses[i][1])
+                continue
+            real, after = check(low, high, write), comes_after(stream)
+            stream.position += 1
+            if action == "unseen":
+                history.note(low, high, stream, stream.position, write)
+            else:
+                if history.owner is stream:
+                    assert real <= after
+                else:
+                    needs = history.conflicts(low, high, write, True, stream)
+                    after |= reached(needs)
+                    if history.follow((low, high), stream, write, needs):
+                        history.owner = stream
+                history.logs[write][low, high] = stream.position
+            uses.append((stream, stream.position, (low, high), write, after))
+        for byte, write in itertools.product(range(1, 9), (False, True)):
+            check(byte, byte + 1, write)
 
 
 def test_history_forgets_finished_work():
     history, stream = History(), Timeline()
     for position in range(1, 10_000):
-        history.record(2 * position, 2 * position + 1, stream, position, write=True)
+        history.note(2 * position, 2 * position + 1, stream, position, write=True)
         stream.done = position - 5
     assert len(history) < 100
 
@@ -206,44 +216,3 @@ class ArenaModel(RuleBasedStateMachine):
 
 
 TestArena = ArenaModel.TestCase
-
-
-def interrupted_at(step, work, *args):
-    """The result, or `KeyboardInterrupt`. Ctrl-C comes on entering or leaving a call."""
-    steps = itertools.count()
-
-    def interrupt(frame, event, argument):
-        is_arena = frame.f_globals is sys.modules[Arena.__module__].__dict__
-        if is_arena and event in ("call", "c_return") and next(steps) == step:
-            raise KeyboardInterrupt
-
-    sys.setprofile(interrupt)
-    try:
-        return work(*args)
-    except KeyboardInterrupt:
-        return KeyboardInterrupt
-    finally:
-        sys.setprofile(None)
-
-
-@pytest.mark.parametrize("action", ["take", "take_joined", "give", "settle"])
-def test_ctrl_c_anywhere_in_the_arena_loses_and_doubles_nothing(action):
-    for step in itertools.count():
-        arena, slab, stream = Arena(), Slab("device", 0, 16), Timeline()
-        arena.add_slab(slab)
-        idle, busy, middle, last = (arena.take(3, None) for _ in range(4))
-        busy.stream, middle.stream, last.stream = stream, stream, stream
-        for block in (idle, busy, last):
-            arena.give(block)
-        args = {"take": (2, stream), "take_joined": (5, stream), "give": (middle,), "settle": ()}
-        taken = interrupted_at(step, getattr(arena, action), *args[action])
-        arena.recover()
-        if isinstance(taken, Block):
-            arena.give(taken)
-        if action != "give" or step == 0:
-            arena.give(middle)
-        arena.settle()
-        assert arena._free == {None: [(16, 0, idle)]}
-        if taken is not KeyboardInterrupt:
-            break
-    assert step > 5

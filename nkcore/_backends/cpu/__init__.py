@@ -35,6 +35,7 @@ class CpuBackend:
     arch = "host"
     is_host = True
     queue_depth = 0
+    clear = None
     longest_kernel = math.inf
     has_context_events = False
 

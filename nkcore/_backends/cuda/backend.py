@@ -70,6 +70,7 @@ class CudaBackend(SlabContext):
         native.leak(self._graph_flags)
         # Even `call_quickly` would show in the time of a small transfer.
         self._copy = driver.address_of("cuMemcpyAsync")
+        self._memset = driver.address_of("cuMemsetD8Async")
         self._synchronize = driver.address_of("cuStreamSynchronize")
 
     def launch_failed(self, status: int) -> NoReturn:
@@ -117,6 +118,10 @@ class CudaBackend(SlabContext):
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         if status := self._call(self._copy, dst, src, nbytes, stream):
             self.fail("cuMemcpyAsync", status)
+
+    def clear(self, where: tuple[int, int, int]) -> None:
+        if status := self._call(self._memset, where[0], 0, where[1], where[2]):
+            self.fail("cuMemsetD8Async", status)
 
     def read(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         try:
