@@ -29,6 +29,11 @@ def options_of(function: Any) -> Options:
         unknown = {name for name, value in theirs.items() if value} - _CARRIED - _FOR_CALLERS
         if unknown:
             raise TypeError(f"nkcore cannot honour {sorted(unknown)}; take that out of @cuda.jit")
+    if getattr(function, "locals", None):
+        raise TypeError(
+            "nkcore honours `locals` only in a helper; cast those variables in the kernel, as in "
+            "np.float32(x), or call this function from a kernel"
+        )
     if theirs.get("shared_memory_carveout") is not None:
         message = "shared_memory_carveout is not passed on, so the driver chooses; leave it out"
         warnings.warn(message, RuntimeWarning, stacklevel=3)

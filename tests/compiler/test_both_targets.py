@@ -7,10 +7,10 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from numba import int64, vectorize
+from numba import int64, uint8, vectorize
 from numba.extending import intrinsic
 from support import BFLOAT16
-from targets import ARCHES, binary_for, define
+from targets import ARCHES, binary_for, constant_stored, define
 
 import nkcore as nk
 
@@ -197,3 +197,32 @@ def test_a_float32_is_not_viewed_as_a_float16():
     for arch in ARCHES:
         with pytest.raises(TypeError, match="view"):
             binary_for(arch, kernel_of("a.view(np.float16)"), np.zeros(1), np.zeros(2, "f4"))
+
+
+WITH_LOCALS = {
+    "njit": "helper = numba.njit(locals=LOCALS)(body)",
+    "inlined": "helper = numba.njit(locals=LOCALS, inline='always')(body)",
+    "signature": "helper = numba.njit('int64(int64)', locals=LOCALS)(body)",
+    "jitable": "helper = numba.extending.register_jitable(locals=LOCALS)(body)",
+    "overload": "helper = lambda n: None\n"
+    "numba.extending.overload(helper, jit_options={'locals': LOCALS})(lambda n: body)",
+}
+
+
+@pytest.mark.parametrize("way", WITH_LOCALS)
+def test_a_helpers_locals_have_their_declared_types(way):
+    source = f"""
+LOCALS = dict(total=DECLARED)
+def body(n):
+    total = n
+    total += 100
+    return total
+{WITH_LOCALS[way]}
+def k(y):
+    y[0] = helper(200)
+"""
+    for declared, expected in ((uint8, 44), (int64, 300)):
+        kernel, y = nk.kernel(define(source, DECLARED=declared)["k"]), np.zeros(1, "i8")
+        kernel[1, 1](y)
+        assert y[0] == expected
+        assert constant_stored(kernel, y) == expected

@@ -154,6 +154,11 @@ def test_the_other_options_are_named():
         nk.kernel(cuda.jit(shared_memory_carveout="MaxShared")(store))
 
 
+def test_a_kernels_own_locals_are_refused_by_name():
+    with pytest.raises(TypeError, match="`locals` only in a helper"):
+        nk.kernel(numba.njit(locals={"n": numba.uint8})(store))
+
+
 def test_wrapping_a_kernel_of_ours_keeps_its_options():
     again = nk.kernel(nk.kernel(store, launch_bounds=32, reads="out"), fastmath=True)
     info = again.compile(nk.zeros(2), 1, 2)

@@ -16,6 +16,7 @@ from numba.core.errors import TypingError
 from nkcore._compiler.cpu import indices
 from nkcore._compiler.frontend.checks import Checks
 from nkcore._compiler.frontend.promotion import is_16_bit_float
+from nkcore._compiler.frontend.translate import local_types
 from nkcore._compiler.references import is_builtin
 
 
@@ -228,6 +229,10 @@ _OUR_PASSES = {
 
 
 class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
+    def compile_extra(self, function: Any) -> Any:
+        self.state.locals = local_types(function) or self.state.locals
+        return super().compile_extra(function)
+
     def define_pipelines(self) -> list[Any]:
         pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
         pipeline.passes = [

@@ -101,13 +101,13 @@ class _Copies:
             return translator.kernel(found) if isinstance(found, FunctionType) else found
 
         options = {**original._jit_options, "inline": "never"}
-        inline = "never" if attribute else original._inline._inline
+        inline = "never" if attribute or options.get("locals") else original._inline._inline
         made = self._made[original, attribute] = self._templates.make_overload_template(
             key, typer, {}, original._strict, inline, original.prefer_literal
         )
         is_preferred = _target_of(extension) == "cuda"
         made.metadata = {"target": translator.target if is_preferred else "generic"}
-        made._get_jit_decorator = lambda _: lambda: lambda body: translator.jit(body, options)
+        made._get_jit_decorator = lambda _: lambda: lambda body: translator.helper(body, options)
         return made
 
     def attributes(self, kind: Any) -> list[Any]:

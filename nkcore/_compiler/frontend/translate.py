@@ -24,11 +24,17 @@ from nkcore._compiler.references import (
 from nkcore._compiler.sites import ReportSite
 
 _OWNER = "__nkcore_translator__"
+_LOCALS = "__nkcore_locals__"
 
 
 def translator_of(function: FunctionType) -> "Translator | None":
     owner: Translator | None = function.__globals__.get(_OWNER)
     return owner
+
+
+def local_types(function: FunctionType) -> dict[str, Any]:
+    """A helper's `locals=`. It is a new dictionary, because Numba adds to it."""
+    return dict(function.__globals__.get(_LOCALS, {}))
 
 
 class _ModuleView(ModuleType):
@@ -80,14 +86,20 @@ class Translator:
         self._bind(copy, function)
         return copy
 
+    def helper(self, copy: FunctionType, options: dict[str, Any]) -> Any:
+        if declared := options.get("locals"):
+            copy.__globals__[_LOCALS] = {name: self.value(kind) for name, kind in declared.items()}
+            options = {**options, "inline": "never"}  # Numba's inlining would drop them.
+        return self.jit(copy, options)
+
     def value(self, value: Any) -> Any:
         if id(value) in self._done:
             return self._done[id(value)][1]
         options = jitable_options(value)
         if (source := jitted_source(value) if options is None else value) is not None:
             copy = self._blank_copy(source)
-            helper = self.jit(copy, options or getattr(value, "targetoptions", {}))
-            helper.locals = getattr(value, "locals", {})
+            theirs = getattr(value, "targetoptions", {}) | {"locals": getattr(value, "locals", {})}
+            helper = self.helper(copy, options or theirs)
             self._done[id(value)] = value, helper  # Before its body, which may call it.
             self._bind(copy, source)
             for signature in fixed_signatures(value):

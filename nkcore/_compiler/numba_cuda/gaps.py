@@ -18,6 +18,7 @@ from numba.core.errors import TypingError
 from nkcore._compiler.frontend import promotion
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.promotion import is_16_bit_float
+from nkcore._compiler.frontend.translate import local_types
 
 _MOVES = ("selp", "shfl_sync", "shfl_up_sync", "shfl_down_sync", "shfl_xor_sync")
 _COUNTS = ("syncthreads_and", "syncthreads_or", "syncthreads_count")
@@ -52,10 +53,16 @@ def filled(cuda: Any) -> Iterator[None]:
     def declare(module: Any, fnty: Any, name: str) -> Any:
         return declares(module, fnty, _IN_LIBDEVICE.get(name, name))
 
+    def compile_extra(self: Any, function: Any) -> Any:  # numba-cuda has no `locals=`.
+        self.state.locals = local_types(function) or self.state.locals
+        return compiles(self, function)
+
+    compiles = cuda.compiler.CUDACompiler.compile_extra
     converts = type(cuda.types.bfloat16).can_convert_from
     declares = cuda.cgutils.get_or_insert_function
     with (
         patched(type(cuda.types.bfloat16), can_convert_from=takes),
+        patched(cuda.compiler.CUDACompiler, compile_extra=compile_extra),
         promotion.as_in_numpy(typing),
         patched(typing, resolve_function_type=_widening(typing.resolve_function_type)),
         patched(kind, cast=_casting(kind.cast), get_function=_calling(kind.get_function)),
