@@ -45,6 +45,7 @@ class Binary:
     shared_bytes: int = 0  # static; a cubin knows its own
     library: Binary | None = None  # It defines one of `imports`.
     waits_on_entry: bool = False  # for the kernel before it; see _compiler/numba_cuda/entry.py
+    carveout: int | None = None  # the percentage of a GPU's L1 that it wants as shared memory
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)

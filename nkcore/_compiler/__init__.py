@@ -65,8 +65,8 @@ def compile_kernel(
             if chosen and binary.cacheable and key(with_lines=True) == in_place:
                 cache.write(chosen, binary)
     if SCHEDULER in binary.imports:
-        return dataclasses.replace(binary, library=_scheduler())
-    return binary
+        binary = dataclasses.replace(binary, library=_scheduler())
+    return dataclasses.replace(binary, carveout=options.jit.carveout)
 
 
 def _build(function: FunctionType, signature: Signature, options: Options, arch: str) -> Binary:

@@ -16,7 +16,8 @@ class JitOptions:
     opt: bool = True
     lto: bool = True
     link: tuple[Any, ...] = ()
-    # These two change the arguments and not the code, so they are no part of the cache's key.
+    # The rest do not change the code, so they are no part of the cache's key.
+    carveout: int | None = field(default=None, repr=False)
     extensions: tuple[Any, ...] = field(default=(), repr=False)
     signatures: tuple[tuple[Any, ...], ...] = field(default=(), repr=False)
 

@@ -1,7 +1,6 @@
 """What a `@cuda.jit` kernel was given, carried over so that wrapping does not change it."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ Callbacks = list[Callable[[], object]]  # what extensions want done when the ker
 
 _CARRIED = {*KEYWORDS, "debug", "opt", "lto", "link", "extensions", "shared_memory_carveout"}
 _FOR_CALLERS = {"device", "inline", "forceinline", "nopython"}  # They change nothing in a launch.
+_CARVEOUTS = {"default": None, "maxl1": 0, "maxshared": 100}
 
 
 def options_of(function: Any) -> Options:
@@ -34,15 +34,14 @@ def options_of(function: Any) -> Options:
             "nkcore honours `locals` only in a helper; cast those variables in the kernel, as in "
             "np.float32(x), or call this function from a kernel"
         )
-    if theirs.get("shared_memory_carveout") is not None:
-        message = "shared_memory_carveout is not passed on, so the driver chooses; leave it out"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    carveout = theirs.get("shared_memory_carveout")  # @cuda.jit has checked it.
     jit = JitOptions(
         opt=theirs.get("opt") is not False,
         lto=theirs.get("lto") is not False,
         link=tuple(theirs.get("link") or ()),
         extensions=tuple(theirs.get("extensions") or ()),
         signatures=tuple(tuple(each.args) for each in fixed_signatures(function)),
+        carveout=_CARVEOUTS[carveout.lower()] if isinstance(carveout, str) else carveout,
     )
     chosen = {name: theirs[name] for name in KEYWORDS if theirs.get(name)}
     return Options(**chosen, jit=jit, checked=bool(theirs.get("debug")))

@@ -5,6 +5,7 @@ import pickle
 import numba
 import numpy as np
 import pytest
+from internals import backend_of
 from numba import cuda
 from support import run_script
 from targets import binary_for
@@ -150,8 +151,25 @@ def test_a_debug_build_is_checked_and_not_optimised():
 def test_the_other_options_are_named():
     with pytest.raises(TypeError, match=r"cannot honour \['unroll'\]"):
         nk.kernel(cuda.jit(unroll=4)(store))
-    with pytest.warns(RuntimeWarning, match="shared_memory_carveout"):
-        nk.kernel(cuda.jit(shared_memory_carveout="MaxShared")(store))
+
+
+@pytest.mark.parametrize(
+    ("given", "percent"), [("MaxShared", 100), ("MaxL1", 0), (50, 50), ("default", None)]
+)
+def test_the_carveout_reaches_the_driver(device, given, percent):
+    kernel, out = nk.kernel(cuda.jit(shared_memory_carveout=given)(store)), nk.zeros(2)
+    for again in (kernel, nk.kernel(kernel)):
+        assert binary_for("sm_90", again, out, 1, 2).carveout == percent
+    kernel[1, 1](out, 1, 2)
+    assert nk.compare(out, [1, 2])
+    if device.kind == "cuda":
+        from cuda.bindings import driver
+
+        (variant,) = kernel._variants.values()
+        name = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        function = driver.CUfunction(variant.function.handle & ~1)  # The lowest bit is a flag.
+        found = backend_of(device).call(driver.cuFuncGetAttribute, name, function)
+        assert found == (-1 if percent is None else percent)
 
 
 def test_a_kernels_own_locals_are_refused_by_name():

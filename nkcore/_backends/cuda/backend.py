@@ -109,6 +109,9 @@ class CudaBackend(SlabContext):
         )
         dynamic = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - shared
         self.call(cu.cuFuncSetAttribute, function, named("MAX_DYNAMIC_SHARED_SIZE_BYTES"), dynamic)
+        if binary.carveout is not None:
+            preferred = named("PREFERRED_SHARED_MEMORY_CARVEOUT")
+            self.call(cu.cuFuncSetAttribute, function, preferred, binary.carveout)
         # A handle is an aligned address, so its lowest bit is free to tell launch.ll this.
         starts_early = binary.waits_on_entry and (driver.version() or (0, 0)) >= _CAPTURES_EARLY
         self._modules[handle := int(function) | starts_early] = module
