@@ -5,7 +5,7 @@ import math
 import struct
 import sys
 import threading
-from typing import Any
+from typing import Any, NoReturn
 
 from nkcore._base import Closing, LatchError, as_seconds, interrupts
 from nkcore._memory.view import View
@@ -117,6 +117,9 @@ class Latch(Closing):
                 + _WATCHDOG
                 * self._is_cut_short
             )
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Latch cannot be pickled or copied; send an event recorded behind it")
 
     def __repr__(self) -> str:
         state = "held" if self.is_held else "timed out" if self.timed_out else "released"

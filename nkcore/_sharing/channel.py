@@ -287,6 +287,9 @@ class Listener(_Awaitable):
 
     __del__ = close
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a listener cannot be pickled or copied; send its .name to connect to")
+
     def __repr__(self) -> str:
         return f"<nkcore listener {self._name!r}{', closed' * self.closed}>"
 

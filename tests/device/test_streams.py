@@ -1,3 +1,4 @@
+import copy
 import os
 import pickle
 import signal
@@ -147,6 +148,12 @@ def test_a_latch_holds_work_back(first):
     latch.release()
     a.synchronize()
     assert (latch.is_held, latch.timed_out, seen.sum()) == (False, False, 4)
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.copy])
+def test_a_latch_cannot_be_pickled_or_copied(first, duplicate):
+    with nk.Latch(first) as latch, pytest.raises(TypeError, match="a Latch cannot be pickled"):
+        duplicate(latch)
 
 
 def test_a_latch_that_times_out_lets_the_work_run_and_says_why(first):

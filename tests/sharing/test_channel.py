@@ -1,8 +1,10 @@
 import _thread
 import asyncio
 import contextlib
+import copy
 import multiprocessing
 import os
+import pickle
 import secrets
 import signal
 import threading
@@ -425,3 +427,11 @@ def test_only_a_process_that_succeeds_closes_cleanly(error, ending):
                 assert channel.recv(PATIENCE) == 1
                 with pytest.raises(ending):
                     channel.recv(PATIENCE)
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.copy])
+def test_a_listener_cannot_be_pickled_or_copied(duplicate):
+    with nk.Channel.listen(secrets.token_hex(8)) as listener:
+        with pytest.raises(TypeError, match="a listener cannot be pickled"):
+            duplicate(listener)
+        nk.Channel.connect(listener.name, timeout=PATIENCE).close()
