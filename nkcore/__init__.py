@@ -37,6 +37,7 @@ from nkcore._sharing.named import attach, share
 from nkcore._sharing.spawn import spawn
 from nkcore._tools.timeit import timeit
 from nkcore._tools.trace import trace
+from nkcore.interop._torch import prepare_for_dynamo as _prepare_for_dynamo
 
 __version__ = "0.1.0"
 
@@ -53,6 +54,8 @@ for _old, _new in {
 }.items():
     _sys.modules[f"nkcore.{_old}"] = _new
 vars(_memory.pool)["Pool"], vars(_array.base)["Handle"] = Pool, _array.base.ArrayBase
+
+_prepare_for_dynamo()
 
 __all__ = [
     "Array",

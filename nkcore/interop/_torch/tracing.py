@@ -1,0 +1,171 @@
+"""Turns a launch that Dynamo is tracing into a node of its graph, or into a graph break."""
+
+import enum
+import inspect
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch._dynamo import exc, variables
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+from nkcore._base import Error
+from nkcore._kernel.core import Kernel
+from nkcore.interop._torch import operators, tensors
+from nkcore.interop._torch.operators import INTEGER, NUMBER, READ, WRITTEN, name_of
+
+
+def record(tx: Any) -> None:
+    """`tx` is Dynamo's interpreter, in the frame of `substitutes._launch`."""
+    given = {name: value.realize() for name, value in tx.symbolic_locals.items()}
+    kernel = given.pop("kernel").guard_as_python_constant()
+    try:
+        _TracedCall(tx, kernel).record(**given)
+        return
+    except (TypeError, ValueError, Error) as error:  # The eager launch raises it, if it is a fault.
+        reason = str(error)
+    exc.unimplemented(
+        gb_type="nkcore launch that cannot be an operator",
+        context=repr(kernel),
+        explanation=f"Kernel {kernel.__name__} cannot be launched from a graph: {reason}",
+        hints=[],
+    )
+
+
+class _TracedCall:
+    """Spells a call as source text, in which `a[i]` is what the graph computes."""
+
+    def __init__(self, tx: Any, kernel: Kernel) -> None:
+        self._tx, self._kernel = tx, kernel
+        self._proxies: list[Any] = []
+        self._pattern: list[str] = []
+        self._examples: list[Any] = []  # What the kernel is compiled for.
+        self._tensors: dict[int, Any] = {}  # The fake tensors of the kernel's arrays.
+
+    def record(self, how: Any, config: Any, has_stream: Any, args: Any, kwargs: Any) -> None:
+        if has_stream.as_python_constant():
+            raise ValueError("it is given a stream; leave that out, and it runs on PyTorch's")
+        launch = self._spell_launch(how, config)
+        signature = inspect.signature(self._kernel.py_func, follow_wrapped=False)
+        positional = [self._spell_argument(value) for value in args.unpack_var_sequence(self._tx)]
+        named = {k: self._spell_argument(v) for k, v in kwargs.keys_as_python_constant().items()}
+        texts = [text for text, _ in positional] + [f"{k}={v[0]}" for k, v in named.items()]
+        arguments = f"({', '.join(texts)})"
+
+        compile_for = operators.function_of(f"{name_of(self._kernel)}.compile{arguments}")
+        writes = compile_for(*self._examples).writes
+        bound = signature.bind(*positional, **named).arguments
+        for name, parameter in signature.parameters.items():
+            if name not in bound and not _is_constant(parameter.default):
+                raise TypeError(f"the default of {name} is an array; pass it as an argument")
+        written = {slot for name in writes for slot in bound.get(name, ("", ()))[1]}
+        for slot in tensors.with_aliases(self._tensors, written):
+            self._pattern[slot] = WRITTEN
+
+        # A replay of a CUDA graph would not read the host's memory again.
+        on_host = any(isinstance(one, torch.Tensor) and one.is_cpu for one in self._examples)
+        operator = operators.operator_for(launch + arguments, "".join(self._pattern), not on_host)
+        self._add_node(operator, launch + arguments, *self._proxies)
+
+    def _spell_launch(self, how: Any, config: Any) -> str:
+        if isinstance(how, variables.UserDefinedObjectVariable):
+            config.as_python_constant()  # With this guarded, any such launch is as good as another.
+            return name_of(how.value)
+        sizes = ", ".join(map(self._spell, config.unpack_var_sequence(self._tx)))
+        if self._tensors:
+            raise TypeError("its launch size is a tensor; pass an integer")
+        is_forall = how.as_python_constant() == "forall"
+        return name_of(self._kernel) + (f".forall({sizes})" if is_forall else f"[{sizes}]")
+
+    def _spell_argument(self, value: Any) -> tuple[str, list[int]]:
+        """Its text, and where its arrays are among the operator's arguments."""
+        first = len(self._proxies)
+        return self._spell(value), [slot for slot in self._tensors if slot >= first]
+
+    def _spell(self, value: Any) -> str:
+        value = value.realize()
+        if isinstance(value, variables.NumpyNdarrayVariable):
+            return self._spell_numpy(value)
+        if isinstance(value, variables.SymNodeVariable):
+            return self._spell_symbol(value.as_proxy(), value.sym_num)
+        kind = value.python_type()
+        if isinstance(value, variables.TensorVariable):
+            fake = self._tensors[len(self._proxies)] = _fake(value.as_proxy())
+            return self._add_slot(value.as_proxy(), READ, tensors.stand_in(fake, kind))
+        if issubclass(kind, tuple | list):
+            items = "".join(f"{self._spell(item)}, " for item in self._items(value))
+            if hasattr(kind, "_fields"):
+                return f"{name_of(kind)}._make(({items}))"
+            return f"[{items}]" if issubclass(kind, list) else f"({items})"
+        if value.is_python_constant() or _is_constant(getattr(value, "value", value)):
+            return _spell_constant(value.guard_as_python_constant())
+        library = kind.__module__.partition(".")[0]
+        raise TypeError(
+            f"it is given {library}'s {kind.__name__}, and a graph has only tensors and numbers; "
+            "make it a tensor outside the compiled function"
+        )
+
+    def _items(self, value: Any) -> Iterator[Any]:
+        yield from value.unpack_var_sequence(self._tx)
+
+    def _spell_symbol(self, proxy: Any, symbol: Any) -> str:
+        if isinstance(symbol, int | torch.SymInt) and not isinstance(symbol, bool):
+            return self._add_slot(proxy, INTEGER, 1)
+        if isinstance(symbol, bool | torch.SymBool):
+            return self._add_slot(proxy, NUMBER, True)
+        if not any(symbol_is_type(one, SymT.FLOAT) for one in free_symbols(symbol)):
+            return self._add_slot(proxy, NUMBER, 1.0)
+        # PyTorch compiles again for each value of a float, unless it is used in tensor arithmetic.
+        one = self._add_node(torch.ones, (), dtype=torch.float64, device="cpu")
+        example = torch.ones((), dtype=torch.float64, device="cpu")
+        return self._add_slot(self._add_node(torch.mul, one, proxy), READ, example) + ".item()"
+
+    def _spell_numpy(self, value: Any) -> str:
+        """Dynamo holds NumPy's scalars as tensors, just like its arrays."""
+        proxy = self._add_node(torch.as_tensor, value.as_proxy())
+        fake = _fake(proxy)
+        is_array = fake.ndim > 0
+        if (source := getattr(value.source, "base", None)) is not None:
+            install_guard(source.make_guard(GuardBuilder.TYPE_MATCH))
+        if is_array:
+            raise TypeError("it is given a NumPy array; pass a tensor")
+        if fake.constant is not None:
+            scalar = fake.constant.numpy()[()]
+            return f"np.{scalar.dtype}({_spell_constant(scalar.item())})"
+        example = torch.ones((), dtype=fake.dtype, device="cpu")
+        return self._add_slot(proxy, READ, example) + ".numpy(force=True)[()]"
+
+    def _add_slot(self, proxy: Any, kind: str, example: Any) -> str:
+        self._proxies.append(proxy)
+        self._pattern.append(kind)
+        self._examples.append(example)
+        return f"a[{len(self._proxies) - 1}]"
+
+    def _add_node(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        proxy = self._tx.output.create_proxy("call_function", function, args, kwargs)
+        wrap_fx_proxy(self._tx, proxy)
+        return proxy
+
+
+def _fake(proxy: Any) -> Any:
+    return proxy.node.meta["example_value"]
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    kinds = int, float, complex, str, enum.Enum, np.generic, np.dtype
+    return value is None or isinstance(value, kinds) or callable(value)
+
+
+def _spell_constant(value: Any) -> str:
+    if type(value) is complex:
+        return f"complex({_spell_constant(value.real)}, {_spell_constant(value.imag)})"
+    if type(value) is float and not math.isfinite(value):
+        return f"float('{value}')"
+    return repr(value) if value is None or type(value) in (bool, int, float) else name_of(value)
