@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from nkcore.interop._torch import aliasing
+
 READ, WRITTEN, INTEGER, NUMBER = "rwin"
 _TYPES = {READ: "Tensor", WRITTEN: "Tensor(a{}!)", INTEGER: "SymInt", NUMBER: "Scalar"}
 
@@ -38,38 +40,37 @@ def function_of(source: str) -> Callable[..., Any]:
 
 
 def operator_for(source: str, pattern: str, is_capturable: bool) -> Any:
+    """Call it with `source`, and then an argument for each letter of the pattern."""
     _launches[source] = function_of(source)
     return _define(pattern, is_capturable)
 
 
-def _run(source: str, *args: Any) -> None:
-    _launches[source](*args)
+def _run(source: str, views: list[int], *args: Any) -> None:
+    _launches[source](*(aliasing.from_bases(views, args) if views else args))
 
 
 @functools.cache
 def _define(pattern: str, is_capturable: bool) -> Any:
     suffix = pattern if is_capturable else f"{pattern}_uncaptured"
-    parameters = (f"{_TYPES[kind].format(i)} a{i}" for i, kind in enumerate(pattern))
-    schema = f"({', '.join(['str source', *parameters])}) -> ()"
+    parameters = "".join(f", {_TYPES[kind].format(i)} a{i}" for i, kind in enumerate(pattern))
+    written = [slot for slot, kind in enumerate(pattern) if kind == WRITTEN]
     tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
     tags += [] if is_capturable else [torch.Tag.cudagraph_unsafe]
 
-    name = _library.define(f"launch_{suffix}{schema}", tags=tags)
+    name = _library.define(f"run_{suffix}(str source, SymInt[] views{parameters}) -> ()", tags=tags)
     _library.impl(name, _run, "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"nkcore::{name}", lambda *args: None, lib=_library)
-    launch = getattr(torch.ops.nkcore, name).default
-    if WRITTEN not in pattern:  # It prints or asserts, and would be removed as dead code.
-        torch.library._register_effectful_op(launch, torch.library.EffectType.ORDERED, lib=_library)
-        return launch
+    run = getattr(torch.ops.nkcore, name).default
+    torch.library.register_fake(run, lambda *args: None, lib=_library)
+    if not written:  # It would be removed as dead code.
+        torch.library._register_effectful_op(run, torch.library.EffectType.ORDERED, lib=_library)
 
-    # Autograd must see the writes while it is traced. This layer is gone from the compiled graph.
-    def write(source: str, *args: Any) -> None:
-        launch(source, *args)
-        torch.autograd.graph.increment_version(
-            [tensor for tensor, kind in zip(args, pattern, strict=True) if kind == WRITTEN]
-        )
+    # This layer runs while autograd traces the graph, and is gone from the compiled code.
+    def launch(source: str, *args: Any) -> None:
+        views, bases = aliasing.to_bases(args, written)
+        run(source, views, *bases)
+        torch.autograd.graph.increment_version([args[slot] for slot in written])
 
-    name = _library.define(f"write_{suffix}{schema}", tags=tags)
-    _library.impl(name, write, "CompositeImplicitAutograd")
-    return getattr(torch.ops.nkcore, name).default
+    name = _library.define(f"launch_{suffix}(str source{parameters}) -> ()", tags=tags)
+    _library.impl(name, launch, "CompositeImplicitAutograd")
+    return torch.fx.node.has_side_effect(getattr(torch.ops.nkcore, name).default)

@@ -3,20 +3,20 @@
 import enum
 import inspect
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch._dynamo import exc, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import NumpyTensorSource
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from nkcore._base import Error
 from nkcore._kernel.core import Kernel
-from nkcore.interop._torch import operators, tensors
+from nkcore.interop._torch import aliasing, operators
 from nkcore.interop._torch.operators import INTEGER, NUMBER, READ, WRITTEN, name_of
 
 
@@ -64,13 +64,19 @@ class _TracedCall:
             if name not in bound and not _is_constant(parameter.default):
                 raise TypeError(f"the default of {name} is an array; pass it as an argument")
         written = {slot for name in writes for slot in bound.get(name, ("", ()))[1]}
-        for slot in tensors.with_aliases(self._tensors, written):
+        for slot in aliasing.with_aliases(self._tensors, written):
             self._pattern[slot] = WRITTEN
+        self._add_launch(launch + arguments, written)
 
-        # A replay of a CUDA graph would not read the host's memory again.
+    def _add_launch(self, source: str, written: set[int]) -> None:
+        # A replay of a CUDA graph would neither read the host's memory nor report to it.
+        reports = any(variant.submit_with_report for variant in self._kernel._variants.values())
         on_host = any(isinstance(one, torch.Tensor) and one.is_cpu for one in self._examples)
-        operator = operators.operator_for(launch + arguments, "".join(self._pattern), not on_host)
-        self._add_node(operator, launch + arguments, *self._proxies)
+        operator = operators.operator_for(source, "".join(self._pattern), not (reports or on_host))
+        self._add_node(operator, source, *self._proxies)
+        if reports and written:  # It must run even if nothing else reads what it wrote.
+            reader = operators.operator_for("None", READ, False)
+            self._add_node(reader, "None", self._proxies[min(written)])
 
     def _spell_launch(self, how: Any, config: Any) -> str:
         if isinstance(how, variables.UserDefinedObjectVariable):
@@ -96,9 +102,9 @@ class _TracedCall:
         kind = value.python_type()
         if isinstance(value, variables.TensorVariable):
             fake = self._tensors[len(self._proxies)] = _fake(value.as_proxy())
-            return self._add_slot(value.as_proxy(), READ, tensors.stand_in(fake, kind))
+            return self._add_slot(value.as_proxy(), READ, _stand_in(fake, kind))
         if issubclass(kind, tuple | list):
-            items = "".join(f"{self._spell(item)}, " for item in self._items(value))
+            items = "".join(f"{self._spell(item)}, " for item in value.unpack_var_sequence(self._tx))
             if hasattr(kind, "_fields"):
                 return f"{name_of(kind)}._make(({items}))"
             return f"[{items}]" if issubclass(kind, list) else f"({items})"
@@ -109,9 +115,6 @@ class _TracedCall:
             f"it is given {library}'s {kind.__name__}, and a graph has only tensors and numbers; "
             "make it a tensor outside the compiled function"
         )
-
-    def _items(self, value: Any) -> Iterator[Any]:
-        yield from value.unpack_var_sequence(self._tx)
 
     def _spell_symbol(self, proxy: Any, symbol: Any) -> str:
         if isinstance(symbol, int | torch.SymInt) and not isinstance(symbol, bool):
@@ -130,8 +133,9 @@ class _TracedCall:
         proxy = self._add_node(torch.as_tensor, value.as_proxy())
         fake = _fake(proxy)
         is_array = fake.ndim > 0
-        if (source := getattr(value.source, "base", None)) is not None:
-            install_guard(source.make_guard(GuardBuilder.TYPE_MATCH))
+        if isinstance(value.source, NumpyTensorSource):
+            install_guard(value.source.base.make_guard(GuardBuilder.TYPE_MATCH))
+            is_array = not isinstance(self._real_value(value.source.base), np.generic)
         if is_array:
             raise TypeError("it is given a NumPy array; pass a tensor")
         if fake.constant is not None:
@@ -139,6 +143,10 @@ class _TracedCall:
             return f"np.{scalar.dtype}({_spell_constant(scalar.item())})"
         example = torch.ones((), dtype=fake.dtype, device="cpu")
         return self._add_slot(proxy, READ, example) + ".numpy(force=True)[()]"
+
+    def _real_value(self, source: Any) -> Any:
+        output = self._tx.output
+        return eval(source.name, {"L": output.local_scope, "G": output.global_scope})
 
     def _add_slot(self, proxy: Any, kind: str, example: Any) -> str:
         self._proxies.append(proxy)
@@ -154,6 +162,23 @@ class _TracedCall:
 
 def _fake(proxy: Any) -> Any:
     return proxy.node.meta["example_value"]
+
+
+def _stand_in(fake: Any, kind: type) -> Any:
+    """A tiny real tensor for which a kernel compiles to the same code, or is refused alike."""
+    is_plain = kind in (torch.Tensor, torch.nn.Parameter) and fake.layout is torch.strided
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(fake)
+    if not is_plain or is_wrapped or fake.is_nested or fake.is_conj() or fake.is_neg():
+        raise TypeError("it is given a tensor that is not a plain, dense one")
+    shape, strides = [1] * fake.ndim, [1] * fake.ndim
+    if not fake.is_contiguous():
+        if fake.permute(*reversed(range(fake.ndim))).is_contiguous():
+            shape[:2], strides[:2] = (2, 2), (1, 2)
+        else:
+            shape[0] = strides[0] = 2
+    return torch.empty_strided(
+        shape, strides, dtype=fake.dtype, device=fake.device, requires_grad=fake.requires_grad
+    )
 
 
 def _is_constant(value: Any) -> bool:
