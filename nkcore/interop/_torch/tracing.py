@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._dynamo import exc, variables
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo import exc, guards, variables
 from torch._dynamo.source import NumpyTensorSource
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx.experimental.symbolic_shapes import free_symbols
@@ -134,7 +133,7 @@ class _TracedCall:
         fake = _fake(proxy)
         is_array = fake.ndim > 0
         if isinstance(value.source, NumpyTensorSource):
-            install_guard(value.source.base.make_guard(GuardBuilder.TYPE_MATCH))
+            guards.install_guard(value.source.base.make_guard(guards.GuardBuilder.TYPE_MATCH))
             is_array = not isinstance(self._real_value(value.source.base), np.generic)
         if is_array:
             raise TypeError("it is given a NumPy array; pass a tensor")
@@ -146,7 +145,8 @@ class _TracedCall:
 
     def _real_value(self, source: Any) -> Any:
         output = self._tx.output
-        return eval(source.name, {"L": output.local_scope, "G": output.global_scope})
+        scope = {"L": output.local_scope, "G": output.global_scope}
+        return source.get_value(scope, dict(guards._get_closure_vars()), {})
 
     def _add_slot(self, proxy: Any, kind: str, example: Any) -> str:
         self._proxies.append(proxy)
