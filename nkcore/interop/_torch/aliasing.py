@@ -3,9 +3,11 @@
 PyTorch may give an operator a copy of each written tensor's base, and copy that back afterwards.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import FunctionalTensor
 
@@ -41,29 +43,48 @@ def _may_overlap(one: Any, other: Any) -> bool:
 
 def _span(tensor: Any) -> tuple[int, int]:
     first = tensor.storage_offset()
-    last = first + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    last = first + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     return first * tensor.itemsize, (last + 1) * tensor.itemsize
 
 
 def to_bases(args: Sequence[Any], written: Collection[int]) -> tuple[list[int], list[Any]]:
-    """Put each written view's base in its place, and say where in the base it lies.
+    """Pass each written base once, and say where in it the views lie.
 
-    PyTorch would do the same, but misplaces the view if the base starts inside its storage.
+    Left to itself, PyTorch misplaces a view whose base starts inside its storage, and Inductor may
+    compute a tensor that is passed twice into two buffers.
     """
-    views, bases = [], list(args)
+    views, bases, slot_of = [], list(args), dict[int, int]()
     for slot in written:
-        view = args[slot]
-        if isinstance(view, FunctionalTensor) and (base := get_base(view)) is not None:
+        if not isinstance(view := args[slot], FunctionalTensor):
+            continue
+        base = view if get_base(view) is None else get_base(view)
+        first = slot_of.setdefault(id(base), slot)
+        bases[slot] = base if slot == first else None
+        if bases[slot] is not view:
             offset = view.storage_offset() - base.storage_offset()
-            views += slot, view.ndim, offset, *view.shape, *view.stride()
-            bases[slot] = base
+            views += slot, first, view.ndim, offset, *view.shape, *view.stride()
     return views, bases
+
+
+@contextlib.contextmanager
+def at_start_of_storage(bases: Sequence[Any], written: Collection[int]) -> Iterator[list[Any]]:
+    """Before PyTorch 2.13, Inductor's copy of an input that starts later has the wrong elements."""
+    copies = list(bases)
+    for slot in written if torch.__version__ < (2, 13) else ():
+        if isinstance(base := bases[slot], FunctionalTensor) and base.storage_offset() != 0:
+            copies[slot] = base.new_empty_strided(base.shape, base.stride()).copy_(base)
+    yield copies
+    for base, copy in zip(bases, copies, strict=True):
+        if copy is not base:
+            base.copy_(copy)
 
 
 def from_bases(views: list[int], bases: Sequence[Any]) -> list[Any]:
     args = list(bases)
     while views:
-        slot, ndim, offset, *views = views
+        slot, first, ndim, offset, *views = views
         shape, strides, views = views[:ndim], views[ndim : 2 * ndim], views[2 * ndim :]
-        args[slot] = args[slot].as_strided(shape, strides, args[slot].storage_offset() + offset)
+        args[slot] = bases[first].as_strided(shape, strides, bases[first].storage_offset() + offset)
     return args

@@ -8,7 +8,9 @@ the text names is looked up in this process, so a cached graph never runs an old
 import functools
 import itertools
 import re
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,10 @@ import torch
 from nkcore.interop._torch import aliasing
 
 READ, WRITTEN, INTEGER, NUMBER = "rwin"
-_TYPES = {READ: "Tensor", WRITTEN: "Tensor(a{}!)", INTEGER: "SymInt", NUMBER: "Scalar"}
+_TYPES = {READ: "Tensor", WRITTEN: "Tensor(a{}!)?", INTEGER: "SymInt", NUMBER: "Scalar"}
+
+# A cached graph holds what these two files made of a launch, so another nkcore must not find it.
+_REVISION = zlib.crc32(Path(__file__).read_bytes() + Path(aliasing.__file__).read_bytes())
 
 _library = torch.library.Library("nkcore", "FRAGMENT")
 _objects: dict[str, Any] = {"np": np}  # Kept for good: a backward pass may outlive their names.
@@ -39,10 +44,11 @@ def function_of(source: str) -> Callable[..., Any]:
     return function
 
 
-def operator_for(source: str, pattern: str, is_capturable: bool) -> Any:
-    """Call it with `source`, and then an argument for each letter of the pattern."""
+def operator_for(source: str, pattern: str, is_capturable: bool) -> tuple[Any, str]:
+    """The operator and its first argument. One more follows for each letter of the pattern."""
+    source = f"{source} # {_REVISION:x}"
     _launches[source] = function_of(source)
-    return _define(pattern, is_capturable)
+    return _define(pattern, is_capturable), source
 
 
 def _run(source: str, views: list[int], *args: Any) -> None:
@@ -68,7 +74,8 @@ def _define(pattern: str, is_capturable: bool) -> Any:
     # This layer runs while autograd traces the graph, and is gone from the compiled code.
     def launch(source: str, *args: Any) -> None:
         views, bases = aliasing.to_bases(args, written)
-        run(source, views, *bases)
+        with aliasing.at_start_of_storage(bases, written) as placed:
+            run(source, views, *placed)
         torch.autograd.graph.increment_version([args[slot] for slot in written])
 
     name = _library.define(f"launch_{suffix}(str source{parameters}) -> ()", tags=tags)

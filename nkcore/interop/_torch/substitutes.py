@@ -17,11 +17,13 @@ class DeferredLaunch:
     def __init__(self, kernel: Kernel, method: str, config: tuple[Any, ...]) -> None:
         self.kernel, self.method, self.config = kernel, method, config
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        getattr(self.kernel, self.method)(*self.config)(*args, **kwargs)
 
-    def bind(self, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self.kernel, self.method)(*self.config).bind(*args, **kwargs)
+def _forwarding(name: str) -> Any:
+    def method(self: DeferredLaunch, *args: Any, **kwargs: Any) -> Any:
+        return getattr(getattr(self.kernel, self.method)(*self.config), name)(*args, **kwargs)
+
+    untraced.keep_out_of(method)
+    return method
 
 
 def _getitem(self: Kernel, config: Any) -> DeferredLaunch:
@@ -39,7 +41,9 @@ def _call_deferred(self: DeferredLaunch, *args: Any, **kwargs: Any) -> None:
     if self.method == "forall":
         has_stream = config[2] is not None
     else:
-        has_stream = isinstance(config[0], tuple) and len(config[0]) > 2 and config[0][2] is not None
+        has_stream = (
+            isinstance(config[0], tuple) and len(config[0]) > 2 and config[0][2] is not None
+        )
     _launch(self.kernel, self.method, config, has_stream, args, kwargs)
 
 
@@ -61,12 +65,12 @@ def install() -> None:
     untraced.keep_out_of_nkcore()
     if torch.__version__ < _OLDEST:  # There a launch is a graph break, like any other call.
         return
-    untraced.keep_out_of(DeferredLaunch.__call__)
-    untraced.keep_out_of(DeferredLaunch.bind)
+    for name in ("__call__", *(name for name in dir(Launch) if not name.startswith("_"))):
+        setattr(DeferredLaunch, name, _forwarding(name))
     substitutes: dict[Any, Any] = {
         Kernel.__getitem__: _getitem,
         Kernel.forall: _forall,
-        DeferredLaunch.__call__: _call_deferred,
+        vars(DeferredLaunch)["__call__"]: _call_deferred,
         **{kind.__call__: _call for kind in (Launch, *Launch.__subclasses__())},
     }
     for original, substitute in substitutes.items():

@@ -72,10 +72,11 @@ class _TracedCall:
         reports = any(variant.submit_with_report for variant in self._kernel._variants.values())
         on_host = any(isinstance(one, torch.Tensor) and one.is_cpu for one in self._examples)
         operator = operators.operator_for(source, "".join(self._pattern), not (reports or on_host))
-        self._add_node(operator, source, *self._proxies)
+        self._add_node(*operator, *self._proxies)
         if reports and written:  # It must run even if nothing else reads what it wrote.
-            reader = operators.operator_for("None", READ, False)
-            self._add_node(reader, "None", self._proxies[min(written)])
+            self._add_node(
+                *operators.operator_for("None", READ, False), self._proxies[min(written)]
+            )
 
     def _spell_launch(self, how: Any, config: Any) -> str:
         if isinstance(how, variables.UserDefinedObjectVariable):
@@ -103,7 +104,9 @@ class _TracedCall:
             fake = self._tensors[len(self._proxies)] = _fake(value.as_proxy())
             return self._add_slot(value.as_proxy(), READ, _stand_in(fake, kind))
         if issubclass(kind, tuple | list):
-            items = "".join(f"{self._spell(item)}, " for item in value.unpack_var_sequence(self._tx))
+            items = "".join(
+                f"{self._spell(item)}, " for item in value.unpack_var_sequence(self._tx)
+            )
             if hasattr(kind, "_fields"):
                 return f"{name_of(kind)}._make(({items}))"
             return f"[{items}]" if issubclass(kind, list) else f"({items})"
