@@ -179,6 +179,7 @@ VIEWS = {
     "overlapping": lambda x: (x[1:], x[:-1]),
     "slice": lambda x: (x[2:], x * 2),
     "column": lambda x: (x.view(4, 2)[:, 1], x * 2),
+    "moved": lambda x: (x.add_(1)[2:], x * 2),
     "detached": lambda x: (x.detach()[1:], x * 2),
 }
 

@@ -63,9 +63,15 @@ def to_bases(args: Sequence[Any], written: Collection[int]) -> tuple[list[int], 
         first = slot_of.setdefault(id(base), slot)
         bases[slot] = base if slot == first else None
         if bases[slot] is not view:
+            view, base = _current(view), _current(base)
             offset = view.storage_offset() - base.storage_offset()
             views += slot, first, view.ndim, offset, *view.shape, *view.stride()
     return views, bases
+
+
+def _current(tensor: Any) -> Any:
+    """A traced write can move a tensor, and only a new view of it has the new layout."""
+    return torch.ops.aten.alias(tensor)
 
 
 @contextlib.contextmanager
@@ -73,7 +79,8 @@ def at_start_of_storage(bases: Sequence[Any], written: Collection[int]) -> Itera
     """Before PyTorch 2.13, Inductor's copy of an input that starts later has the wrong elements."""
     copies = list(bases)
     for slot in written if torch.__version__ < (2, 13) else ():
-        if isinstance(base := bases[slot], FunctionalTensor) and base.storage_offset() != 0:
+        base = bases[slot]
+        if isinstance(base, FunctionalTensor) and _current(base).storage_offset() != 0:
             copies[slot] = base.new_empty_strided(base.shape, base.stride()).copy_(base)
     yield copies
     for base, copy in zip(bases, copies, strict=True):
