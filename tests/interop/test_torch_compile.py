@@ -197,11 +197,12 @@ def test_written_views_stay_in_place_wherever_the_input_starts(ramp, whole, view
 
 def test_inductor_keeps_views_and_aliases_in_place(ramp):
     def step(x):
-        old, twice = x.clone(), x + 1
+        old, tail, twice = x.clone(), x[2:].clone(), x + 1
+        increase[1, 8](tail, 1.0)
         chain[1, 1](x[1:], old)
         chain[1, 1](x[2:], old)
         chain[1, 1](twice[1:], twice)
-        return twice
+        return twice, tail + x[2:]
 
     assert_as_eager(step, torch.compile(step, fullgraph=True), lambda: ((3 * ramp(12))[4:],))
 

@@ -3,12 +3,11 @@
 PyTorch may give an operator a copy of each written tensor's base, and copy that back afterwards.
 """
 
-import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._higher_order_ops.auto_functionalize import get_base
+from torch._higher_order_ops import auto_functionalize
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 
@@ -59,7 +58,8 @@ def to_bases(args: Sequence[Any], written: Collection[int]) -> tuple[list[int], 
     for slot in written:
         if not isinstance(view := args[slot], FunctionalTensor):
             continue
-        base = view if get_base(view) is None else get_base(view)
+        base = auto_functionalize.get_base(view)
+        base = view if base is None else base
         first = slot_of.setdefault(id(base), slot)
         bases[slot] = base if slot == first else None
         if bases[slot] is not view:
@@ -74,20 +74,6 @@ def _current(tensor: Any) -> Any:
     return torch.ops.aten.alias(tensor)
 
 
-@contextlib.contextmanager
-def at_start_of_storage(bases: Sequence[Any], written: Collection[int]) -> Iterator[list[Any]]:
-    """Before PyTorch 2.13, Inductor's copy of an input that starts later has the wrong elements."""
-    copies = list(bases)
-    for slot in written if torch.__version__ < (2, 13) else ():
-        base = bases[slot]
-        if isinstance(base, FunctionalTensor) and _current(base).storage_offset() != 0:
-            copies[slot] = base.new_empty_strided(base.shape, base.stride()).copy_(base)
-    yield copies
-    for base, copy in zip(bases, copies, strict=True):
-        if copy is not base:
-            base.copy_(copy)
-
-
 def from_bases(views: list[int], bases: Sequence[Any]) -> list[Any]:
     args = list(bases)
     while views:
@@ -95,3 +81,25 @@ def from_bases(views: list[int], bases: Sequence[Any]) -> list[Any]:
         shape, strides, views = views[:ndim], views[ndim : 2 * ndim], views[2 * ndim :]
         args[slot] = bases[first].as_strided(shape, strides, bases[first].storage_offset() + offset)
     return args
+
+
+def copy_bases_by_value() -> None:
+    """Change how PyTorch copies the written tensors of nkcore's operators, and of no others.
+
+    It copies them by their place in the storage, which Inductor changes: with `y = x[2:].clone()`
+    it drops the clone, and an operator that writes `y` is given the elements of `x[:-2]`.
+    """
+    theirs = auto_functionalize._generate_new_op_kwargs_from_bases
+
+    def ours(schema: Any, kwargs: Any, bases: Any, to_copy: Any, *rest: Any, **more: Any) -> Any:
+        if schema.name.startswith("nkcore::"):
+            bases = [_copy(base) if i in to_copy else base for i, base in enumerate(bases)]
+            to_copy = ()
+        return theirs(schema, kwargs, bases, to_copy, *rest, **more)
+
+    auto_functionalize._generate_new_op_kwargs_from_bases = ours
+
+
+def _copy(tensor: Any) -> Any:
+    layout = tensor.shape, tensor.stride()
+    return torch.empty_strided(*layout, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

@@ -29,6 +29,8 @@ _objects: dict[str, Any] = {"np": np}  # Kept for good: a backward pass may outl
 _names: dict[int, str] = {}
 _launches: dict[str, Callable[..., None]] = {}
 
+aliasing.copy_bases_by_value()
+
 
 def name_of(value: Any) -> str:
     """A name for source text, which is the same in each run of a program."""
@@ -74,8 +76,7 @@ def _define(pattern: str, is_capturable: bool) -> Any:
     # This layer runs while autograd traces the graph, and is gone from the compiled code.
     def launch(source: str, *args: Any) -> None:
         views, bases = aliasing.to_bases(args, written)
-        with aliasing.at_start_of_storage(bases, written) as placed:
-            run(source, views, *placed)
+        run(source, views, *bases)
         torch.autograd.graph.increment_version([args[slot] for slot in written])
 
     name = _library.define(f"launch_{suffix}(str source{parameters}) -> ()", tags=tags)
