@@ -207,6 +207,15 @@ def test_inductor_keeps_views_and_aliases_in_place(ramp):
     assert_as_eager(step, torch.compile(step, fullgraph=True), lambda: ((3 * ramp(12))[4:],))
 
 
+def test_inductor_reads_a_tensor_before_a_later_kernel_writes_it(ramp):
+    def step(x):
+        old = x * 2
+        chain[1, 1](x, old)
+        chain[1, 1](x[1:], old)
+
+    assert_as_eager(step, torch.compile(step, fullgraph=True), lambda: (ramp(),))
+
+
 def test_inputs_may_overlap(ramp, whole):
     step = whole(lambda out, x: chain[1, 1](out, x))
     x = ramp(5) * 0

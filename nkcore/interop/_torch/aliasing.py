@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._higher_order_ops import auto_functionalize
+from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 
@@ -58,8 +58,7 @@ def to_bases(args: Sequence[Any], written: Collection[int]) -> tuple[list[int], 
     for slot in written:
         if not isinstance(view := args[slot], FunctionalTensor):
             continue
-        base = auto_functionalize.get_base(view)
-        base = view if base is None else base
+        base = view if get_base(view) is None else get_base(view)
         first = slot_of.setdefault(id(base), slot)
         bases[slot] = base if slot == first else None
         if bases[slot] is not view:
@@ -81,25 +80,3 @@ def from_bases(views: list[int], bases: Sequence[Any]) -> list[Any]:
         shape, strides, views = views[:ndim], views[ndim : 2 * ndim], views[2 * ndim :]
         args[slot] = bases[first].as_strided(shape, strides, bases[first].storage_offset() + offset)
     return args
-
-
-def copy_bases_by_value() -> None:
-    """Change how PyTorch copies the written tensors of nkcore's operators, and of no others.
-
-    It copies them by their place in the storage, which Inductor changes: with `y = x[2:].clone()`
-    it drops the clone, and an operator that writes `y` is given the elements of `x[:-2]`.
-    """
-    theirs = auto_functionalize._generate_new_op_kwargs_from_bases
-
-    def ours(schema: Any, kwargs: Any, bases: Any, to_copy: Any, *rest: Any, **more: Any) -> Any:
-        if schema.name.startswith("nkcore::"):
-            bases = [_copy(base) if i in to_copy else base for i, base in enumerate(bases)]
-            to_copy = ()
-        return theirs(schema, kwargs, bases, to_copy, *rest, **more)
-
-    auto_functionalize._generate_new_op_kwargs_from_bases = ours
-
-
-def _copy(tensor: Any) -> Any:
-    layout = tensor.shape, tensor.stride()
-    return torch.empty_strided(*layout, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

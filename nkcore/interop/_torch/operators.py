@@ -16,20 +16,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from nkcore.interop._torch import aliasing
+from nkcore.interop._torch import aliasing, inductor
 
 READ, WRITTEN, INTEGER, NUMBER = "rwin"
 _TYPES = {READ: "Tensor", WRITTEN: "Tensor(a{}!)?", INTEGER: "SymInt", NUMBER: "Scalar"}
 
-# A cached graph holds what these two files made of a launch, so another nkcore must not find it.
-_REVISION = zlib.crc32(Path(__file__).read_bytes() + Path(aliasing.__file__).read_bytes())
+# A cached graph holds what this package made of a launch, so another nkcore must not find it.
+_REVISION = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 _library = torch.library.Library("nkcore", "FRAGMENT")
 _objects: dict[str, Any] = {"np": np}  # Kept for good: a backward pass may outlive their names.
 _names: dict[int, str] = {}
 _launches: dict[str, Callable[..., None]] = {}
 
-aliasing.copy_bases_by_value()
+inductor.copy_bases_by_value()
 
 
 def name_of(value: Any) -> str:
@@ -70,7 +70,9 @@ def _define(pattern: str, is_capturable: bool) -> Any:
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     run = getattr(torch.ops.nkcore, name).default
     torch.library.register_fake(run, lambda *args: None, lib=_library)
-    if not written:  # It would be removed as dead code.
+    if written:
+        inductor.finish_reads_before(run, [f"a{slot}" for slot in written])
+    else:  # It would be removed as dead code.
         torch.library._register_effectful_op(run, torch.library.EffectType.ORDERED, lib=_library)
 
     # This layer runs while autograd traces the graph, and is gone from the compiled code.
