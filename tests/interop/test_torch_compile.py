@@ -195,25 +195,28 @@ def test_written_views_stay_in_place_wherever_the_input_starts(ramp, whole, view
         assert_as_eager(step, compiled, lambda start=start: ((3 * ramp(12))[start : start + 8],))
 
 
-def test_inductor_keeps_views_and_aliases_in_place(ramp):
-    def step(x):
-        old, tail, twice = x.clone(), x[2:].clone(), x + 1
+def test_inductor_confines_each_write_to_its_tensor(ramp):
+    """One graph, because each compilation takes seconds."""
+
+    def step(shifted, x, y):
+        tail = shifted[2:].clone()  # Inductor drops this clone,
         increase[1, 8](tail, 1.0)
-        chain[1, 1](x[1:], old)
-        chain[1, 1](x[2:], old)
+
+        twice = shifted + 1  # would compute this for each argument,
         chain[1, 1](twice[1:], twice)
-        return twice, tail + x[2:]
 
-    assert_as_eager(step, torch.compile(step, fullgraph=True), lambda: ((3 * ramp(12))[4:],))
-
-
-def test_inductor_reads_a_tensor_before_a_later_kernel_writes_it(ramp):
-    def step(x):
-        old = x * 2
+        old = x * 2  # this after the first launch,
         chain[1, 1](x, old)
         chain[1, 1](x[1:], old)
 
-    assert_as_eager(step, torch.compile(step, fullgraph=True), lambda: (ramp(),))
+        part = y * 2  # and this inside `joined`.
+        joined = torch.cat([y, part])
+        increase[1, 16](joined, 1.0)
+        chain[1, 1](y, part)
+        return tail + shifted[2:], twice, joined + 1
+
+    compiled = torch.compile(step, fullgraph=True, options={"cpp.simdlen": 1})
+    assert_as_eager(step, compiled, lambda: ((3 * ramp(12))[4:], ramp(), ramp()))
 
 
 def test_inputs_may_overlap(ramp, whole):

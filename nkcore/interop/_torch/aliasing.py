@@ -54,7 +54,9 @@ def to_bases(args: Sequence[Any], written: Collection[int]) -> tuple[list[int], 
     Left to itself, PyTorch misplaces a view whose base starts inside its storage, and Inductor may
     compute a tensor that is passed twice into two buffers.
     """
-    views, bases, slot_of = [], list(args), dict[int, int]()
+    views: list[int] = []
+    slot_of: dict[int, int] = {}
+    bases = list(args)
     for slot in written:
         if not isinstance(view := args[slot], FunctionalTensor):
             continue

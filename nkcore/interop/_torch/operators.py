@@ -71,7 +71,7 @@ def _define(pattern: str, is_capturable: bool) -> Any:
     run = getattr(torch.ops.nkcore, name).default
     torch.library.register_fake(run, lambda *args: None, lib=_library)
     if written:
-        inductor.finish_reads_before(run, [f"a{slot}" for slot in written])
+        inductor.lower_with_care(run, [f"a{slot}" for slot in written])
     else:  # It would be removed as dead code.
         torch.library._register_effectful_op(run, torch.library.EffectType.ORDERED, lib=_library)
 

@@ -1,5 +1,6 @@
 """What Dynamo traces in place of `kernel[...]`, `kernel.forall(...)` and a launch's call."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -71,7 +72,10 @@ def install() -> None:
         Kernel.__getitem__: _getitem,
         Kernel.forall: _forall,
         vars(DeferredLaunch)["__call__"]: _call_deferred,
-        **{kind.__call__: _call for kind in (Launch, *Launch.__subclasses__())},
+        **{
+            inspect.getattr_static(kind, "__call__"): _call
+            for kind in (Launch, *Launch.__subclasses__())
+        },
     }
     for original, substitute in substitutes.items():
         del original._torchdynamo_disable
