@@ -1,0 +1,84 @@
+"""Keeps writes right when they go to views, or to memory that another argument shares.
+
+PyTorch may give an operator a copy of each written tensor's base, and copy that back afterwards.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._higher_order_ops.auto_functionalize import get_base
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+
+def with_aliases(fakes: Mapping[int, Any], written: Collection[int]) -> set[int]:
+    """The written tensors and the other views of their bases, which must see the same copy."""
+    found = set(written)
+    for target in map(fakes.__getitem__, written):
+        base = _base(target)
+        for slot, fake in fakes.items():
+            if _base(fake) is base:
+                found.add(slot)
+                if fake.dtype != base.dtype:
+                    raise ValueError("it writes to memory that it sees as both real and complex")
+            elif _may_overlap(_base(fake), base):
+                raise ValueError(
+                    "it writes to memory that two arguments share, and PyTorch does not know them "
+                    "as views of one tensor; call .detach() or .view(dtype) once, and slice that"
+                )
+    return found
+
+
+def _base(tensor: Any) -> Any:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _may_overlap(one: Any, other: Any) -> bool:
+    if one.untyped_storage()._cdata != other.untyped_storage()._cdata:
+        return False
+    (low, high), (other_low, other_high) = _span(one), _span(other)
+    return bool(low < other_high and other_low < high)
+
+
+def _span(tensor: Any) -> tuple[int, int]:
+    first = tensor.storage_offset()
+    last = first + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return first * tensor.itemsize, (last + 1) * tensor.itemsize
+
+
+def to_bases(args: Sequence[Any], written: Collection[int]) -> tuple[list[int], list[Any]]:
+    """Pass each written base once, and say where in it the views lie.
+
+    Left to itself, PyTorch misplaces a view whose base starts inside its storage, and Inductor may
+    compute a tensor that is passed twice into two buffers.
+    """
+    views: list[int] = []
+    slot_of: dict[int, int] = {}
+    bases = list(args)
+    for slot in written:
+        if not isinstance(view := args[slot], FunctionalTensor):
+            continue
+        base = view if get_base(view) is None else get_base(view)
+        first = slot_of.setdefault(id(base), slot)
+        bases[slot] = base if slot == first else None
+        if bases[slot] is not view:
+            view, base = _current(view), _current(base)
+            offset = view.storage_offset() - base.storage_offset()
+            views += slot, first, view.ndim, offset, *view.shape, *view.stride()
+    return views, bases
+
+
+def _current(tensor: Any) -> Any:
+    """A traced write can move a tensor, and only a new view of it has the new layout."""
+    return torch.ops.aten.alias(tensor)
+
+
+def from_bases(views: list[int], bases: Sequence[Any]) -> list[Any]:
+    args = list(bases)
+    while views:
+        slot, first, ndim, offset, *views = views
+        shape, strides, views = views[:ndim], views[ndim : 2 * ndim], views[2 * ndim :]
+        args[slot] = bases[first].as_strided(shape, strides, bases[first].storage_offset() + offset)
+    return args
