@@ -9,58 +9,48 @@ import secrets
 from typing import Any, NoReturn
 
 from nkcore._array.array import Array, Buffer, buffer_over
-from nkcore._base import Closing, Deadline, PeerError
+from nkcore._base import ClosedError, Closing, Deadline, PeerError
 from nkcore._memory.view import view_of
 from nkcore._runtime import process
-from nkcore._sharing import directory, handles, peers, server, transport
+from nkcore._sharing import directory, handles, nesting, peers, server, transport
 
 _LEAST_ANSWER_SECONDS = 2.0  # Even a poll must give the owner time to answer.
+_LARGEST_PART = transport.MAX_MESSAGE // 4
 
 
 class Share(Closing):
-    """A name for an array, from `nk.share`. It lasts until `close()` or exit, even if dropped."""
+    """A name for arrays, from `nk.share`. It lasts until `close()` or exit, even if dropped."""
 
-    def __init__(self, array: Array | Buffer, name: str) -> None:
+    def __init__(self, shared: Any, name: str) -> None:
         self._name, self._path = name, directory.entry(name, directory.ARRAY)
-        view = view_of(array)
-        if len(pickle.dumps(view.layout.dtype)) > transport.MAX_MESSAGE // 4:
-            raise ValueError("this dtype has too many fields to share by name; use a Channel")
+        self._offers = _offers_of(shared, name)
         with process.lock:
             lender = server.start()
-            if view.layout.size:
-                lender.identify(view.allocation())
-        # A view of our own, because the caller may close theirs.
-        self._array: Array | Buffer | None = (
-            array[...] if isinstance(array, Array) else buffer_over(view, view.ptr, array.nbytes)
-        )
         with transport.explained(f"share {name!r}"):
             try:
                 directory.link(self._path, lender.address)
             except FileExistsError:
                 raise directory.in_use(name) from None
         process.close_at_exit(self)
-        server.offers[name] = self._make_handle
+        with process.lock:
+            server.offers.update(self._offers)
 
     @property
     def name(self) -> str:
         return self._name
 
-    def _make_handle(self) -> tuple[bytes, int | None]:
-        assert self._array is not None
-        handle = handles.export(self._array)
-        return pickle.dumps(handle), handle["ticket"]
-
     @property
     def closed(self) -> bool:
-        return self._array is None
+        return not self._offers
 
     def close(self) -> None:
         """Free the name. Arrays that were attached stay valid."""
         with process.lock:
-            if self._array is None or process.forked:
+            if not self._offers or process.forked:
                 return
-            self._array = None
-            server.offers.pop(self._name, None)
+            offers, self._offers = self._offers, {}
+            for key in offers:
+                server.offers.pop(key, None)
             self._path.unlink(missing_ok=True)
 
     def __reduce__(self) -> NoReturn:
@@ -70,24 +60,83 @@ class Share(Closing):
         return f"<nkcore share {self._name!r}{', closed' * self.closed}>"
 
 
-def share(array: Array | Buffer, name: str | None = None) -> Share:
+def _offers_of(shared: Any, name: str) -> dict[str, server.Offer]:
+    """An answer is small, so a container is offered in parts: its outline, then each array."""
+    if isinstance(shared, (Array, Buffer)):
+        return {name: _array_offer(shared)}
+    outline, arrays = nesting.take_apart(shared)
+    pieces = [outline[at : at + _LARGEST_PART] for at in range(0, len(outline), _LARGEST_PART)]
+    parts = list(map(_plain_offer, pieces))
+    for place, array in arrays:
+        try:
+            parts.append(_array_offer(array))
+        except (ClosedError, TypeError, ValueError) as error:
+            raise type(error)(f"cannot share the array at {place}: {error}") from None
+    prefix = f"{secrets.token_hex(8)}/"  # No name has a slash, and no later share has these parts.
+    contents = {"prefix": prefix, "pieces": len(pieces), "parts": len(parts)}
+    return {name: _plain_offer(contents)} | {f"{prefix}{i}": part for i, part in enumerate(parts)}
+
+
+def _plain_offer(value: object) -> server.Offer:
+    return lambda: (pickle.dumps(value), None)
+
+
+def _array_offer(array: Array | Buffer) -> server.Offer:
+    view = view_of(array)
+    view.open_ref()
+    if len(pickle.dumps(view.layout.dtype)) > _LARGEST_PART:
+        raise ValueError("this dtype has too many fields to share by name; use a Channel")
+    if view.layout.size:
+        with process.lock:
+            server.start().identify(view.allocation())
+    # A view of our own, because the caller may close theirs.
+    own = array[...] if isinstance(array, Array) else buffer_over(view, view.ptr, array.nbytes)
+
+    def offer() -> tuple[bytes, int | None]:
+        handle = handles.export(own)
+        return pickle.dumps(handle), handle["ticket"]
+
+    return offer
+
+
+def share(
+    array: Array | Buffer | dict[Any, Any] | list[Any] | tuple[Any, ...], name: str | None = None
+) -> Share:
     """Let any process of this user `attach` the array, by `name` or by a fresh one.
+
+    A dict, list or tuple of arrays, nested or not, is shared with the items that it has now. If
+    this raises, nothing was shared.
 
     Raises:
         ValueError: A live process has that name.
-        TypeError: The memory is not from a device or pinned `Pool`.
+        TypeError: An item is not an array, or its memory is not from a device or pinned `Pool`.
     """
-    if not isinstance(array, (Array, Buffer)):
-        raise TypeError(
-            f"only an nkcore Array or Buffer can be shared, not {type(array).__name__}; "
-            "share nk.asarray(x).copy(), but note that a copy does not follow its source"
-        )
-    view_of(array).open_ref()
     return Share(array, f"array-{secrets.token_hex(6)}" if name is None else name)
+
+
+def _fetch(owner: peers.Peer, name: str, patience: peers.Patience) -> Any:
+    """`None` unless the name is on offer from start to end."""
+
+    def ask(key: str) -> Any:
+        pickled = owner.ask({"name": key}, patience)[0].get("handle")
+        return pickle.loads(bytes.fromhex(pickled)) if pickled else None
+
+    if (first := ask(name)) is None:
+        return None
+    if not (isinstance(first, dict) and "parts" in first):
+        return handles.open_handle(first, patience)
+    parts, pieces = [], first["pieces"]
+    for index in range(first["parts"]):
+        if (part := ask(f"{first['prefix']}{index}")) is None:
+            return None
+        parts.append(part if index < pieces else handles.open_handle(part, patience))
+    return nesting.put_together(b"".join(parts[:pieces]), parts[pieces:])
 
 
 def attach(name: str, *, timeout: float | None = 10) -> Any:
     """A live view of what was shared, ordered after the work that is pending on it there now.
+
+    A dict, list or tuple comes back as one, with a view in the place of each array.
 
     Raises:
         PeerError: The name did not appear within `timeout` seconds.
@@ -98,9 +147,7 @@ def attach(name: str, *, timeout: float | None = 10) -> Any:
 
     def look() -> Any:
         with contextlib.suppress(FileNotFoundError, peers.Gone):
-            owner = peers.peer(os.readlink(path))
-            if pickled := owner.ask({"name": name}, patience)[0].get("handle"):
-                return handles.open_handle(pickle.loads(bytes.fromhex(pickled)), patience)
+            return _fetch(peers.peer(os.readlink(path)), name, patience)
         return None
 
     with transport.explained(f"attach {name!r}"):

@@ -20,8 +20,8 @@ from nkcore._sharing.transport import Message
 
 EXIT_WAIT_SECONDS = 10
 
-# For each name that is shared, what makes a pickled handle for it and gives that handle's ticket.
-offers: dict[str, Callable[[], tuple[bytes, int | None]]] = {}
+Offer = Callable[[], tuple[bytes, int | None]]  # It makes a pickled handle, and gives its ticket.
+offers: dict[str, Offer] = {}  # by the name that is shared
 
 
 @dataclass(eq=False)
