@@ -10,7 +10,15 @@ from nkcore.kernels.params import (
     BFLOAT,
     BOOL,
     COMPLEX,
+    COMPLEX_DOUBLE,
     DOUBLE,
+    F8_BIAS,
+    F8_INFINITY,
+    F8_LACKS_ZERO,
+    F8_LARGEST,
+    F8_MANTISSA,
+    F8_NAN,
+    F8_SIGN,
     FLOAT,
     HALF,
     SIGNED,
@@ -35,6 +43,17 @@ def _integer(kind: int, size: int, bits: uint64) -> uint64:
 
 
 @device_function
+def _float8(kind: int, code: int64) -> Any:
+    sign = code & (kind >> F8_SIGN)
+    size = code ^ sign
+    bits = (size + (kind >> F8_LACKS_ZERO)) << (52 - ((kind >> F8_MANTISSA) & 255))
+    if (size > (kind >> F8_LARGEST) & 255) | (code == (kind >> F8_NAN) & 255):
+        bits = (0x7FF << 52) | ((size ^ (kind >> F8_INFINITY)) & 255)  # Any payload makes a NaN.
+    scale = (2046 - ((kind >> F8_BIAS) & 255)) << 52
+    return op.as_double(uint64(sign << 56 | bits)) * op.as_double(uint64(scale))
+
+
+@device_function
 def _number(kind: int, size: int, low: uint64, high: uint64) -> tuple[Any, Any]:
     """The real and imaginary parts, as doubles."""
     if kind == FLOAT:
@@ -55,7 +74,9 @@ def _number(kind: int, size: int, low: uint64, high: uint64) -> tuple[Any, Any]:
         return op.as_double(bits) * _HALF_TO_DOUBLE, 0.0
     if kind == COMPLEX:
         return float64(op.as_float(low)), float64(op.as_float(low >> 32))
-    return op.as_double(low), op.as_double(high)
+    if kind == COMPLEX_DOUBLE:
+        return op.as_double(low), op.as_double(high)
+    return _float8(kind, int64(low)), 0.0
 
 
 @device_function

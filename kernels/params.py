@@ -15,6 +15,8 @@ PerAxis = tuple[int, int, int, int, int, int]
 
 # Kinds of element. The last three are also precisions.
 BOOL, SIGNED, UNSIGNED, BFLOAT, COMPLEX, COMPLEX_DOUBLE, HALF, FLOAT, DOUBLE = range(9)
+# An 8-bit float's kind is larger than those: each of its bytes is one fact about the format.
+F8_MANTISSA, F8_BIAS, F8_SIGN, F8_LARGEST, F8_INFINITY, F8_NAN, F8_LACKS_ZERO = range(0, 56, 8)
 
 # Kinds of pattern.
 HASH, RAMP = range(2)

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parent.parent
 PATIENCE = 60  # seconds; only a hang takes this long
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT8 = [np.dtype(name) for name in dir(ml_dtypes) if name.startswith("float8_")]
 NUMBERS = [*map(np.dtype, "?bhilBHILefdFD"), BFLOAT16]
 RECORD = np.dtype([("id", "u1"), ("at", "f4", 2)])
 DTYPES = [*NUMBERS, RECORD, np.dtype("S3"), np.dtype("M8[s]")]

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from nkcore._base import Closing, HostArray, is_bfloat16
+from nkcore._base import Closing, HostArray, is_float8, is_ml_float
 from nkcore._device import Device, MemoryResource, place
 from nkcore._exchange import interface, outbound
 from nkcore._memory import releases
@@ -101,14 +101,18 @@ class ArrayBase(HasView, Closing):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self._view.allocation().context.backend.is_host:
             raise AttributeError(f"memory on {self.device.name} has no CUDA Array Interface")
+        if is_float8(dtype := self._view.layout.dtype):
+            raise AttributeError(
+                f"the CUDA Array Interface cannot name {dtype}; use DLPack, or .view('uint8')"
+            )
         return outbound.cuda_interface(self._view, self._lasting_export())
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
         if not self._view.allocation().is_on_host:
             raise AttributeError(f"the host cannot reach memory on {self.device.name}")
-        if is_bfloat16(self._view.layout.dtype):
-            raise AttributeError("the array interface cannot name bfloat16")  # See __array__.
+        if is_ml_float(dtype := self._view.layout.dtype):
+            raise AttributeError(f"the array interface cannot name {dtype}")  # See __array__.
         export = self._lasting_export()
         outbound.wait_for_host(self._view)
         described = interface.describe(self._view.ptr, self._view.layout, self._view.readonly)

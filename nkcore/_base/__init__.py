@@ -3,7 +3,16 @@
 from nkcore._base.closing import Closing
 from nkcore._base.deadline import SLICE, Deadline, as_seconds
 from nkcore._base.display import Displayed
-from nkcore._base.dtypes import DType, HostArray, as_dtype, encode, is_bfloat16, is_scalar
+from nkcore._base.dtypes import (
+    DType,
+    HostArray,
+    as_dtype,
+    encode,
+    is_bfloat16,
+    is_float8,
+    is_ml_float,
+    is_scalar,
+)
 from nkcore._base.errors import (
     ClosedError,
     DeviceError,

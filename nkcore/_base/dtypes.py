@@ -11,6 +11,8 @@ import numpy.typing as npt
 DType: TypeAlias = np.dtype[Any]
 HostArray: TypeAlias = npt.NDArray[Any]
 
+_ML_FLOATS = "bfloat16", "float8_"
+
 # By a value's type and an element's: the cases in which `struct` does as NumPy does, faster.
 # A dtype's character would not do, because other packages' dtypes reuse NumPy's.
 _PACKERS: dict[tuple[type, type], Callable[[Any], bytes]] = {
@@ -23,10 +25,12 @@ _PACKERS: dict[tuple[type, type], Callable[[Any], bytes]] = {
 }
 
 
-def bfloat16() -> DType:
+def ml_float(name: str) -> DType:
     import ml_dtypes
 
-    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    if not hasattr(ml_dtypes, name):
+        raise TypeError(f"ml_dtypes {ml_dtypes.__version__} has no dtype {name}")
+    dtype: DType = np.dtype(getattr(ml_dtypes, name))
     return dtype
 
 
@@ -34,17 +38,26 @@ def is_bfloat16(dtype: DType) -> bool:
     return dtype.type.__name__ == "bfloat16"
 
 
+def is_float8(dtype: DType) -> bool:
+    return dtype.type.__name__.startswith("float8_")
+
+
+def is_ml_float(dtype: DType) -> bool:
+    """One that NumPy itself lacks. Its `kind` is no guide: float8_e5m2's is "f", the rest "V"."""
+    return dtype.type.__name__.startswith(_ML_FLOATS)
+
+
 def is_inexact(dtype: DType) -> bool:
-    return dtype.kind in "fc" or is_bfloat16(dtype)
+    return dtype.kind in "fc" or is_ml_float(dtype)
 
 
 def as_dtype(spec: Any) -> DType:
-    """Read a NumPy or PyTorch dtype, or "bfloat16". `None` is float64, as in NumPy."""
+    """Read a NumPy or PyTorch dtype, or a name such as "bfloat16". `None` is float64."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(spec, torch.dtype):
         spec = str(spec).removeprefix("torch.")
-    if isinstance(spec, str) and spec == "bfloat16":
-        return bfloat16()
+    if isinstance(spec, str) and spec.startswith(_ML_FLOATS):
+        return ml_float(spec)
     dtype: DType = np.dtype(spec)
     if dtype.hasobject:
         raise TypeError(f"dtype {dtype} holds Python objects, which a device cannot use")
@@ -68,7 +81,7 @@ def encode(value: Any, dtype: DType) -> bytes:
             return pack(value)
         except (struct.error, OverflowError):
             pass  # Out of range, which the general path rounds or explains.
-    elif type(value) is dtype.type and dtype.kind in "biufc":
+    elif type(value) is dtype.type and dtype.kind in "biufc" and not is_ml_float(dtype):
         return bytes(value.data)
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
@@ -83,7 +96,7 @@ def encode(value: Any, dtype: DType) -> bytes:
         with np.errstate(over="ignore"):
             if dtype.kind in "iu":
                 value = int(value)  # NumPy would wrap its own scalars without a word.
-            elif is_bfloat16(dtype) and isinstance(value, int):
+            elif is_ml_float(dtype) and isinstance(value, int):
                 value = float(value)
             element[()] = value
     except (OverflowError, ValueError) as error:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nkcore._backends import COMMAND_HEAD
-from nkcore._base import DType, is_bfloat16
+from nkcore._base import DType, is_ml_float
 
 MAX_PARAMETER_BYTES = 4096
 
@@ -58,8 +58,8 @@ class ScalarType:
     @property
     def format(self) -> str:
         """Empty if a kernel cannot take this scalar."""
-        if is_bfloat16(self.dtype):
-            return "H"
+        if is_ml_float(self.dtype):
+            return "B" if self.dtype.itemsize == 1 else "H"
         return _FORMATS.get(f"{self.dtype.kind}{self.dtype.itemsize}", "")
 
     def __str__(self) -> str:

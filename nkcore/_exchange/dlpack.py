@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from nkcore._base import MAX_NDIM, DType, Layout, is_bfloat16, native
-from nkcore._base.dtypes import bfloat16
+from nkcore._base import MAX_NDIM, DType, Layout, native
+from nkcore._base.dtypes import ml_float
 from nkcore._runtime import hooks, process
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 
 _READ_ONLY, _COPIED = 1, 2
-_BFLOAT = 4
+_FLOAT8 = "e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"
+_ML_FLOATS = {(4, 16): "bfloat16"} | {(7 + i, 8): f"float8_{x}" for i, x in enumerate(_FLOAT8)}
+_ML_CODES = {name: code for (code, _), name in _ML_FLOATS.items()}
 _CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _DTYPES = {
     (_CODES[dtype.kind], 8 * dtype.itemsize): dtype for dtype in map(np.dtype, "?bhilBHILefdFD")
@@ -94,12 +96,16 @@ def _symbols() -> dict[str, int]:
 
 def check_expressible(layout: Layout) -> None:
     dtype = layout.dtype
-    if not is_bfloat16(dtype) and dtype not in _DTYPES.values():
+    if dtype.type.__name__ not in _ML_CODES and dtype not in _DTYPES.values():
         raise BufferError(f"DLPack has no dtype {dtype}; export .view('uint8') instead")
     if layout.size and layout.stride_bits % dtype.itemsize:
         raise BufferError(
             f"DLPack counts strides in elements, which {layout.strides} are not; export a .copy()"
         )
+
+
+def type_code(dtype: DType) -> int:
+    return _ML_CODES.get(dtype.type.__name__) or _CODES[dtype.kind]
 
 
 def make_capsule(
@@ -118,7 +124,7 @@ def make_capsule(
         ptr if layout.size else None,
         *place,
         len(layout.shape),
-        _BFLOAT if is_bfloat16(dtype) else _CODES[dtype.kind],
+        type_code(dtype),
         8 * dtype.itemsize,
         1,
         axes(*layout.shape),
@@ -189,7 +195,7 @@ def _layout_of(tensor: _Tensor) -> Layout:
     if not 0 <= ndim <= MAX_NDIM or (ndim and not tensor.shape):
         raise ValueError(f"malformed DLPack tensor: {ndim} dimensions, or no shape")
     key = tensor.code, tensor.bits
-    dtype: DType | None = bfloat16() if key == (_BFLOAT, 16) else _DTYPES.get(key)
+    dtype: DType | None = ml_float(_ML_FLOATS[key]) if key in _ML_FLOATS else _DTYPES.get(key)
     if dtype is None or tensor.lanes != 1:
         raise TypeError(
             f"no dtype matches DLPack type {tensor.code} of {tensor.bits} bits x {tensor.lanes}"

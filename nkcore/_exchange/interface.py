@@ -8,6 +8,8 @@ import numpy as np
 
 from nkcore._base import DType, Layout, as_int
 
+_VAGUE = "V2", "f1"
+
 
 def describe(ptr: int, layout: Layout, readonly: bool) -> dict[str, Any]:
     return {
@@ -30,8 +32,8 @@ class Description:
 
 
 def is_untyped(interface: Any) -> bool:
-    """Whether it says only that elements are two bytes, as PyTorch does for bfloat16."""
-    if not isinstance(interface, Mapping) or str(interface.get("typestr"))[1:] != "V2":
+    """Whether it says only how large elements are, as for bfloat16 and the 8-bit floats."""
+    if not isinstance(interface, Mapping) or str(interface.get("typestr"))[1:] not in _VAGUE:
         return False
     return interface.get("descr") in (None, [("", interface["typestr"])])
 
@@ -74,8 +76,8 @@ def _dtype(interface: Mapping[str, Any]) -> DType:
         raise TypeError(f"typestr must be text, not {interface['typestr']!r}")
     if is_untyped(interface):
         raise TypeError(
-            "typestr '<V2' does not say what the elements are; for bfloat16, pass the array "
-            "through DLPack, or as uint16 followed by .view('bfloat16')"
+            f"typestr {interface['typestr']!r} does not say what the elements are; pass bfloat16 "
+            "or 8-bit floats through DLPack, or as integers followed by .view('bfloat16') or such"
         )
     dtype: DType = np.dtype(interface["typestr"])
     descr = interface.get("descr")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from nkcore._base import HostArray, Layout, as_int
+from nkcore._base import HostArray, Layout, as_int, is_float8
 from nkcore._device import Device
 from nkcore._device import device as find_device
 from nkcore._exchange import dlpack, interface, numba_launches
@@ -127,6 +127,8 @@ def to_torch(view: View) -> Any:
     dlpack.check_expressible(layout)
     import torch
 
+    if is_float8(layout.dtype) and not hasattr(torch, layout.dtype.name):
+        raise TypeError(f"PyTorch has no dtype {layout.dtype}; convert .view('uint8') instead")
     on_host = dlpack_device(view)[0] in (dlpack.CPU, dlpack.CUDA_HOST)
     index = allocation.context.index
     if not layout.size:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nkcore._base import Layout, is_bfloat16
+from nkcore._base import Layout, is_ml_float
 from nkcore._compiler.signature import ArgType, ArrayType, ScalarType, Signature, TupleType
 from nkcore._exchange.inbound import Operand, find_operand
 from nkcore._memory.view import View
@@ -96,7 +96,7 @@ class Arguments:
             raise TypeError(f"argument {name} is a {kind} scalar; pass an array of one element")
         if kind.dtype.kind == "c":
             self._flat += value.real, value.imag
-        elif kind.dtype.kind in "mM" or is_bfloat16(kind.dtype):
+        elif kind.dtype.kind in "mM" or is_ml_float(kind.dtype):
             self._flat.append(value.view(kind.format))
         else:
             self._flat.append(value)

@@ -79,6 +79,8 @@ class _LauncherSource:
         self.names |= {f"T{i}": type(sample), f"K{i}": kind}
         self.checks.append(f"if type(a{i}) is not T{i}: return True")
         if isinstance(kind, ScalarType):
+            if kind.dtype.isbuiltin != 1:  # One of ml_dtypes', which goes as its bits.
+                return False
             is_complex = kind.dtype.kind == "c"
             self.values.append(f"a{i}.real, a{i}.imag" if is_complex else f"a{i}")
             return kind.dtype.kind in "biufc" and not (type(sample) is int and kind.format == "Q")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nkcore._base import HostArray, format_bytes, is_bfloat16
+from nkcore._base import HostArray, format_bytes, is_ml_float
 from nkcore._base.dtypes import is_inexact
 from nkcore._base.errors import ClosedError, DeviceError, KernelError, PeerError
 from nkcore._exchange.inbound import Host, operand
@@ -97,7 +97,7 @@ def _values(remembered: Any) -> HostArray:
 
 
 def _widened(values: HostArray) -> HostArray:
-    return values.astype(np.float32) if is_bfloat16(values.dtype) else values
+    return values.astype(np.float32) if is_ml_float(values.dtype) else values
 
 
 def _draw(counts: HostArray, rows: list[int], columns: list[int], first: tuple[int, int]) -> Markup:

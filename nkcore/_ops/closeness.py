@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from nkcore._base import DType, encode, is_bfloat16
+from nkcore._base import DType, encode, is_bfloat16, is_float8, is_ml_float
 from nkcore._base.dtypes import is_inexact
+from nkcore._base.float8 import format_of
 from nkcore.kernels import params
 
 _PACKED = struct.Struct("@6q2d4Q")  # Rule, Screen
@@ -30,7 +31,23 @@ def as_tolerance(value: Any, name: str) -> float:
     return float(value)
 
 
+def _float8_kind(dtype: DType) -> int:
+    form = format_of(dtype.name)
+    facts = {
+        params.F8_MANTISSA: form.mantissa,
+        params.F8_BIAS: 1 - form.min_exponent,
+        params.F8_SIGN: form.sign,
+        params.F8_LARGEST: form.largest,
+        params.F8_INFINITY: form.overflow if form.has_infinity else form.largest,
+        params.F8_NAN: form.nan,
+        params.F8_LACKS_ZERO: not form.has_zero,
+    }
+    return sum(fact << shift for shift, fact in facts.items())
+
+
 def kind_of(dtype: DType) -> int:
+    if is_float8(dtype):
+        return _float8_kind(dtype)
     kind = params.BFLOAT if is_bfloat16(dtype) else _KINDS.get(f"{dtype.kind}{dtype.itemsize}")
     if kind is None:
         raise TypeError(f"cannot compare {dtype} as numbers; compare .view('uint8') instead")
@@ -66,7 +83,7 @@ def packed_rule(actual: DType, expected: DType, rtol: float, atol: float, equal_
     a_kind, b_kind = kind_of(actual), kind_of(expected)
     exact = not (is_inexact(actual) or is_inexact(expected) or rtol or atol)
     # NumPy works out the tolerance in `expected`'s precision, and the difference in the common one.
-    a, b = (np.dtype(np.float32) if is_bfloat16(d) else d for d in (actual, expected))
+    a, b = (np.dtype(np.float32) if is_ml_float(d) else d for d in (actual, expected))
     b = np.result_type(b, 1.0)
     tolerance, difference = np.finfo(b).dtype, np.finfo(np.result_type(a, b)).dtype
     with np.errstate(over="ignore"):
@@ -81,7 +98,11 @@ def _screen(dtype: DType, atol: float, equal_nan: bool) -> tuple[int, int, int, 
     ones = ((1 << 64) - 1) // ((1 << 8 * size) - 1)
     top = 1 << 8 * size - 1
     nan_bias = slack = 0
-    if is_inexact(dtype) and not equal_nan:
+    if is_float8(dtype) and not equal_nan:
+        form = format_of(dtype.name)
+        first_nan = form.overflow + form.has_infinity
+        nan_bias = top - first_nan % top  # Where -0 is the NaN, this lets no vector through.
+    elif is_inexact(dtype) and not equal_nan:
         real = dtype if dtype.kind != "c" else np.dtype(f"f{size}")
         nan_bias = top - 1 - int.from_bytes(encode(np.inf, real), "little")
     elif dtype.kind in "iu" and size <= 4:  # NumPy rounds wider integers before subtracting.

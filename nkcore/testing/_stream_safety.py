@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nkcore._base import Deadline, HostArray, as_seconds, is_bfloat16
+from nkcore._base import Deadline, HostArray, as_seconds, is_ml_float
 from nkcore._device import Stream, state_of
 from nkcore._exchange.inbound import Host, Operand, find_operand
 from nkcore._exchange.libraries import is_tensor
@@ -121,7 +121,7 @@ class _Input:
 
 
 def _poison_for(values: HostArray) -> HostArray:
-    if values.dtype.kind in "fc" or is_bfloat16(values.dtype):
+    if values.dtype.kind in "fc" or is_ml_float(values.dtype):
         return np.full_like(values, np.nan)
     # Integers may be indices, and a wild one would fault the device.
     is_blank = not values.reshape(-1).view(np.uint8).any()
@@ -187,7 +187,7 @@ def _difference(
             return f"{name} is {values.dtype} {values.shape}, not {other.dtype} {other.shape}"
         if values.tobytes() == other.tobytes():
             continue
-        if values.dtype.kind not in "biufc" and not is_bfloat16(values.dtype):
+        if values.dtype.kind not in "biufc" and not is_ml_float(values.dtype):
             return f"{name} differs from a plain run's"
         try:
             assert_close(values, other, equal_nan=True, stream=stream)

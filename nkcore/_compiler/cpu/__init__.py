@@ -35,7 +35,7 @@ from nkcore._compiler.cpu import (
 )
 from nkcore._compiler.cpu.atomics import atomic
 from nkcore._compiler.cpu.pipeline import jit
-from nkcore._compiler.frontend import overloads
+from nkcore._compiler.frontend import float8, overloads
 from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.translate import Translator
 from nkcore._compiler.frontend.writes import written_arguments
@@ -101,7 +101,7 @@ class CpuTranslator(Translator):
         name = module.__name__
         if name == "numba.cuda.fp16":
             return False
-        is_ours = name in ("math", "numba", "numba.core.types", "numpy", "ml_dtypes")
+        is_ours = name in ("math", "numba", "numba.core.types", "numpy")
         return is_ours or name.startswith("numba.cuda") or super().looks_inside(module)
 
     def attribute(self, module: ModuleType, name: str) -> Any:
@@ -168,6 +168,7 @@ def _compiling(translator: Translator, is_builtin: bool) -> Iterator[None]:
         global_compiler_lock,
         overloads.copied(translator, cpu_target.target_context, templates, is_builtin),
         narrow.known_to(cpu_target.target_context),
+        float8.known_to(cpu_target.target_context),
     ):
         yield
 

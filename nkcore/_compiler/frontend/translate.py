@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from nkcore._compiler.extensions import jitable_options
+from nkcore._compiler.frontend import float8
 from nkcore._compiler.references import (
     code_of,
     fixed_signatures,
@@ -70,7 +71,7 @@ class Translator:
         return kind
 
     def looks_inside(self, module: ModuleType) -> bool:
-        return not is_library(module.__name__)
+        return module.__name__ == "ml_dtypes" or not is_library(module.__name__)
 
     def attribute(self, module: ModuleType, name: str) -> Any:
         return self.value(getattr(module, name))
@@ -101,6 +102,8 @@ class Translator:
             translated = tuple(map(self.value, value))
         elif type(value) is np.ndarray:  # Numba would only point at a large or strided one.
             translated = value.copy("A")
+        elif id(value) in float8.BY_CLASS:
+            translated = float8.BY_CLASS[id(value)]
         else:
             translated = self.substitute(value)
         self._done[id(value)] = value, translated

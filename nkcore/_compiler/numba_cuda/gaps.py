@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
-from nkcore._compiler.frontend import promotion
+from nkcore._compiler.frontend import float8, promotion
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.promotion import is_16_bit_float
 
@@ -43,7 +43,8 @@ def filled(cuda: Any) -> Iterator[None]:
     typing, kind, allocate = context.typing_context, type(context), cuda.cudaimpl._generic_array
 
     def array(*args: Any, **keywords: Any) -> Any:
-        with patched(cuda.types, number_domain=cuda.types.number_domain | {cuda.types.bfloat16}):
+        numbers = cuda.types.number_domain | {cuda.types.bfloat16, *float8.TYPES.values()}
+        with patched(cuda.types, number_domain=numbers):
             return allocate(*args, **keywords)
 
     def takes(self: Any, typing: Any, other: Any) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from nkcore._backends import Binary
 from nkcore._backends.cuda.driver import install_command
 from nkcore._base import DeviceError, DType, is_bfloat16
-from nkcore._compiler.frontend import overloads
+from nkcore._compiler.frontend import float8, overloads
 from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import Translator
@@ -36,10 +36,12 @@ def numba_cuda() -> Any:
         if stand_in:
             vars(np)["row_stack"] = lambda tup: np.vstack(tup)
         from numba import cuda
+        from numba.cuda import models
         from numba.cuda.descriptor import cuda_target
 
         cuda.cudadrv.nvvm.NVVM()
         cuda.cudadrv.nvrtc.get_supported_ccs()
+        models.register_model(float8.Float8)(float8.model(models.PrimitiveModel))
         cuda_target.typing_context.refresh()
         cuda_target.target_context.refresh()
     except Exception as error:
@@ -112,6 +114,7 @@ def compiling_for(arch: str, translator: Translator, is_builtin: bool) -> Iterat
         patched(cuda.compiler.CUDANativeLowering, lowering_class=lowering),
         overloads.copied(translator, context, cuda.typing.templates, is_builtin),
         gaps.filled(cuda),
+        float8.known_to(context),
     ):
         yield capability
 
