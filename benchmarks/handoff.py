@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import frames
 from measure import Table, require
 
 import nkcore as nk
@@ -65,7 +66,7 @@ def trips(link: Link, array: Any, fill: Callable[[Any, int], object]) -> list[fl
     return samples[WARM_UP:]
 
 
-def run(device: nk.Device) -> int:
+def round_trips(device: nk.Device, table: Table) -> None:
     import torch
     import torch.multiprocessing  # Teaches multiprocessing's queues to carry tensors.
 
@@ -84,9 +85,17 @@ def run(device: nk.Device) -> int:
             for way, found in zip(ways, samples, strict=True):
                 found += trips(*way)
     by_channel, larger, queued, by_torch = map(statistics.median, samples)
-    table = Table(f"Hand-off on {device.model}: fill 1 MiB, hand it over, read a byte, reply")
     peer = "`torch.multiprocessing.Queue`", by_torch
     table.time("`Channel`", by_channel, *peer, 6 if on_gpu else None)
     table.time("`multiprocessing.Queue`", queued, *peer, 1.5 if on_gpu else None)
     table.time("`Channel`, a 1 GiB array", larger, "a 1 MiB array", by_channel, 0.8)
+
+
+def run(device: nk.Device) -> int:
+    table = Table(
+        f"Hand-off on {device.model}; a trip fills 1 MiB, sends it, reads a byte, replies"
+    )
+    for name, benchmark in (("round trips", round_trips), ("frames", frames.run)):
+        with table.surviving(name):
+            benchmark(device, table)
     return table.missed

@@ -1,8 +1,11 @@
 """Timers, and the table that the benchmarks fill in."""
 
+import contextlib
 import statistics
+import sys
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import nkcore as nk
@@ -80,6 +83,21 @@ class Table:
 
     def size(self, name: str, ours: int, peer: str, theirs: int, goal: float | None) -> None:
         self._row(name, f"{ours >> 20:,} MiB", peer, f"{theirs >> 20:,} MiB", theirs / ours, goal)
+
+    def frequency(
+        self, name: str, ours: float, peer: str, theirs: float, goal: float | None
+    ) -> None:
+        self._row(name, f"{ours:,.0f}/s", peer, f"{theirs:,.0f}/s", ours / theirs, goal)
+
+    @contextlib.contextmanager
+    def surviving(self, name: str) -> Iterator[None]:
+        """A row that fails or gives a wrong result is a missed goal, and the others still run."""
+        try:
+            yield
+        except (Exception, SystemExit):
+            traceback.print_exc(file=sys.stdout)
+            print(f"| {name} | | | | | FAILED |", flush=True)
+            self.missed += 1
 
     def _row(
         self, name: str, ours: str, peer: str, theirs: str, ratio: float, goal: float | None

@@ -10,6 +10,8 @@ PARTS = {
     "waiting": ("waiting.run", None),
     "builtins": ("on_gpu.run", "cuda"),
     "launching": ("launching.run", "cuda"),
+    "loops": ("loops.run", "cuda"),
+    "pytorch": ("pytorch.run", "cuda"),
     "handoff": ("handoff.run", "default"),
     "sweep": ("sweep.run", "cuda"),
     "gpu-kernels": ("cpu_kernels.on_gpu", "cuda"),
@@ -38,7 +40,7 @@ def main() -> int:
     if unknown := [name for name in chosen if name not in PARTS]:
         parser.error(f"no such part: {', '.join(unknown)}; choose from {', '.join(PARTS)}")
     installed = {found.name.lower(): found.version for found in metadata.distributions()}
-    peers = ("numpy", "numba", "numba-cuda", "cupy-cuda12x", "cupy-cuda13x", "torch")
+    peers = ("numpy", "numba", "numba-cuda", "cupy-cuda12x", "cupy-cuda13x", "torch", "triton")
     print(", ".join(f"{name} {installed[name]}" for name in peers if name in installed))
     return 1 if sum(map(run_part, chosen)) else 0
 
