@@ -100,7 +100,10 @@ class Heap:
         # Slabs grow with the arena, because each one that is shareable costs a descriptor.
         arena, granularity = self._arenas[size > _SMALL], self.backend.granularity(self.kind)
         least = round_up(size, granularity)
-        step = round_up(max(size, min(arena.nbytes // 16, _LARGEST_STEP)), _SLAB_UNIT)
+        # They double once they are shared, because every receiver has to map each one.
+        is_shared = any(slab.on_release for slab in self._slabs)
+        growth = arena.nbytes if is_shared else arena.nbytes // 16
+        step = round_up(max(size, min(growth, _LARGEST_STEP)), _SLAB_UNIT)
         self._trade_in(arena, step)
         process.spare_descriptors()
         for nbytes in (round_up(step, granularity), least):

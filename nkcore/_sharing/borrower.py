@@ -6,7 +6,7 @@ import contextlib
 from dataclasses import dataclass
 
 from nkcore._backends import Slab
-from nkcore._base import DeviceError, PeerError
+from nkcore._base import DeviceError, MiB, PeerError
 from nkcore._memory.allocation import Allocation, AllocationRef, owned
 from nkcore._memory.heap import adopt_slab, release_slab
 from nkcore._runtime import blockers, hooks, process
@@ -39,7 +39,13 @@ class Borrowed(Allocation):
         owned[self] = None
         known_memory[self.shared_as] = self
 
+    def count_as_live(self, live: bool) -> None:
+        global _dropped_bytes
+        _dropped_bytes += -self.nbytes if live else self.nbytes
+
     def free(self, stream: StreamState | None, position: int) -> None:
+        global _dropped_bytes
+        _dropped_bytes -= self.nbytes
         mapping = self._mapping
         mapping.users -= 1
         mapping.epoch = mapping.origin.slab_epoch()
@@ -48,6 +54,15 @@ class Borrowed(Allocation):
 
 
 _mappings: dict[tuple[str, int], _Mapping] = {}
+_dropped_bytes = 0  # borrowed, dropped, and last seen with work still to do
+
+
+def give_back_finished() -> None:
+    """Until it is back its sender must find new memory, which every receiver then has to map."""
+    if process.dropped:
+        process.collect(wait=False)
+    if _dropped_bytes >= MiB:
+        process.collect()
 
 
 def held(identity: MemoryId) -> AllocationRef | None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from nkcore._base import Deadline, MiB, PeerError, format_bytes
 from nkcore._runtime import hooks, process
-from nkcore._sharing import exiting, handles, lender, loans, messages, transport
+from nkcore._sharing import borrower, exiting, handles, lender, loans, messages, transport
 from nkcore._sharing.handles import Fields
 from nkcore._sharing.peers import Patience
 from nkcore._sharing.starting import Starting
@@ -118,8 +118,7 @@ class Endpoint:
 
     def receive(self, deadline: Deadline | None) -> messages.Arrival | None:
         """Without a deadline, only what is there already."""
-        if process.dropped:  # The last message's arrays, which their sender may be waiting for.
-            process.collect(wait=False)
+        borrower.give_back_finished()
         if self._postponed and not self.wire.is_shut:
             with contextlib.suppress(IndexError):  # Another thread was quicker.
                 return self._postponed.popleft()
