@@ -125,7 +125,8 @@ def _fetch(owner: peers.Peer, name: str, patience: peers.Patience) -> Any:
         return None
     if not (isinstance(first, dict) and "parts" in first):
         return handles.open_handle(first, patience)
-    parts, pieces = [], first["pieces"]
+    pieces: int = first["pieces"]
+    parts: list[Any] = []
     for index in range(first["parts"]):
         if (part := ask(f"{first['prefix']}{index}")) is None:
             return None
