@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nkcore._backends import COMMAND_HEAD
-from nkcore._base import is_bfloat16
+from nkcore._base import is_ml_float
 from nkcore._compiler.signature import ArgType, ArrayType, ScalarType, TupleType
 from nkcore._exchange import allocators, inbound, libraries, tensor_reader
 from nkcore._kernel.geometry import MAX_THREADS
@@ -118,7 +118,7 @@ class _LauncherSource:
 
     def _add_scalar(self, a: str, sample: Any, kind: ScalarType) -> None:
         self.format += kind.format
-        if kind.dtype.kind in "mM" or is_bfloat16(kind.dtype):
+        if kind.dtype.kind in "mM" or is_ml_float(kind.dtype):
             self._check_dtype(a, f"{a}.dtype", kind)
             self.values.append(f"{a}.view({kind.format!r})")
             return
