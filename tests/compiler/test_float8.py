@@ -100,6 +100,13 @@ def test_an_element_acts_as_a_float32(checked):
     assert writes_on_both(kernel, *arrays, E5M2.type(0.5)) == {0, 1, 2, 3, 4}
 
 
+def test_the_type_that_a_global_names_is_in_the_cache_key():
+    for dtype, rounded in ((E4M3, 1.125), (E5M2, 1)):
+        x = nk.full(1, 1.1)
+        nk.kernel(define("def k(x): x[0] = T(x[0])", T=dtype.type)["k"])[1, 1](x)
+        assert x.item() == rounded
+
+
 @pytest.mark.parametrize("arch", ARCHES)
 @pytest.mark.parametrize(
     ("line", "dtype"),
