@@ -21,9 +21,9 @@ _LARGEST_PART = transport.MAX_MESSAGE // 4
 class Share(Closing):
     """A name for arrays, from `nk.share`. It lasts until `close()` or exit, even if dropped."""
 
-    def __init__(self, shared: Any, name: str) -> None:
+    def __init__(self, array: Any, name: str) -> None:
         self._name, self._path = name, directory.entry(name, directory.ARRAY)
-        self._offers = _offers_of(shared, name)
+        self._offers = _offers_of(array, name)
         with process.lock:
             lender = server.start()
         with transport.explained(f"share {name!r}"):
