@@ -71,7 +71,7 @@ def compile_kernel(
 
 def _build(function: FunctionType, signature: Signature, options: Options, arch: str) -> Binary:
     target = _target(arch)
-    translator = target.new_translator(options.checked)
+    translator = target.new_translator(options)
     binary: Binary = target.to_binary(function, signature, options, arch, translator)
     return binary
 
@@ -137,7 +137,7 @@ def _target(arch: str) -> Any:
 @functools.cache
 def _builtin_translator(arch: str) -> Any:
     """One for all of them, so that they share their helpers' compiled code."""
-    return _target(arch).new_translator(False)
+    return _target(arch).new_translator()
 
 
 def _key(arch: str, *inputs: str) -> str:

@@ -6,7 +6,8 @@ from typing import Any
 
 from nkcore._base import as_int
 
-KEYWORDS = ("checked", "fastmath", "lineinfo", "max_registers", "launch_bounds")  # `nk.kernel`'s
+# `nk.kernel`'s
+KEYWORDS = ("checked", "fastmath", "lineinfo", "max_registers", "launch_bounds", "promotion")
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,13 @@ class Options:
     max_registers: int | None = None
     launch_bounds: int | tuple[int, ...] | None = None
     jit: JitOptions = JitOptions()
+    promotion: str = "numba"
 
     def __post_init__(self) -> None:
         if not isinstance(self.checked, bool):
             raise TypeError(f"checked must be True or False, not {self.checked!r}")
+        if self.promotion not in ("numba", "numpy"):
+            raise ValueError(f'promotion must be "numba" or "numpy", not {self.promotion!r}')
         registers = self.max_registers
         if registers is not None and not 16 <= as_int(registers, "max_registers") <= 255:
             raise ValueError(f"max_registers must be from 16 to 255, not {registers}")

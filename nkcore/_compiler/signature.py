@@ -54,6 +54,7 @@ class ArrayType:
 @dataclass(frozen=True, slots=True)
 class ScalarType:
     dtype: DType
+    is_weak: bool = False  # one of Python's numbers, under `promotion="numpy"`
 
     @property
     def format(self) -> str:

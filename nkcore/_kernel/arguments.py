@@ -21,8 +21,13 @@ class Arguments:
     """Arrays are numbered in the order they come, those inside tuples too."""
 
     def __init__(
-        self, names: Sequence[str], values: Sequence[Any], stream: StreamState | None
+        self,
+        names: Sequence[str],
+        values: Sequence[Any],
+        stream: StreamState | None,
+        promotion: str = "numba",
     ) -> None:
+        self._has_weak = promotion == "numpy"
         self.operands: dict[str, Operand] = {}
         self.parameter_of: list[int] = []
         self._stream = stream
@@ -66,7 +71,8 @@ class Arguments:
             self._flat.append(value.view(kind.format))
         else:
             self._flat.append(value)
-        return kind
+        is_weak = self._has_weak and type(value) in (int, float, complex)
+        return ScalarType(kind.dtype, is_weak) if is_weak else kind
 
     @staticmethod
     def _array_type(named: tuple[str, Operand], layout: Layout) -> ArrayType:

@@ -271,7 +271,7 @@ class Kernel:
         if jit.signatures or jit.extensions:
             callbacks = [] if afterwards is None else afterwards
             args = wrapping.Conversion(jit, self._names, stream, callbacks).apply(args)
-        return Arguments(self._names, args, stream)
+        return Arguments(self._names, args, stream, self._options.promotion)
 
     def _variant(self, context: Context, signature: Signature) -> Variant:
         if (variant := self._variants.get((context, signature))) is not None:
@@ -348,7 +348,8 @@ def kernel(
     It is compiled at its first launch with each set of argument types, and cached on disk. Globals
     are read then. Which arguments it writes is inferred; when that is unsure they count as
     written, and `reads` names those that are not. Options: `fastmath`, `lineinfo`,
-    `max_registers`, `launch_bounds`.
+    `max_registers`, `launch_bounds`. With `promotion="numpy"`, Python's numbers take the type of
+    the value that they meet, so float32 code stays float32.
 
     With `checked=True`, or `NKCORE_CHECKED=1` for all kernels, an index out of range, a failed
     `assert` or a `raise` stops that thread, and the next wait after it raises `KernelError`.

@@ -11,6 +11,7 @@ import ml_dtypes
 import numba
 import numpy as np
 from numba import cuda, types
+from numba.core import typeinfer
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import TypingError
 from numba.core.registry import cpu_target
@@ -35,7 +36,7 @@ from nkcore._compiler.cpu import (
 )
 from nkcore._compiler.cpu.atomics import atomic
 from nkcore._compiler.cpu.pipeline import jit
-from nkcore._compiler.frontend import float8, overloads
+from nkcore._compiler.frontend import float8, inference, overloads
 from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.translate import Translator
 from nkcore._compiler.frontend.writes import written_arguments
@@ -167,6 +168,7 @@ def _compiling(translator: Translator, is_builtin: bool) -> Iterator[None]:
     with (
         global_compiler_lock,
         overloads.copied(translator, cpu_target.target_context, templates, is_builtin),
+        inference.extended(typeinfer),
         narrow.known_to(cpu_target.target_context),
         float8.known_to(cpu_target.target_context),
     ):

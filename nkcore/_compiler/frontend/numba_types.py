@@ -6,7 +6,7 @@ from typing import Any
 from numba import types
 
 from nkcore._base import DType, is_float8, is_ml_float
-from nkcore._compiler.frontend import float8
+from nkcore._compiler.frontend import float8, weak
 from nkcore._compiler.signature import ArgType, ArrayType, TupleType
 
 
@@ -21,7 +21,9 @@ def to_numba(kind: ArgType, element_type: Callable[[DType], Any]) -> Any:
             "pass that field as an array of its own"
         )
     element = float8.TYPES[dtype.name] if is_float8(dtype) else element_type(dtype)
-    return types.Array(element, kind.ndim, kind.order) if isinstance(kind, ArrayType) else element
+    if isinstance(kind, ArrayType):
+        return types.Array(element, kind.ndim, kind.order)
+    return weak.weakened(element) if kind.is_weak else element
 
 
 def _has_ml_float(dtype: DType) -> bool:

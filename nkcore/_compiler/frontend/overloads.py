@@ -17,6 +17,7 @@ from nkcore._compiler import extensions
 from nkcore._compiler.extensions import Extension
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import Translator
+from nkcore._compiler.frontend.weak import plain
 
 _FOR_A_GPU = ("cuda", "gpu", "generic")
 
@@ -92,7 +93,8 @@ class _Copies:
 
         @functools.wraps(extension.code)
         def typer(*kinds: Any, **named: Any) -> Any:
-            named = {name: translator.as_on_gpu(kind) for name, kind in named.items()}
+            kinds = tuple(map(plain, kinds))
+            named = {name: translator.as_on_gpu(plain(kind)) for name, kind in named.items()}
             found = extension.code(*map(translator.as_on_gpu, kinds), **named)
             if found is not None:
                 translator.overloaded.update((attribute or extension.name, k) for k in kinds)
@@ -105,6 +107,7 @@ class _Copies:
         made = self._made[original, attribute] = self._templates.make_overload_template(
             key, typer, {}, original._strict, inline, original.prefer_literal
         )
+        made.is_a_copy = True
         is_preferred = _target_of(extension) == "cuda"
         made.metadata = {"target": translator.target if is_preferred else "generic"}
         made._get_jit_decorator = lambda _: lambda: lambda body: translator.helper(body, options)

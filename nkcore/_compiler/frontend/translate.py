@@ -15,6 +15,7 @@ import numpy as np
 
 from nkcore._compiler.extensions import jitable_options
 from nkcore._compiler.frontend import float8
+from nkcore._compiler.options import Options
 from nkcore._compiler.references import (
     code_of,
     fixed_signatures,
@@ -51,8 +52,9 @@ class Translator:
 
     target: str  # Numba's name for it
 
-    def __init__(self, checked: bool = False) -> None:
-        self.checked = checked
+    def __init__(self, options: Options | None = None) -> None:
+        self.options = options or Options()
+        self.checked = self.options.checked
         self.sites: dict[ReportSite, int] = {}
         self.overloaded: set[tuple[Any, Any]] = set()  # a program's overloads in use: name, type
         self._done: dict[int, tuple[Any, Any]] = {}

@@ -43,7 +43,7 @@ def _signature(helper: Any) -> Any:
 
 def _to_llvm(helper: Any, symbol: str, arch: str) -> list[str]:
     signature = _signature(helper)
-    with target.compiling_for(arch, translator := target.new_translator(False), True):
+    with target.compiling_for(arch, translator := target.new_translator(), True):
         dispatcher = translator.value(helper)
         compiled = dispatcher.compile_device(signature.args, signature.return_type)
     name = compiled.fndesc.llvm_func_name

@@ -13,7 +13,7 @@ import numpy as np
 from nkcore._backends import Binary
 from nkcore._backends.cuda.driver import install_command
 from nkcore._base import DeviceError, DType, is_bfloat16
-from nkcore._compiler.frontend import float8, overloads
+from nkcore._compiler.frontend import float8, inference, overloads, weak
 from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import Translator
@@ -42,6 +42,7 @@ def numba_cuda() -> Any:
         cuda.cudadrv.nvvm.NVVM()
         cuda.cudadrv.nvrtc.get_supported_ccs()
         models.register_model(float8.Float8)(float8.model(models.PrimitiveModel))
+        weak.register_models(models.register_model, cuda.datamodel.models)
         cuda_target.typing_context.refresh()
         cuda_target.target_context.refresh()
     except Exception as error:
@@ -74,9 +75,9 @@ def prepare() -> None:
     numba_cuda()
 
 
-def new_translator(checked: bool) -> GpuTranslator:
+def new_translator(options: Options | None = None) -> GpuTranslator:
     numba_cuda()
-    return GpuTranslator(checked)
+    return GpuTranslator(options)
 
 
 def _element_type(dtype: DType) -> Any:
@@ -113,6 +114,7 @@ def compiling_for(arch: str, translator: Translator, is_builtin: bool) -> Iterat
         patched(cuda.dispatcher, get_current_device=lambda: device),
         patched(cuda.compiler.CUDANativeLowering, lowering_class=lowering),
         overloads.copied(translator, context, cuda.typing.templates, is_builtin),
+        inference.extended(cuda.core.typeinfer),
         gaps.filled(cuda),
         float8.known_to(context),
     ):
@@ -162,7 +164,7 @@ def _lower(
 
 
 def to_ptx(function: FunctionType, signature: Signature, options: Options, arch: str) -> str:
-    translator = GpuTranslator(options.checked)
+    translator = GpuTranslator(options)
     with compiling_for(arch, translator, is_builtin(function)) as cc:
         compiled, _ = _lower(function, signature, options, translator, cc)
         return str(compiled.library.get_asm_str(cc))

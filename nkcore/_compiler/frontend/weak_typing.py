@@ -1,0 +1,240 @@
+"""Numba's type inference with weak numbers. It leaves plain types, and explicit conversions."""
+
+import contextlib
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from numba import types
+
+from nkcore._compiler.frontend import numpy_rules, weak
+from nkcore._compiler.frontend.definitions import assignments, operation
+from nkcore._compiler.frontend.promotion import is_16_bit_float
+from nkcore._compiler.frontend.translate import translator_of
+from nkcore._compiler.frontend.weak import is_weak, plain, weakened
+from nkcore._compiler.references import is_library
+
+_NUMBERS = (types.Number, types.Boolean)
+_EXTENTS = ("shape", "strides", "size", "ndim", "itemsize", "nbytes")
+_REARRANGING = ("getiter", "iternext", enumerate, zip, operator.getitem, operator.add)
+
+
+def has_weak_numbers(function: Any) -> bool:
+    """Not a library's helper, which was written for Numba's rules."""
+    translator = translator_of(function)
+    is_asked = translator is not None and translator.options.promotion == "numpy"
+    return is_asked and not is_library(function.__module__)
+
+
+def _takes_weak(function: Any) -> bool:
+    """A helper is compiled for the numbers that it is given, unless it declares their types."""
+    if isinstance(function, types.Dispatcher):
+        return has_weak_numbers(function.dispatcher.py_func) and function.dispatcher._can_compile
+    templates = getattr(function, "templates", ())
+    return bool(templates) and all(hasattr(each, "is_a_copy") for each in templates)
+
+
+def _key(function: Any) -> Any:
+    return function.typing_key if isinstance(function, types.Function) else function
+
+
+class _Context:
+    """What one function's inference has in place of the target's typing context."""
+
+    def __init__(self, theirs: Any) -> None:
+        self.theirs = theirs
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.theirs, name)
+        if not name.startswith(("resolve_", "can_convert")):
+            return found
+        return lambda *args, **named: found(*map(plain, args), **_plain_values(named))
+
+    def resolve_value_type(self, value: Any) -> Any:
+        return numpy_rules.of_value(self.theirs.resolve_value_type(value), value)
+
+    def resolve_value_type_prefer_literal(self, value: Any) -> Any:
+        return types.maybe_literal(value) or self.resolve_value_type(value)
+
+    def resolve_static_getitem(self, value: Any, index: Any) -> Any:
+        return self.theirs.resolve_static_getitem(value, index)
+
+    def resolve_getattr(self, owner: Any, name: str) -> Any:
+        found = self.theirs.resolve_getattr(plain(owner), name)
+        if isinstance(owner, types.Module):
+            return numpy_rules.of_value(found, getattr(owner.pymod, name, None))
+        if isinstance(owner, types.BaseNamedTuple) and name in owner.fields:
+            return owner[owner.fields.index(name)]
+        is_extent = isinstance(owner, types.Array) and name in _EXTENTS
+        is_index = "Dim3" in type(owner).__name__ or isinstance(owner, types.RangeType)
+        return weakened(found) if is_extent or is_index or is_weak(owner) else found
+
+    def resolve_function_type(self, function: Any, kinds: Any, named: Any) -> Any:
+        resolve, key = self.theirs.resolve_function_type, _key(function)
+        if _takes_weak(function):
+            return resolve(function, kinds, named)
+        if plan := None if named else self.plan(function, kinds):
+            found = resolve(function, tuple(plan.computed), {})
+            return found and found.replace(return_type=plan.result or found.return_type)
+        found = resolve(function, tuple(map(plain, kinds)), _plain_values(named))
+        if found is None:
+            return None
+        result = found.return_type
+        if isinstance(function, types.NamedTupleClass) or (
+            key in _REARRANGING and not isinstance(kinds[0], (*_NUMBERS, types.Array))
+        ):
+            with contextlib.suppress(Exception):  # Only the plain tuple may be uniform.
+                result = resolve(function, kinds, named).return_type
+        if key == "iternext":
+            result = types.Pair(numpy_rules.of_item(kinds[0], result.first_type), types.boolean)
+        elif isinstance(function, types.Function) and numpy_rules.gives_weak(key, kinds):
+            result = weakened(result)
+        return found.replace(return_type=result)
+
+    def plan(self, function: Any, kinds: Any) -> numpy_rules.Plan | None:
+        is_numeric = kinds and all(isinstance(kind, _NUMBERS) for kind in kinds)
+        if is_numeric and isinstance(function, types.Function) and not _takes_weak(function):
+            return numpy_rules.plan(function.typing_key, kinds)
+        return None
+
+    def unify_pairs(self, first: Any, second: Any) -> Any:
+        if first == second:
+            return first
+        found = self.theirs.unify_pairs(plain(first), plain(second))
+        if isinstance(first, _NUMBERS) and isinstance(second, _NUMBERS):
+            if is_weak(first) != is_weak(second):
+                return numpy_rules.join(first, second)
+            return weakened(found) if is_weak(first) else found
+        if all(isinstance(kind, types.BaseTuple) for kind in (found, first, second)):
+            return weak.like(found, list(map(self.unify_pairs, first, second)))
+        return found
+
+    def unify_types(self, *kinds: Any) -> Any:
+        ordered = sorted(kinds, key=lambda kind: (getattr(kind, "bitwidth", 0), str(kind)))
+        return functools.reduce(lambda a, b: a and self.unify_pairs(a, b), ordered)
+
+
+def _plain_values(named: Any) -> dict[str, Any]:
+    return {name: plain(kind) for name, kind in dict(named).items()}
+
+
+class WeakTyping:
+    """Mixed into a target's `TypeInferer`."""
+
+    context: Any
+    func_ir: Any
+    typevars: Any
+
+    def __init__(self, context: Any, *rest: Any) -> None:
+        self._base.__init__(_Context(getattr(context, "theirs", context)), *rest)
+        self._settled: set[str] = set()
+
+    @property
+    def _base(self) -> Any:
+        return super()
+
+    def add_type(self, var: str, *rest: Any, **named: Any) -> None:
+        before = self.typevars[var].type
+        self._base.add_type(var, *rest, **named)
+        self._review(var, before)
+
+    def copy_type(self, src_var: str, dest_var: str, loc: Any) -> None:
+        before = self.typevars[dest_var].type
+        self._base.copy_type(src_var, dest_var, loc)
+        self._review(dest_var, before)
+
+    def _review(self, name: str, before: Any) -> None:
+        """Once `s = 0.0` has met a float32, forget what was inferred from its being a float64."""
+        if weak.count(self.typevars[name].type) >= weak.count(before):
+            return
+        self._settled.add(name)
+        for other in self._made_from(name):
+            # Those that feed each other keep what they have settled on, so that this ends.
+            if other in self._settled and name in self._made_from(other):
+                continue
+            self._settled.discard(other)
+            if other != name and not self.typevars[other].locked:
+                self.typevars[other].type = None
+
+    @functools.cached_property
+    def _users(self) -> dict[str, list[str]]:
+        users = defaultdict(list)
+        for _, statement in assignments(self.func_ir):
+            node = statement.value
+            read = [node] if operation(node) == "Var" else getattr(node, "list_vars", list)()
+            for variable in read:
+                users[variable.name].append(statement.target.name)
+        return users
+
+    def _made_from(self, name: str) -> set[str]:
+        found, pending = set[str](), [name]
+        while pending:
+            new = set(self._users[pending.pop()]) - found
+            found |= new
+            pending += new
+        return found
+
+    def unify(self, raise_errors: bool = True) -> tuple[Any, Any, Any]:
+        typemap, result, calls = self._base.unify(raise_errors)
+        if raise_errors:  # Otherwise this is a trial, and the code will be typed again.
+            for block in self.func_ir.blocks.values():
+                block.body = [new for old in block.body for new in self._spelt(old, typemap, calls)]
+        returned = {
+            block.terminator.value.name
+            for block in self.func_ir.blocks.values()
+            if operation(block.terminator) == "Return"
+        }
+        for name, kind in list(typemap.items()):
+            if name not in returned and not name.startswith("arg."):
+                dict.__setitem__(typemap, name, plain(kind))
+        for node, signature in list(calls.items()):
+            callee = typemap[node.func.name] if operation(node) == "call" else None
+            if signature and not (_takes_weak(callee) or isinstance(callee, types.RecursiveCall)):
+                erased = signature.replace(return_type=plain(signature.return_type))
+                dict.__setitem__(calls, node, erased)
+        return typemap, result, calls
+
+    def _spelt(self, statement: Any, typemap: Any, calls: Any) -> Iterator[Any]:
+        """The statement, with an assignment for each conversion that its plan has."""
+        node = statement.value if operation(statement) == "Assign" else None
+        fields = {"binop": ("lhs", "rhs"), "inplace_binop": ("lhs", "rhs"), "unary": ("value",)}
+        if names := fields.get(operation(node)):
+            function = self.context.resolve_value_type(node.fn)
+            operands = [getattr(node, name) for name in names]
+        elif operation(node) == "call" and not node.kws and not node.vararg:
+            function, operands = typemap[node.func.name], list(node.args)
+        else:
+            function, operands = None, []
+        plan = self.context.plan(function, [typemap[each.name] for each in operands])
+        if plan is None:
+            yield statement
+            return
+        added, definitions = [], self.func_ir._definitions
+
+        def hold(value: Any, kind: Any) -> Any:
+            variable = statement.target.scope.redefine("$promoted", statement.loc)
+            while variable.name in typemap:  # Inlined code has a scope of its own.
+                variable = statement.target.scope.redefine("$promoted", statement.loc)
+            typemap[variable.name], definitions[variable.name] = kind, [value]
+            added.append(type(statement)(value, variable, statement.loc))
+            return variable
+
+        for at, (first, then) in enumerate(zip(plan.operands, plan.computed, strict=True)):
+            # A GPU would convert even a constant from double precision as it runs.
+            by_way_of = is_16_bit_float(first) and isinstance(typemap[operands[at].name], weak.Weak)
+            for kind in [types.float32] * by_way_of + [first, then]:
+                if typemap[operands[at].name] != kind:
+                    operands[at] = hold(operands[at], kind)
+        for name, value in zip(names, operands, strict=True) if names else [("args", operands)]:
+            setattr(node, name, value)
+        signature = self.context.theirs.resolve_function_type(function, tuple(plan.computed), {})
+        dict.__setitem__(calls, node, signature)
+        if plan.result not in (None, signature.return_type):
+            statement.value = hold(hold(node, signature.return_type), plan.result)
+            definitions[statement.target.name] = [
+                statement.value if each is node else each
+                for each in definitions[statement.target.name]
+            ]
+        yield from (*added, statement)
