@@ -66,7 +66,7 @@ SINGLES = [
     *("0.1 * a", "a + THIRD", "a / 3", "1 / a", "a * math.pi", "a * PAIR.scale", "a ** 2", "-a"),
     *("a * x.size", "a / x.shape[0]", "a / len(x)", "a * p", "a * q", "a * TAPS[1]", "a == 1.1"),
     *("max(a, 0.3) / 3", "min(3.3, a, 2) / 3", "np.maximum(a, 1.3)", "abs(a) * 0.1"),
-    *("a * (a > 1) / 3"),
+    "a * (a > 1) / 3",
     *("scaled(a)", "scaled(a, 0.3)", "scaled(0.3, a)", "relu(a) * 0.1", "a * tenth(4)[1]"),
     *("(a if p > 5 else 0.1) * a", "float(b) * a", "a * math.sqrt(2)", "a * np.int16(3)"),
     "r = 0.0\nfor i in range(2):\n    for j in range(x.size): r += x[j]",
@@ -106,17 +106,20 @@ def test_integers_keep_their_type(dtype):
         *(
             "max(a, 100) * 3",
             "x[2] ** 2",
-            "x[2] ** p",
+            "x[2] ** 5",
             "divmod(a, 7)[0]",
             "a ** 2",
             "scaled(a, 3)",
-            "a / 4 > 1",
+            "p - 9 >= a",
+            "p - 1 == b",
+            "b != -2",
         ),
         "r = 0\nfor i in range(3): r = r * 31 + x[i] + i",
     ]
     top = np.iinfo(dtype).max
     x = np.array([top - 1, 2, top // 3], dtype)
-    check(lines, x, 3, np.dtype(dtype).type(9), "u8" if dtype == "u8" else "i8")
+    ptx = check(lines, x, 3, np.dtype(dtype).type(9), "u8" if dtype == "u8" else "i8")
+    assert not doubles(ptx)
 
 
 def test_typed_numbers_mix_as_in_numpy():

@@ -1,7 +1,12 @@
 """Reading Numba's IR. By name, because Numba and numba-cuda each have their own classes."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
+
+
+def ir_module(function: Any) -> Any:
+    return sys.modules[type(function).__module__]
 
 
 def operation(node: Any) -> str:

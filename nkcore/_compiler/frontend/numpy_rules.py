@@ -16,26 +16,42 @@ from nkcore._compiler.frontend.promotion import is_16_bit_float
 from nkcore._compiler.frontend.weak import is_weak, plain, weakened
 
 _BINARY = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "pow": np.power},
-    **{"truediv": np.true_divide, "floordiv": np.floor_divide, "mod": np.remainder},
-    **{"lshift": np.left_shift, "rshift": np.right_shift},
-    **{"and_": np.bitwise_and, "or_": np.bitwise_or, "xor": np.bitwise_xor},
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "pow": np.power,
+    "truediv": np.true_divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+    "and_": np.bitwise_and,
+    "or_": np.bitwise_or,
+    "xor": np.bitwise_xor,
 }
-_COMPARISONS = {
-    **{operator.lt: np.less, operator.le: np.less_equal, operator.eq: np.equal},
-    **{operator.gt: np.greater, operator.ge: np.greater_equal, operator.ne: np.not_equal},
+COMPARISONS = {
+    operator.lt: np.less,
+    operator.le: np.less_equal,
+    operator.eq: np.equal,
+    operator.gt: np.greater,
+    operator.ge: np.greater_equal,
+    operator.ne: np.not_equal,
 }
+POWERS = (pow, operator.pow, operator.ipow)
 _UFUNCS: dict[Any, np.ufunc] = {
     **{getattr(operator, name): ufunc for name, ufunc in _BINARY.items()},
     **{getattr(operator, f"i{name.rstrip('_')}"): ufunc for name, ufunc in _BINARY.items()},
-    **_COMPARISONS,
-    **{operator.neg: np.negative, operator.pos: np.positive, operator.invert: np.invert},
-    **{abs: np.absolute, pow: np.power, divmod: np.divmod},
+    **COMPARISONS,
+    operator.neg: np.negative,
+    operator.pos: np.positive,
+    operator.invert: np.invert,
+    abs: np.absolute,
+    pow: np.power,
+    divmod: np.divmod,
 }
 # By name, because each target has its own objects for some.
 _MATH = {*dir(math), "cbrt", "fma"} - {"gcd", "ldexp", "frexp"}
 _NATIVE_IN_16_BITS = (np.add, np.subtract, np.multiply)
-_LONGEST_PRODUCT = 64
 
 
 class Plan(NamedTuple):
@@ -139,9 +155,12 @@ def _overflows(kind: Any, target: Any) -> bool:
 
 
 def _as_ufunc(ufunc: np.ufunc, kinds: Sequence[Any]) -> Plan | None:
-    are_integers = all(isinstance(kind, (types.Integer, types.Boolean)) for kind in kinds)
-    if len(kinds) != ufunc.nin or (are_integers and ufunc in _COMPARISONS.values()):
-        return None  # Integers are compared exactly.
+    if len(kinds) != ufunc.nin:
+        return None
+    if ufunc in COMPARISONS.values() and all(isinstance(kind, types.Integer) for kind in kinds):
+        wide = [types.int64 if kind.signed else types.uint64 for kind in kinds]
+        has_uint64 = any(kind.maxval >> 63 for kind in kinds)
+        return Plan(wide, wide, types.boolean) if has_uint64 else None  # Either is exact.
     try:
         dtypes = ufunc.resolve_dtypes((*map(_for_numpy, kinds), *[None] * ufunc.nout))
     except TypeError:
@@ -151,12 +170,10 @@ def _as_ufunc(ufunc: np.ufunc, kinds: Sequence[Any]) -> Plan | None:
     for kind, target in zip(kinds, operands, strict=True):
         if _overflows(kind, target):
             raise TypingError(
-                f'{kind.literal_value} does not fit the {target} that it meets, as promotion="numpy"'
-                " needs; convert one of them, as in np.int64(x)"
+                f"{kind.literal_value} does not fit the {target} that it meets, as "
+                'promotion="numpy" needs; convert one of them, as in np.int64(x)'
             )
     computed = list(operands if ufunc in _NATIVE_IN_16_BITS else map(_widened, operands))
-    if ufunc is np.power and 0 <= getattr(kinds[1], "literal_value", -1) <= _LONGEST_PRODUCT:
-        operands[1] = computed[1] = types.int64  # It becomes a few multiplications.
     return Plan(operands, computed, types.Tuple(results) if results[1:] else results[0])
 
 

@@ -4,14 +4,13 @@ import contextlib
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 from numba import types
 
 from nkcore._compiler.frontend import numpy_rules, weak
 from nkcore._compiler.frontend.definitions import assignments, operation
-from nkcore._compiler.frontend.promotion import is_16_bit_float
+from nkcore._compiler.frontend.spelling import Speller
 from nkcore._compiler.frontend.translate import translator_of
 from nkcore._compiler.frontend.weak import is_weak, plain, weakened
 from nkcore._compiler.references import is_library
@@ -179,8 +178,7 @@ class WeakTyping:
     def unify(self, raise_errors: bool = True) -> tuple[Any, Any, Any]:
         typemap, result, calls = self._base.unify(raise_errors)
         if raise_errors:  # Otherwise this is a trial, and the code will be typed again.
-            for block in self.func_ir.blocks.values():
-                block.body = [new for old in block.body for new in self._spelt(old, typemap, calls)]
+            Speller(self.context, self.func_ir, typemap, calls).run()
         returned = {
             block.terminator.value.name
             for block in self.func_ir.blocks.values()
@@ -195,46 +193,3 @@ class WeakTyping:
                 erased = signature.replace(return_type=plain(signature.return_type))
                 dict.__setitem__(calls, node, erased)
         return typemap, result, calls
-
-    def _spelt(self, statement: Any, typemap: Any, calls: Any) -> Iterator[Any]:
-        """The statement, with an assignment for each conversion that its plan has."""
-        node = statement.value if operation(statement) == "Assign" else None
-        fields = {"binop": ("lhs", "rhs"), "inplace_binop": ("lhs", "rhs"), "unary": ("value",)}
-        if names := fields.get(operation(node)):
-            function = self.context.resolve_value_type(node.fn)
-            operands = [getattr(node, name) for name in names]
-        elif operation(node) == "call" and not node.kws and not node.vararg:
-            function, operands = typemap[node.func.name], list(node.args)
-        else:
-            function, operands = None, []
-        plan = self.context.plan(function, [typemap[each.name] for each in operands])
-        if plan is None:
-            yield statement
-            return
-        added, definitions = [], self.func_ir._definitions
-
-        def hold(value: Any, kind: Any) -> Any:
-            variable = statement.target.scope.redefine("$promoted", statement.loc)
-            while variable.name in typemap:  # Inlined code has a scope of its own.
-                variable = statement.target.scope.redefine("$promoted", statement.loc)
-            typemap[variable.name], definitions[variable.name] = kind, [value]
-            added.append(type(statement)(value, variable, statement.loc))
-            return variable
-
-        for at, (first, then) in enumerate(zip(plan.operands, plan.computed, strict=True)):
-            # A GPU would convert even a constant from double precision as it runs.
-            by_way_of = is_16_bit_float(first) and isinstance(typemap[operands[at].name], weak.Weak)
-            for kind in [types.float32] * by_way_of + [first, then]:
-                if typemap[operands[at].name] != kind:
-                    operands[at] = hold(operands[at], kind)
-        for name, value in zip(names, operands, strict=True) if names else [("args", operands)]:
-            setattr(node, name, value)
-        signature = self.context.theirs.resolve_function_type(function, tuple(plan.computed), {})
-        dict.__setitem__(calls, node, signature)
-        if plan.result not in (None, signature.return_type):
-            statement.value = hold(hold(node, signature.return_type), plan.result)
-            definitions[statement.target.name] = [
-                statement.value if each is node else each
-                for each in definitions[statement.target.name]
-            ]
-        yield from (*added, statement)
