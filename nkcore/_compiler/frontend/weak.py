@@ -12,6 +12,8 @@ from numba.extending import register_model
 
 
 class Weak:
+    plain: Any
+
     def __init__(self, plain: Any) -> None:
         vars(self).update(vars(plain), name=f"Python's {plain}", plain=plain)
 
