@@ -17,3 +17,17 @@ def assignments(function: Any) -> Iterator[tuple[Any, Any]]:
     """Each with its block."""
     for block in function.blocks.values():
         yield from ((block, each) for each in block.body if operation(each) == "Assign")
+
+
+def definitions(function: Any) -> dict[str, list[Any]]:
+    """What is assigned to each variable. Numba's own table goes stale between its passes."""
+    found: dict[str, list[Any]] = {}
+    for _, statement in assignments(function):
+        found.setdefault(statement.target.name, []).append(statement.value)
+    return found
+
+
+def variables_in(statement: Any) -> list[Any]:
+    """Those that it reads."""
+    node = statement.value if operation(statement) == "Assign" else statement
+    return [node] if operation(node) == "Var" else getattr(node, "list_vars", list)()

@@ -6,6 +6,8 @@ from types import ModuleType
 from typing import Any
 
 from nkcore._compiler.frontend.patching import patched
+from nkcore._compiler.frontend.sizes import ConstantSizes
+from nkcore._compiler.frontend.translate import translator_of
 from nkcore._compiler.frontend.weak_typing import WeakTyping, has_weak_numbers
 
 
@@ -19,7 +21,9 @@ def extended(typeinfer: ModuleType) -> contextlib.AbstractContextManager[None]:
     theirs = typeinfer.TypeInferer
 
     def inferer(context: Any, code: Any, warnings: Any) -> Any:
-        ours = [WeakTyping] * has_weak_numbers(code.func_id.func)
+        function = code.func_id.func
+        ours: list[type] = [ConstantSizes] * (translator_of(function) is not None)
+        ours += [WeakTyping] * has_weak_numbers(function)
         return _mixed(*ours, theirs)(context, code, warnings)
 
     return patched(typeinfer, TypeInferer=inferer)

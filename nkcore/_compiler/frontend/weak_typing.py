@@ -9,7 +9,7 @@ from typing import Any
 from numba import types
 
 from nkcore._compiler.frontend import numpy_rules, weak
-from nkcore._compiler.frontend.definitions import assignments, operation
+from nkcore._compiler.frontend.definitions import assignments, operation, variables_in
 from nkcore._compiler.frontend.spelling import Speller
 from nkcore._compiler.frontend.translate import translator_of
 from nkcore._compiler.frontend.weak import is_weak, plain, weakened
@@ -161,9 +161,7 @@ class WeakTyping:
     def _users(self) -> dict[str, list[str]]:
         users = defaultdict(list)
         for _, statement in assignments(self.func_ir):
-            node = statement.value
-            read = [node] if operation(node) == "Var" else getattr(node, "list_vars", list)()
-            for variable in read:
+            for variable in variables_in(statement):
                 users[variable.name].append(statement.target.name)
         return users
 
