@@ -32,6 +32,7 @@ class Options:
     launch_bounds: int | tuple[int, ...] | None = None
     jit: JitOptions = JitOptions()
     promotion: str = "numba"
+    optimize: bool = False  # `NKCORE_OPTIMIZE` sets it. The built-in kernels are tuned without.
 
     def __post_init__(self) -> None:
         if not isinstance(self.checked, bool):
@@ -58,7 +59,12 @@ class Options:
 
 def forced_options() -> dict[str, bool]:
     """What the environment sets for every kernel."""
-    checked = os.environ.get("NKCORE_CHECKED", "")
-    if checked not in ("", "0", "1"):
-        raise ValueError(f"NKCORE_CHECKED must be 0 or 1, not {checked!r}")
-    return {"checked": True} if checked == "1" else {}
+    forced = {"optimize": _switch("NKCORE_OPTIMIZE") != "0"}
+    return forced | {"checked": True} if _switch("NKCORE_CHECKED") == "1" else forced
+
+
+def _switch(name: str) -> str:
+    value = os.environ.get(name, "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"{name} must be 0 or 1, not {value!r}")
+    return value

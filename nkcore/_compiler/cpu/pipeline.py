@@ -15,12 +15,13 @@ from numba.core.errors import TypingError
 
 from nkcore._compiler.cpu import indices
 from nkcore._compiler.frontend.checks import Checks
+from nkcore._compiler.frontend.counted_loops import CountedLoops
 from nkcore._compiler.frontend.promotion import is_16_bit_float
 from nkcore._compiler.frontend.translate import local_types
 from nkcore._compiler.references import is_builtin
 
 
-class _Lower(Checks, lowering.Lower):  # type: ignore[misc]
+class _Lower(Checks, CountedLoops, lowering.Lower):  # type: ignore[misc]
     def report_address(self) -> Any:
         return indices.placeholder(self.builder, "report", ir.IntType(64))
 
@@ -31,6 +32,9 @@ class _Lower(Checks, lowering.Lower):  # type: ignore[misc]
     def pre_lower(self) -> None:
         super().pre_lower()
         self._grid_strides = _grid_stride_iterators(self.func_ir, self.fndesc.typemap)
+
+    def keeps_numbas_iterator(self, name: str) -> bool:
+        return name in self._grid_strides
 
     def lower_inst(self, inst: Any) -> None:
         self.builder.lowering = self  # How a barrier learns its line.

@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from nkcore._compiler.frontend.checks import Checks
+from nkcore._compiler.frontend.counted_loops import CountedLoops
 
 _PLACEHOLDER = "nkcore_report"
 
@@ -30,7 +31,7 @@ class _GpuChecks(Checks):
 
 @functools.cache
 def with_checks(lowering: type) -> type:
-    return type("Lower", (_GpuChecks, lowering), {})
+    return type("Lower", (_GpuChecks, CountedLoops, lowering), {})
 
 
 def _calls(function: Any) -> Iterator[Any]:
