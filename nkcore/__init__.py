@@ -5,7 +5,19 @@ import sys as _sys
 if _sys.platform != "linux":
     raise ImportError("nkcore needs Linux; use WSL2 on Windows, or a Linux container on macOS")
 
-from nkcore import _array, _base, _device, _memory, _ops, _runtime, interop, memory, system, testing
+from nkcore import (
+    _array,
+    _base,
+    _device,
+    _memory,
+    _ops,
+    _runtime,
+    interop,
+    lang,
+    memory,
+    system,
+    testing,
+)
 from nkcore._array.array import Array, Buffer
 from nkcore._array.creation import asarray, empty, empty_like, full, to_device, zeros, zeros_like
 from nkcore._array.random import random_states
@@ -96,6 +108,7 @@ __all__ = [
     "full",
     "interop",
     "kernel",
+    "lang",
     "load_ipython_extension",
     "memory",
     "memory_report",

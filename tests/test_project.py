@@ -36,12 +36,12 @@ def test_importing_starts_nothing():
 def test_only_the_declared_names_are_public():
     assert {name for name in vars(nk) if name[0].isalpha()} - {"kernels"} == set(nk.__all__)
     modules = {path.stem for path in (ROOT / "nkcore").iterdir() if not path.name.startswith("_")}
-    assert modules <= {"kernels", "py", "memory", "system", "interop", "testing"}
+    assert modules <= {"kernels", "py", "lang", "memory", "system", "interop", "testing"}
 
 
 def test_the_reference_has_every_public_name():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "reference.md").read_text()))
-    modules = nk, nk.interop, nk.memory, nk.system, nk.testing
+    modules = nk, nk.interop, nk.lang, nk.memory, nk.system, nk.testing
     names = {name for module in modules for name in module.__all__}
     for kind in (nk.Array, nk.Buffer, nk.Channel, nk.Comparison, nk.Device, nk.Event, nk.Graph):
         names.update(dir(kind))

@@ -168,7 +168,7 @@ def installed_version(distribution: str) -> str | None:
 
 @functools.cache
 def _toolchain() -> tuple[object, ...]:
-    sources = map(_source_digest, ("_compiler", "_backends", "_base"))
+    sources = map(_source_digest, ("_compiler", "_backends", "_base", "kernels"))
     return sys.version, *sources, *map(installed_version, _TOOLS)
 
 

@@ -30,7 +30,7 @@ _INTERNAL = re.compile(
 _CALLABLE = re.compile(
     r"Function\(<(?:built-in function|function|intrinsic|class) '?([\w.]+).*?>\)"
 )
-_COMPILERS = ("numba", "numba.cuda", "nkcore._compiler")
+_COMPILERS = ("numba", "numba.cuda", "nkcore._compiler", "nkcore.kernels")
 _ADVICE = {
     r"NRT required|function (empty|zeros|ones|full)>|\(list\(": (
         "a kernel cannot allocate arrays, lists or strings; use cuda.local.array, loops over "

@@ -10,16 +10,17 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+LANG = "nkcore.lang"
 _LIBRARIES = {"numba", "numba_cuda", "numpy", "ml_dtypes"}
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
 def is_library(module_name: str | None) -> bool:
-    """Whether a module's contents are fixed by the versions of Python, NumPy and Numba."""
+    """Whether a module's contents are fixed by the versions of Python, NumPy, Numba and us."""
     name = (module_name or "").partition(".")[0]
     if name in sys.stdlib_module_names:  # Unless it is the user's own wave.py or signal.py.
         return (getattr(sys.modules.get(name), "__file__", None) or _STANDARD).startswith(_STANDARD)
-    return name in _LIBRARIES and ".tests." not in str(module_name)
+    return module_name == LANG or (name in _LIBRARIES and ".tests." not in str(module_name))
 
 
 def is_builtin(function: FunctionType) -> bool:

@@ -8,7 +8,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
+
+from nkcore._compiler.cpu.narrow import Narrow, bfloat16, float16
 
 _UNSIGNED = (types.uint32, types.uint64)
 _INTEGERS = (types.int32, types.int64, *_UNSIGNED)
@@ -100,6 +103,20 @@ def _extreme(beats: str, replaces_nan: bool) -> Emit:
     return _retrying(replacement)
 
 
+def _add_real(builder: Any, dtype: Any, pointer: Any, value: Any) -> Any:
+    if not isinstance(dtype, Narrow):
+        return builder.atomic_rmw("fadd", pointer, value, "monotonic")
+    context = cpu_target.target_context
+    model = context.data_model_manager[dtype]
+
+    def total(builder: Any, old: Any, _: Any) -> Any:
+        wide = builder.fadd(model.from_data(builder, old), value)
+        return model.as_data(builder, context.cast(builder, wide, types.float32, dtype))
+
+    old = _retrying(total)(builder, types.uint16, pointer, model.as_data(builder, value))
+    return model.from_data(builder, old)
+
+
 def _incremented(builder: Any, old: Any, limit: Any) -> Any:
     wraps = builder.icmp_unsigned(">=", old, limit)
     return builder.select(wraps, old.type(0), builder.add(old, old.type(1)))
@@ -127,7 +144,7 @@ def _exchange(builder: Any, dtype: Any, pointer: Any, value: Any) -> Any:
 
 
 _UPDATES: dict[str, tuple[tuple[Any, ...], Emit]] = {
-    "add": (_NUMBERS, _instruction("add", real="fadd")),
+    "add": ((*_NUMBERS, float16, bfloat16), _instruction("add", real=_add_real)),
     "sub": (_NUMBERS, _instruction("sub", real="fsub")),
     "max": (_NUMBERS, _instruction("max", "umax", _extreme(">", replaces_nan=False))),
     "min": (_NUMBERS, _instruction("min", "umin", _extreme("<", replaces_nan=False))),

@@ -9,6 +9,7 @@ from numba.core import cgutils
 from numba.core.errors import TypingError
 
 from nkcore._compiler import sites
+from nkcore._compiler.frontend import lang
 from nkcore._compiler.frontend.translate import Translator, translator_of
 
 _i64 = ir.IntType(64)
@@ -67,6 +68,7 @@ class Checks:
         elif translator is not None and translator.checked and kind != "Return":
             if access := self._access(inst):
                 self._check_bounds(*access)
+            self._check_run(getattr(inst, "value", None))
             blocks = self.builder.function.blocks
             known = len(blocks)
             self._base.lower_inst(inst)
@@ -123,6 +125,25 @@ class Checks:
         if index is not None:
             return array, self._items(*self._typed(index))
         return (array, [(types.int64, _i64(constant))]) if isinstance(constant, int) else None
+
+    def _check_run(self, call: Any) -> None:
+        """The first and the last element of a `lang.load` or a `lang.store`."""
+        if type(call).__name__ != "Expr" or call.op != "call":
+            return
+        if (access := lang.access_in(call, self._base.typeof(call.func.name))) is None:
+            return
+        builder, (name, (array, index, items)) = self.builder, access
+        signature = self._base.fndesc.calltypes[call]
+        kind, run = (
+            signature.args[1],
+            signature.return_type if name == "load" else signature.args[2],
+        )
+        count = _i64(len(run)) if isinstance(run, types.BaseTuple) else self._shape(items)[0]
+        given, value = self._typed(index)
+        first = self.context.cast(builder, value, given, kind)
+        with builder.if_then(cgutils.is_not_null(builder, count)):
+            for end in (first, builder.add(first, builder.sub(count, _i64(1)))):
+                self._check_bounds(array, [(kind, end)])
 
     def _shape(self, array: Any) -> list[Any]:
         declared, value = self._typed(array)

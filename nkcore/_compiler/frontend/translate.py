@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from nkcore._compiler.extensions import jitable_options
-from nkcore._compiler.frontend import float8
+from nkcore._compiler.frontend import float8, lang
 from nkcore._compiler.references import (
+    LANG,
     code_of,
     fixed_signatures,
     is_library,
@@ -77,7 +78,7 @@ class Translator:
         return kind
 
     def looks_inside(self, module: ModuleType) -> bool:
-        return module.__name__ == "ml_dtypes" or not is_library(module.__name__)
+        return module.__name__ in ("ml_dtypes", LANG) or not is_library(module.__name__)
 
     def attribute(self, module: ModuleType, name: str) -> Any:
         return self.value(getattr(module, name))
@@ -96,6 +97,8 @@ class Translator:
     def value(self, value: Any) -> Any:
         if id(value) in self._done:
             return self._done[id(value)][1]
+        if (ours := lang.source_of(value)) is not None:
+            return self.value(ours)
         options = jitable_options(value)
         if (source := jitted_source(value) if options is None else value) is not None:
             copy = self._blank_copy(source)

@@ -12,6 +12,7 @@ from typing import Any
 from numba import types
 
 from nkcore._compiler import extensions
+from nkcore._compiler.frontend import lang
 from nkcore._compiler.frontend.translate import Translator
 
 _HARMLESS = {
@@ -145,6 +146,8 @@ class _WriteFinder:
             return [variable for variable in everything if variable is not call.func]
         if isinstance(callee, types.NamedTupleClass):
             return []
+        if access := lang.access_in(call, callee):
+            return access[1][:1] if access[0] == "store" else []
         function = getattr(callee, "typing_key", None)
         if self._is_replaced(getattr(function, "__name__", None), everything):
             return everything

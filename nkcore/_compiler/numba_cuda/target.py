@@ -18,7 +18,7 @@ from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import Translator
 from nkcore._compiler.frontend.writes import written_arguments
-from nkcore._compiler.numba_cuda import gaps, messages
+from nkcore._compiler.numba_cuda import atomics, gaps, messages
 from nkcore._compiler.numba_cuda.entry import add_wait
 from nkcore._compiler.options import Options
 from nkcore._compiler.references import home_of, is_builtin, is_library
@@ -114,6 +114,7 @@ def compiling_for(arch: str, translator: Translator, is_builtin: bool) -> Iterat
         patched(cuda.compiler.CUDANativeLowering, lowering_class=lowering),
         overloads.copied(translator, context, cuda.typing.templates, is_builtin),
         gaps.filled(cuda),
+        atomics.on_16_bit_floats(cuda, capability),
         float8.known_to(context),
     ):
         yield capability
