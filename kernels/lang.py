@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from numba import cuda
-from numba.extending import register_jitable
 
 from nkcore.kernels.lang_memory import load, store
 from nkcore.kernels.lang_values import (
@@ -19,20 +18,21 @@ from nkcore.kernels.lang_values import (
     to_words,
     word_count,
 )
+from nkcore.kernels.walk import device_function
 
 __all__ = ["block_reduce", "block_scan", "load", "store", "warp_reduce", "warp_scan"]
 
 WARP, STEPS = 32, 5
 
 
-@register_jitable
+@device_function
 def warp_reduce(value: Any, op: Any) -> Any:
     own, combine = prepared(value, op)
     _, lane, lanes, _ = _place()
     return shuffled(cuda.shfl_sync, _reduce(own, combine, np.int32(lanes - lane)), 0)
 
 
-@register_jitable
+@device_function
 def warp_scan(value: Any, op: Any) -> Any:
     own, combine = prepared(value, op)
     return _scan(own, combine, _place()[1])
@@ -43,7 +43,7 @@ def warp_scan(value: Any, op: Any) -> Any:
 # write.
 
 
-@register_jitable
+@device_function
 def block_reduce(value: Any, op: Any) -> Any:
     own, combine = prepared(value, op)
     warp, lane, lanes, warps = _place()
@@ -64,7 +64,7 @@ def block_reduce(value: Any, op: Any) -> Any:
     return _get(of_block, np.int32(0), own)
 
 
-@register_jitable
+@device_function
 def block_scan(value: Any, op: Any) -> Any:
     own, combine = prepared(value, op)
     warp, lane, lanes, warps = _place()
@@ -86,7 +86,7 @@ def block_scan(value: Any, op: Any) -> Any:
     return result
 
 
-@register_jitable
+@device_function
 def _place() -> Any:
     """This thread's warp and lane, how many lanes that warp has, and how many warps the block."""
     at, size = cuda.threadIdx, cuda.blockDim
@@ -97,7 +97,7 @@ def _place() -> Any:
     return warp, lane, lanes, np.int32((threads + WARP - 1) >> STEPS)
 
 
-@register_jitable
+@device_function
 def _reduce(value: Any, combine: Any, lanes_left: Any) -> Any:
     """Over this lane and those above, `lanes_left` in all. Neighbours meet first, to keep order."""
     for step in range(STEPS):
@@ -107,7 +107,7 @@ def _reduce(value: Any, combine: Any, lanes_left: Any) -> Any:
     return value
 
 
-@register_jitable
+@device_function
 def _scan(value: Any, combine: Any, lanes_below: Any) -> Any:
     for step in range(STEPS):
         below = shuffled(cuda.shfl_up_sync, value, 1 << step)
@@ -116,14 +116,14 @@ def _scan(value: Any, combine: Any, lanes_below: Any) -> Any:
     return value
 
 
-@register_jitable
+@device_function
 def _put(rows: Any, row: Any, value: Any) -> None:
     words = to_words(value)
     for at in range(len(words)):
         rows[row, at] = words[at]
 
 
-@register_jitable
+@device_function
 def _get(rows: Any, row: Any, like: Any) -> Any:
     words = cuda.local.array(word_count(like), np.int32)
     for at in range(len(words)):

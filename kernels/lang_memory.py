@@ -156,9 +156,7 @@ def _is_vector(kind: Any) -> bool:
 
 def _index_type(name: str, a: Any, i: Any) -> Any:
     if not _is_vector(a):
-        raise TypingError(
-            f"lang.{name} takes a 1-D array of numbers; pass a row of more, as x[row]"
-        )
+        raise TypingError(f"lang.{name} takes a 1-D array of numbers; pass a view, such as x[row]")
     if not isinstance(i, types.Integer):
         raise TypingError(f"the index of lang.{name} must be an integer; convert it with int()")
     return types.int64 if i.signed else types.uint64
@@ -199,7 +197,7 @@ def store(typing: Any, a: Any, i: Any, values: Any) -> Any:
         return context.get_dummy_value()
 
     def from_array(context: Any, builder: Any, _: Any, given: Any) -> Any:
-        """Its length is no part of its type, but LLVM knows it, and keeps only the loops it needs."""
+        """Its length is not in its type, but LLVM knows it, and drops the loops."""
         elements = _Elements(context, builder, a, given[0], index)
         source = context.make_array(values)(context, builder, given[2])
 

@@ -1,10 +1,10 @@
 """What the compiler knows about `nkcore.lang`."""
 
 import importlib
-import sys
 from typing import Any
 
 from nkcore._compiler.references import LANG, home_of
+from nkcore.kernels.lang_memory import load, store  # Numba must know them before it types.
 
 
 def source_of(value: Any) -> Any:
@@ -16,9 +16,8 @@ def source_of(value: Any) -> Any:
 
 def access_in(call: Any, callee: Any) -> tuple[str, list[Any]] | None:
     """For a `load` or a `store` in Numba's IR, that name and the variables of its arguments."""
-    module, function = sys.modules.get("nkcore.kernels.lang"), getattr(callee, "typing_key", None)
-    for name, last in (("load", "n"), ("store", "values")):
-        if module and function is getattr(module, name) and call.vararg is None:
-            named = dict(call.kws)
-            return name, [*call.args, *(named[k] for k in ("a", "i", last) if k in named)]
-    return None
+    function, named = getattr(callee, "typing_key", None), dict(call.kws)
+    if (function is not load and function is not store) or call.vararg is not None:
+        return None
+    by_name = [named[name] for name in ("a", "i", "n", "values") if name in named]
+    return function.__name__, [*call.args, *by_name]
