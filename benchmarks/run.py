@@ -12,6 +12,7 @@ PARTS = {
     "launching": ("launching.run", "cuda"),
     "loops": ("loops.run", "cuda"),
     "pytorch": ("pytorch.run", "cuda"),
+    "lang": ("lang.run", "cuda"),
     "handoff": ("handoff.run", "default"),
     "sweep": ("sweep.run", "cuda"),
     "gpu-kernels": ("cpu_kernels.on_gpu", "cuda"),

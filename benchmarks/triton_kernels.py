@@ -1,4 +1,4 @@
-"""Triton's side of pytorch.py."""
+"""Triton's side of pytorch.py and lang.py."""
 
 import triton
 import triton.language as tl
@@ -39,3 +39,22 @@ def differentiate(dx, dweight, dbias, dy, x, weight, means, scales, WIDTH: tl.co
     tl.store(dx + at, (weighted - normal * along - mean) * scale)
     tl.atomic_add(dweight + columns, gradient * normal)
     tl.atomic_add(dbias + columns, gradient)
+
+
+@triton.jit
+def layer_norm(y, x, weight, bias, WIDTH: tl.constexpr):
+    columns = tl.arange(0, WIDTH)
+    at = tl.program_id(0) * WIDTH + columns
+    values = tl.load(x + at).to(tl.float32)
+    centred = values - tl.sum(values, axis=0) / WIDTH
+    scale = 1 / tl.sqrt(tl.sum(centred * centred, axis=0) / WIDTH + 1e-5)
+    w, b = tl.load(weight + columns).to(tl.float32), tl.load(bias + columns).to(tl.float32)
+    tl.store(y + at, centred * scale * w + b)
+
+
+@triton.jit
+def softmax(y, x, WIDTH: tl.constexpr):
+    at = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    values = tl.load(x + at).to(tl.float32)
+    powers = tl.exp(values - tl.max(values, axis=0))
+    tl.store(y + at, powers * (1 / tl.sum(powers, axis=0)))

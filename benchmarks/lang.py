@@ -1,0 +1,144 @@
+"""Kernels written on nkcore.lang: a sum beside CuPy's, layer norm and softmax beside Triton's."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from measure import Table, device_seconds, require
+from numba import cuda
+
+import nkcore as nk
+from nkcore import lang
+
+ROWS, WIDTH, ELEMENTS = 16384, 4096, 1 << 28  # 1 GiB of float32
+LOADS = 4  # of 16 bytes, for each thread's share of a row
+ZERO, ONE, LOWEST = np.float32(0), np.float32(1), np.float32(-np.inf)
+SHARE, EPSILON = np.float32(1 / WIDTH), np.float32(1e-5)
+
+
+@nk.kernel(launch_bounds=(512, 4))
+def block_sums(out: Any, x: Any) -> None:
+    thread, whole, total = cuda.grid(1), x.size - x.size % 4, ZERO
+    for at in range(thread * 4, whole, cuda.gridsize(1) * 4):
+        for value in lang.load(x, at, 4):
+            total += value
+    if whole + thread < x.size:
+        total += x[whole + thread]
+    total = lang.block_reduce(total, operator.add)
+    if cuda.threadIdx.x == 0:
+        out[cuda.blockIdx.x] = total
+
+
+def layer_norm_for(n: int, threads: int) -> nk.Kernel:
+    @nk.kernel(fastmath=True)
+    def layer_norm(y: Any, x: Any, weight: Any, bias: Any) -> None:
+        row, first = cuda.blockIdx.x, np.uint16(cuda.threadIdx.x) * n
+        kept, total, squares = cuda.local.array((LOADS, n), np.float32), ZERO, ZERO
+        for part in range(LOADS):
+            loaded = lang.load(x[row], first + part * threads * n, n)
+            for k in range(n):
+                kept[part, k] = loaded[k]
+        for value in kept.flat:
+            total += value
+        mean = lang.block_reduce(total, operator.add) * SHARE
+        for value in kept.flat:
+            squares += (value - mean) * (value - mean)
+        scale = ONE / math.sqrt(lang.block_reduce(squares, operator.add) * SHARE + EPSILON)
+        for part in range(LOADS):
+            at = first + part * threads * n
+            w, b = lang.load(weight, at, n), lang.load(bias, at, n)
+            for k in range(n):
+                kept[part, k] = (kept[part, k] - mean) * scale * np.float32(w[k]) + np.float32(b[k])
+            lang.store(y[row], at, kept[part])
+
+    return layer_norm
+
+
+def softmax_for(n: int, threads: int) -> nk.Kernel:
+    @nk.kernel(fastmath=True)  # Triton's exp and division are approximate too.
+    def softmax(y: Any, x: Any) -> None:
+        row, first = cuda.blockIdx.x, np.uint16(cuda.threadIdx.x) * n
+        kept, largest, total = cuda.local.array((LOADS, n), np.float32), LOWEST, ZERO
+        for part in range(LOADS):
+            loaded = lang.load(x[row], first + part * threads * n, n)
+            for k in range(n):
+                kept[part, k] = loaded[k]
+        for value in kept.flat:
+            largest = max(largest, value)
+        largest = lang.block_reduce(largest, max)
+        for part in range(LOADS):
+            for k in range(n):
+                kept[part, k] = math.exp(kept[part, k] - largest)
+                total += kept[part, k]
+        scale = ONE / lang.block_reduce(total, operator.add)
+        for part in range(LOADS):
+            for k in range(n):
+                kept[part, k] *= scale
+            lang.store(y[row], first + part * threads * n, kept[part])
+
+    return softmax
+
+
+def total(device: nk.Device, table: Table) -> None:
+    import cupy
+
+    x = nk.empty(ELEMENTS, "float32", device=device)
+    theirs, out = x.to_cupy(), nk.empty(1, "float32", device=device)
+    theirs[:] = cupy.arange(ELEMENTS, dtype="int32") % 1021
+    expected, times = float(theirs.sum(dtype="float64")), []
+    for blocks_per_sm in (4, 16, 64):
+        sums = nk.empty(blocks_per_sm * device.sm_count, "float32", device=device)
+
+        def ours(sums: nk.Array = sums) -> None:
+            block_sums[sums.size, 512](sums, x)
+            block_sums[1, 512](out, sums)
+
+        nk.fill(out, 0)
+        times.append((device_seconds(device, ours), blocks_per_sm))
+        require(math.isclose(out.item(), expected, rel_tol=1e-5), "the sum")
+    with device.default_stream.to_cupy():
+        peer = device_seconds(device, theirs.sum)
+    seconds, best = min(times)
+    table.time(f"sum of 1 GiB of float32, {best} blocks an SM", seconds, "cupy.sum", peer, 1 / 1.05)
+
+
+def over_rows(name: str, dtype: str, device: nk.Device, table: Table) -> None:
+    import torch
+    import triton_kernels
+
+    is_softmax, kind = name == "softmax", getattr(torch, dtype)
+    n = 16 // kind.itemsize
+    threads = WIDTH // (LOADS * n)
+    kernel = (softmax_for if is_softmax else layer_norm_for)(n, threads)
+    tritons = (triton_kernels.softmax if is_softmax else triton_kernels.layer_norm)[(ROWS,)]
+    shapes = [(ROWS, WIDTH)] if is_softmax else [(ROWS, WIDTH), (WIDTH,), (WIDTH,)]
+
+    with torch.cuda.stream(device.default_stream.to_torch()):  # where the timer's events are
+        inputs = [torch.randn(shape, device="cuda", dtype=kind) for shape in shapes]
+        y, (x, *rest) = torch.empty_like(inputs[0]), (tensor.float() for tensor in inputs)
+        expected = x.softmax(1) if is_softmax else torch.nn.functional.layer_norm(x, (WIDTH,), *rest)
+        rtol, atol = 1e-4 if dtype == "float32" else 1e-2, 1e-9 if is_softmax else 1e-4
+
+        def checked_time(who: str, launch: Any, **options: int) -> float:
+            y.fill_(math.nan)
+            seconds = device_seconds(device, lambda: launch(y, *inputs, **options))
+            require(torch.allclose(y.float(), expected, rtol, atol), f"{name}, {dtype}, {who}")
+            return seconds
+
+        seconds = checked_time("nkcore", kernel[ROWS, threads])
+        peer = min(checked_time("Triton", tritons, WIDTH=WIDTH, num_warps=w) for w in (4, 8))
+    table.time(f"{name} of {ROWS:,} x {WIDTH:,}, {dtype}", seconds, "Triton", peer, 1 / 1.1)
+
+
+def run(device: nk.Device) -> int:
+    table, rows = Table(f"Kernels on nkcore.lang on {device.model}"), {"sum": total}
+    for name in ("layer norm", "softmax"):
+        for dtype in ("float32", "bfloat16"):
+            rows[f"{name}, {dtype}"] = functools.partial(over_rows, name, dtype)
+    for name, benchmark in rows.items():
+        with table.surviving(name):
+            benchmark(device, table)
+    nk.reclaim()
+    return table.missed
