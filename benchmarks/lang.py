@@ -31,26 +31,34 @@ def block_sums(out: Any, x: Any) -> None:
         out[cuda.blockIdx.x] = total
 
 
+@cuda.jit(device=True)
+def load_share(row: Any, first: int, step: int, n: int) -> Any:
+    """All before any is used, so that they are in flight together."""
+    a, b = lang.load(row, first, n), lang.load(row, first + step, n)
+    return a, b, lang.load(row, first + 2 * step, n), lang.load(row, first + 3 * step, n)
+
+
 def layer_norm_for(n: int, threads: int) -> nk.Kernel:
     @nk.kernel(fastmath=True)
     def layer_norm(y: Any, x: Any, weight: Any, bias: Any) -> None:
-        row, first = cuda.blockIdx.x, np.uint16(cuda.threadIdx.x) * n
+        row, first, step = cuda.blockIdx.x, np.uint16(cuda.threadIdx.x) * n, threads * n
+        loaded = load_share(x[row], first, step, n)
         kept, total, squares = cuda.local.array((LOADS, n), np.float32), ZERO, ZERO
         for part in range(LOADS):
-            loaded = lang.load(x[row], first + part * threads * n, n)
             for k in range(n):
-                kept[part, k] = loaded[k]
-        for value in kept.flat:
-            total += value
+                kept[part, k] = loaded[part][k]
+                total += kept[part, k]
         mean = lang.block_reduce(total, operator.add) * SHARE
-        for value in kept.flat:
-            squares += (value - mean) * (value - mean)
+        for part in range(LOADS):
+            for k in range(n):
+                kept[part, k] -= mean
+                squares += kept[part, k] * kept[part, k]
         scale = ONE / math.sqrt(lang.block_reduce(squares, operator.add) * SHARE + EPSILON)
         for part in range(LOADS):
-            at = first + part * threads * n
+            at = first + part * step
             w, b = lang.load(weight, at, n), lang.load(bias, at, n)
             for k in range(n):
-                kept[part, k] = (kept[part, k] - mean) * scale * np.float32(w[k]) + np.float32(b[k])
+                kept[part, k] = kept[part, k] * scale * np.float32(w[k]) + np.float32(b[k])
             lang.store(y[row], at, kept[part])
 
     return layer_norm
@@ -59,14 +67,13 @@ def layer_norm_for(n: int, threads: int) -> nk.Kernel:
 def softmax_for(n: int, threads: int) -> nk.Kernel:
     @nk.kernel(fastmath=True)  # Triton's exp and division are approximate too.
     def softmax(y: Any, x: Any) -> None:
-        row, first = cuda.blockIdx.x, np.uint16(cuda.threadIdx.x) * n
+        row, first, step = cuda.blockIdx.x, np.uint16(cuda.threadIdx.x) * n, threads * n
+        loaded = load_share(x[row], first, step, n)
         kept, largest, total = cuda.local.array((LOADS, n), np.float32), LOWEST, ZERO
         for part in range(LOADS):
-            loaded = lang.load(x[row], first + part * threads * n, n)
             for k in range(n):
-                kept[part, k] = loaded[k]
-        for value in kept.flat:
-            largest = max(largest, value)
+                kept[part, k] = loaded[part][k]
+                largest = max(largest, kept[part, k])
         largest = lang.block_reduce(largest, max)
         for part in range(LOADS):
             for k in range(n):
@@ -76,7 +83,7 @@ def softmax_for(n: int, threads: int) -> nk.Kernel:
         for part in range(LOADS):
             for k in range(n):
                 kept[part, k] *= scale
-            lang.store(y[row], first + part * threads * n, kept[part])
+            lang.store(y[row], first + part * step, kept[part])
 
     return softmax
 
