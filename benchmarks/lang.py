@@ -125,7 +125,9 @@ def over_rows(name: str, dtype: str, device: nk.Device, table: Table) -> None:
     with torch.cuda.stream(device.default_stream.to_torch()):  # where the timer's events are
         inputs = [torch.randn(shape, device="cuda", dtype=kind) for shape in shapes]
         y, (x, *rest) = torch.empty_like(inputs[0]), (tensor.float() for tensor in inputs)
-        expected = x.softmax(1) if is_softmax else torch.nn.functional.layer_norm(x, (WIDTH,), *rest)
+        expected = (
+            x.softmax(1) if is_softmax else torch.nn.functional.layer_norm(x, (WIDTH,), *rest)
+        )
         rtol, atol = 1e-4 if dtype == "float32" else 1e-2, 1e-9 if is_softmax else 1e-4
 
         def checked_time(who: str, launch: Any, **options: int) -> float:

@@ -34,6 +34,7 @@ class Checks:
 
     builder: Any
     context: Any
+    fndesc: Any
     func_ir: Any
     loc: Any
 
@@ -133,7 +134,7 @@ class Checks:
         if (access := lang.access_in(call, self._base.typeof(call.func.name))) is None:
             return
         builder, (name, (array, index, items)) = self.builder, access
-        signature = self._base.fndesc.calltypes[call]
+        signature = self.fndesc.calltypes[call]
         kind, run = (
             signature.args[1],
             signature.return_type if name == "load" else signature.args[2],
