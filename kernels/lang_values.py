@@ -80,9 +80,12 @@ def _add_items(typing: Any, a: Any, b: Any) -> Any:
 def _chooser(beats: Any) -> Any:
     def choose(typing: Any, a: Any, b: Any) -> Any:
         _, test = _operation(typing, typing.resolve_value_type(beats), b, a)
-        return a(a, b), lambda c, builder, _, v: builder.select(
-            test(c, builder, *v[::-1]), *v[::-1]
-        )
+
+        def codegen(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            first, second = values
+            return builder.select(test(context, builder, second, first), second, first)
+
+        return a(a, b), codegen
 
     return _intrinsic(choose)
 
@@ -102,7 +105,10 @@ def prepared(typing: Any, value: Any, op: Any) -> Any:
     if isinstance(kind, types.BaseTuple) and getattr(op, "typing_key", None) in _ON_TUPLES:
         combine = typing.resolve_value_type(_ON_TUPLES[op.typing_key])
     for _ in range(_MOST_WIDENINGS):
-        signature = typing.resolve_function_type(combine, (kind, kind), {})
+        try:
+            signature = typing.resolve_function_type(combine, (kind, kind), {})
+        except TypingError:
+            break  # The call itself fails too, and says why more clearly.
         returned = signature and types.unliteral(signature.return_type)
         before, kind = kind, _common(typing, kind, returned)
         if kind is None:

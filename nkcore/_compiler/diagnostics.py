@@ -23,6 +23,7 @@ _NOISE = re.compile(
     r"|- Resolution failure for .*:"
 )
 _SPECIFIC = re.compile(r"raised a specific error:\s+\w+: (?!Failed in)(.*)")
+_FROM_LANG = re.compile(r"raised from .*kernels/lang_\w+\.py")
 _NESTED = re.compile(r"No implementation of|- Resolution failure")
 _INTERNAL = re.compile(
     r"Internal error|No definition for lowering|Cannot cast|Resolution failure|ERROR_[A-Z]"
@@ -142,5 +143,7 @@ def _read(error: Exception) -> tuple[list[tuple[str, int]], str, str]:
         summary = f"the compiler failed here with {type(error).__name__}: {summary}"
     advice = [words for sign, words in _ADVICE.items() if re.search(sign, f"{summary}\n{text}")]
     specific = [line for line in _SPECIFIC.findall(text) if not _NESTED.match(line)]
+    if specific and _FROM_LANG.search(text):  # It says all, in the same words for both devices.
+        return _places(error, text), specific[0], ""
     is_internal = not _is_the_compilers(error) or not summary or _INTERNAL.search(text)
     return _places(error, text), summary, [*advice, *specific, _PLAINER if is_internal else ""][0]

@@ -25,6 +25,7 @@ def test_it_has_six_names_and_they_need_a_kernel():
         ("lang.block_reduce(x, max)", "a number or a tuple of numbers"),
         ("lang.warp_scan(n, n)", "op must be operator.add, min, max or a device function"),
         ("lang.block_scan(n, divmod)", "op must combine two of int64 into a third"),
+        ("lang.warp_reduce((n, 0.5), operator.mul)", "No implementation of function mul"),
     ],
 )
 def test_bad_input_gets_the_same_message_on_both_devices(statement, remedy):
