@@ -1,11 +1,13 @@
 """Kernels written on nkcore.lang: a sum beside CuPy's, layer norm and softmax beside Triton's."""
 
 import functools
+import itertools
 import math
 import operator
 from typing import Any
 
 import numpy as np
+import torch
 from measure import Table, device_seconds, require
 from numba import cuda
 
@@ -18,17 +20,20 @@ ZERO, ONE, LOWEST = np.float32(0), np.float32(1), np.float32(-np.inf)
 SHARE, EPSILON = np.float32(1 / WIDTH), np.float32(1e-5)
 
 
-@nk.kernel(launch_bounds=(512, 4))
-def block_sums(out: Any, x: Any) -> None:
-    thread, whole, total = cuda.grid(1), x.size - x.size % 4, ZERO
-    for at in range(thread * 4, whole, cuda.gridsize(1) * 4):
-        for value in lang.load(x, at, 4):
-            total += value
-    if whole + thread < x.size:
-        total += x[whole + thread]
-    total = lang.block_reduce(total, operator.add)
-    if cuda.threadIdx.x == 0:
-        out[cuda.blockIdx.x] = total
+def block_sums_for(n: int) -> nk.Kernel:
+    @nk.kernel(launch_bounds=(512, 4))
+    def block_sums(out: Any, x: Any) -> None:
+        thread, whole, total = cuda.grid(1), x.size - x.size % n, ZERO
+        for at in range(thread * n, whole, cuda.gridsize(1) * n):
+            for value in lang.load(x, at, n):
+                total += value
+        if whole + thread < x.size:
+            total += x[whole + thread]
+        total = lang.block_reduce(total, operator.add)
+        if cuda.threadIdx.x == 0:
+            out[cuda.blockIdx.x] = total
+
+    return block_sums
 
 
 @cuda.jit(device=True)
@@ -94,25 +99,24 @@ def total(device: nk.Device, table: Table) -> None:
     x = nk.empty(ELEMENTS, "float32", device=device)
     theirs, out = x.to_cupy(), nk.empty(1, "float32", device=device)
     theirs[:] = cupy.arange(ELEMENTS, dtype="int32") % 1021
-    expected, times = float(theirs.sum(dtype="float64")), []
-    for blocks_per_sm in (4, 16, 64):
+    expected, times = float(theirs.sum(dtype="float64")), {}
+    for n, blocks_per_sm in itertools.product((4, 8), (4, 32)):
         sums = nk.empty(blocks_per_sm * device.sm_count, "float32", device=device)
+        kernel = block_sums_for(n)
 
-        def ours(sums: nk.Array = sums) -> None:
-            block_sums[sums.size, 512](sums, x)
-            block_sums[1, 512](out, sums)
+        def ours(kernel: nk.Kernel = kernel, sums: nk.Array = sums) -> None:
+            kernel[sums.size, 512](sums, x)
+            kernel[1, 512](out, sums)
 
         nk.fill(out, 0)
-        times.append((device_seconds(device, ours), blocks_per_sm))
+        times[f"{n} a load, {blocks_per_sm} blocks an SM"] = device_seconds(device, ours)
         require(math.isclose(out.item(), expected, rel_tol=1e-5), "the sum")
-    with device.default_stream.to_cupy():
-        peer = device_seconds(device, theirs.sum)
-    seconds, best = min(times)
-    table.time(f"sum of 1 GiB of float32, {best} blocks an SM", seconds, "cupy.sum", peer, 1 / 1.05)
+    best, peer = min(times, key=times.__getitem__), device_seconds(device, theirs.sum)
+    table.time(f"sum of 1 GiB of float32: {best}", times[best], "cupy.sum", peer, 1 / 1.05)
+    cupy.get_default_memory_pool().free_all_blocks()
 
 
 def over_rows(name: str, dtype: str, device: nk.Device, table: Table) -> None:
-    import torch
     import triton_kernels
 
     is_softmax, kind = name == "softmax", getattr(torch, dtype)
@@ -122,22 +126,19 @@ def over_rows(name: str, dtype: str, device: nk.Device, table: Table) -> None:
     tritons = (triton_kernels.softmax if is_softmax else triton_kernels.layer_norm)[(ROWS,)]
     shapes = [(ROWS, WIDTH)] if is_softmax else [(ROWS, WIDTH), (WIDTH,), (WIDTH,)]
 
-    with torch.cuda.stream(device.default_stream.to_torch()):  # where the timer's events are
-        inputs = [torch.randn(shape, device="cuda", dtype=kind) for shape in shapes]
-        y, (x, *rest) = torch.empty_like(inputs[0]), (tensor.float() for tensor in inputs)
-        expected = (
-            x.softmax(1) if is_softmax else torch.nn.functional.layer_norm(x, (WIDTH,), *rest)
-        )
-        rtol, atol = 1e-4 if dtype == "float32" else 1e-2, 1e-9 if is_softmax else 1e-4
+    inputs = [torch.randn(shape, device="cuda", dtype=kind) for shape in shapes]
+    y, (x, *rest) = torch.empty_like(inputs[0]), (tensor.float() for tensor in inputs)
+    expected = x.softmax(1) if is_softmax else torch.nn.functional.layer_norm(x, (WIDTH,), *rest)
+    rtol, atol = 1e-4 if dtype == "float32" else 1e-2, 1e-9 if is_softmax else 1e-4
 
-        def checked_time(who: str, launch: Any, **options: int) -> float:
-            y.fill_(math.nan)
-            seconds = device_seconds(device, lambda: launch(y, *inputs, **options))
-            require(torch.allclose(y.float(), expected, rtol, atol), f"{name}, {dtype}, {who}")
-            return seconds
+    def checked_time(who: str, launch: Any, **options: int) -> float:
+        y.fill_(math.nan)
+        seconds = device_seconds(device, lambda: launch(y, *inputs, **options))
+        require(torch.allclose(y.float(), expected, rtol, atol), f"{name}, {dtype}, {who}")
+        return seconds
 
-        seconds = checked_time("nkcore", kernel[ROWS, threads])
-        peer = min(checked_time("Triton", tritons, WIDTH=WIDTH, num_warps=w) for w in (4, 8))
+    seconds = checked_time("nkcore", kernel[ROWS, threads])
+    peer = min(checked_time("Triton", tritons, WIDTH=WIDTH, num_warps=w) for w in (4, 8))
     table.time(f"{name} of {ROWS:,} x {WIDTH:,}, {dtype}", seconds, "Triton", peer, 1 / 1.1)
 
 
@@ -150,4 +151,5 @@ def run(device: nk.Device) -> int:
         with table.surviving(name):
             benchmark(device, table)
     nk.reclaim()
+    torch.cuda.empty_cache()
     return table.missed

@@ -107,7 +107,7 @@ def prepared(typing: Any, value: Any, op: Any) -> Any:
     for _ in range(_MOST_WIDENINGS):
         try:
             signature = typing.resolve_function_type(combine, (kind, kind), {})
-        except TypingError:
+        except Exception:  # Each target has its own classes.
             break  # The call itself fails too, and says why more clearly.
         returned = signature and types.unliteral(signature.return_type)
         before, kind = kind, _common(typing, kind, returned)
