@@ -22,7 +22,7 @@ def test_no_addition_is_lost_and_no_neighbour_is_touched(dtype):
     count[15, 32](bins, table, seen)
     assert bins.tolist() == [0, 160, 160, 160]
     assert table.tolist() == [[0, 120, 0]] * 2
-    assert (np.sort(seen.reshape(160, 3), axis=0).T == np.arange(160)).all()
+    assert (np.arange(160) == np.sort(seen.reshape(160, 3), axis=0).T).all()
     assert writes_on_both(count, bins, table, seen) == {0, 1, 2}
 
 

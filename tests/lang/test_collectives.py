@@ -78,7 +78,7 @@ def test_calls_follow_each_other_and_a_sum_is_a_tree_of_neighbours():
 
     x, out = np.random.default_rng(1).normal(size=333).astype("f4"), np.zeros((3, 333), "f4")
     twice[1, x.size](out, x)
-    assert (out.T == [x.max(), -x.min(), tree(list(x))]).all()
+    assert ([x.max(), -x.min(), tree(list(x))] == out.T).all()
     assert writes_on_both(twice, out, x) == {0}
 
 
