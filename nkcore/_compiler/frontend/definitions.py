@@ -1,0 +1,33 @@
+"""Reading Numba's IR. By name, because Numba and numba-cuda each have their own classes."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+def ir_module(function: Any) -> Any:
+    return sys.modules[type(function).__module__]
+
+
+def operation(node: Any) -> str:
+    return str(node.op) if type(node).__name__ == "Expr" else type(node).__name__
+
+
+def assignments(function: Any) -> Iterator[tuple[Any, Any]]:
+    """Each with its block."""
+    for block in function.blocks.values():
+        yield from ((block, each) for each in block.body if operation(each) == "Assign")
+
+
+def definitions(function: Any) -> dict[str, list[Any]]:
+    """What is assigned to each variable. Numba's own table goes stale between its passes."""
+    found: dict[str, list[Any]] = {}
+    for _, statement in assignments(function):
+        found.setdefault(statement.target.name, []).append(statement.value)
+    return found
+
+
+def variables_in(statement: Any) -> list[Any]:
+    """Those that it reads."""
+    node = statement.value if operation(statement) == "Assign" else statement
+    return [node] if operation(node) == "Var" else getattr(node, "list_vars", list)()
