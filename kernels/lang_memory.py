@@ -167,8 +167,8 @@ def load(typing: Any, a: Any, i: Any, n: Any) -> Any:
     index = _index_type("load", a, i)
     if not isinstance(n, types.IntegerLiteral) or not 0 < n.literal_value <= _MOST_ELEMENTS:
         raise TypingError(
-            f"the count of lang.load must be a constant from 1 to {_MOST_ELEMENTS}; write a "
-            "number, or name a global or a closure variable that holds an int"
+            f"the count of lang.load must be a constant from 1 to {_MOST_ELEMENTS}; make it of "
+            "literals, globals and closure variables"
         )
     result = types.UniTuple(a.dtype, n.literal_value)
 

@@ -1,5 +1,6 @@
 """`load` and `store`, against plain indexing."""
 
+import operator
 import re
 
 import ml_dtypes
@@ -111,3 +112,19 @@ def test_a_checked_access_names_the_users_line(indices, line, text):
     assert nk.compare(out[2:], 0)
     guarded[1, 1](out[:6], x, 4, 4, -6)
     assert nk.compare(out, [2, 2, 2, 0, 2, 1, 0, 0])
+
+
+def test_a_count_is_any_expression_of_constants_and_float32_stays_under_numpys_promotion():
+    half = np.int32(2)
+
+    @nk.kernel(promotion="numpy")
+    def row_sums(out, x):
+        total = 0.0
+        for value in lang.load(x, cuda.threadIdx.x * 4, 2 * half):
+            total += value
+        lang.store(out, 0, (lang.block_reduce(total, operator.add), *lang.load(x, 1, n=half)))
+
+    x, out = np.arange(4, dtype="f4"), np.zeros(3, "f4")
+    row_sums[1, 1](out, x)
+    assert out.tolist() == [6, 1, 2]
+    assert ".f64" not in row_sums.ptx(out, x)

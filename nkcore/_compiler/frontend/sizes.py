@@ -1,5 +1,6 @@
-"""Works out the sizes of shared and local arrays, which Numba takes only as literals."""
+"""Works out the sizes of shared and local arrays, and `lang.load`'s count, as literals."""
 
+import contextlib
 import math
 import operator
 from collections import Counter
@@ -18,6 +19,7 @@ from nkcore._compiler.frontend.definitions import (
     variables_in,
 )
 from nkcore._compiler.frontend.translate import Translator, translator_of
+from nkcore.kernels.lang_memory import load
 
 _PURE = (
     *(abs, bool, divmod, float, int, len, max, min, pow, round, sum),
@@ -55,6 +57,14 @@ class _Constants:
         if not any(callee is each for each in self._allocators):
             return None
         return node.args[0] if node.args else dict(node.kws).get("shape")
+
+    def count_in(self, node: Any) -> tuple[Any, int] | None:
+        """The variable and the value of a `lang.load`'s count, if that is a constant integer."""
+        with contextlib.suppress(_NotConstant, TypeError):
+            if operation(node) == "call" and self.of(node.func) is load:
+                count = node.args[2] if node.args[2:] else dict(node.kws).get("n")
+                return (count, operator.index(self.of(count))) if count else None
+        return None
 
     def of(self, variable: Any) -> Any:
         nodes = self._definitions.get(variable.name, ())
@@ -148,6 +158,8 @@ class ConstantSizes:
                     found.append((block, statement, size, _extents(constants.of(size))))
                 except (_NotConstant, TypeError):
                     continue  # Its type may yet be a literal.
+            elif count := constants.count_in(statement.value):
+                found.append((block, statement, count[0], (max(count[1], 0),)))
         for block, statement, size, shape in found:
             call, loc = statement.value, statement.loc
             if min(shape, default=0) < 0:
@@ -157,8 +169,9 @@ class ConstantSizes:
             at = next(at for at, each in enumerate(block.body) if each is statement)
             block.body.insert(at, ir.Assign(value, literal, loc))
             code._definitions[literal.name] = [value]
-            call.args = [literal, *call.args[1:]] if call.args else []
-            call.kws = [(name, literal if name == "shape" else each) for name, each in call.kws]
+            place, keyword = (0, "shape") if call.func.name in self._allocators else (2, "n")
+            call.args = [literal if at == place else each for at, each in enumerate(call.args)]
+            call.kws = [(name, literal if name == keyword else each) for name, each in call.kws]
             replaced.append(size)
         _drop_unused(code, replaced)
         super().build_constraint()  # type: ignore[misc]
