@@ -50,14 +50,15 @@ def _cast(context: Any, builder: Any, value: Any, source: Any, target: Any) -> A
 
 def _operation(typing: Any, function: Any, *kinds: Any) -> tuple[Any, Callable[..., Any]]:
     """The type that it gives, and `emit(context, builder, *values)`."""
-    signature = typing.resolve_function_type(function, kinds, {})
 
     def emit(context: Any, builder: Any, *values: Any) -> Any:
+        # Again, because an intrinsic remembers the code of the target that typed it last.
+        signature = typing.resolve_function_type(function, kinds, {})
         given = zip(values, kinds, signature.args, strict=True)
         arguments = [context.cast(builder, *argument) for argument in given]
         return context.get_function(function, signature)(builder, arguments)
 
-    return signature.return_type, emit
+    return typing.resolve_function_type(function, kinds, {}).return_type, emit
 
 
 @_intrinsic

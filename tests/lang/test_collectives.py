@@ -108,6 +108,7 @@ def test_numbers_widen_and_tuples_add_by_item_and_compare_as_in_python():
     half, z = small.astype("f2"), (small * (1 + 2j)).astype("c8")
     brain, total = np.roll(small, 5).astype(BFLOAT16), int(small.sum())
     out = np.zeros((small.size, 10), "c16")
+    assert "shfl.sync" in of_each_kind.ptx(out, small, half, brain, z)  # The targets take turns.
     of_each_kind[1, small.size](out, small, half, brain, z)
     assert (out == [15, total, total, total, total * (1 + 2j), 27, 255, 4, 229, 255]).all()
     assert writes_on_both(of_each_kind, out, small, half, brain, z) == {0}
