@@ -48,8 +48,8 @@ def _call_deferred(self: DeferredLaunch, *args: Any, **kwargs: Any) -> None:
     _launch(self.kernel, self.method, config, has_stream, args, kwargs)
 
 
-def _call(self: Launch, *args: Any, **kwargs: Any) -> None:
-    _launch(self._kernel, self, self._geometry, not self._follows_library, args, kwargs)
+def _call(launch: Launch, /, *args: Any, **kwargs: Any) -> None:
+    _launch(launch._kernel, launch, launch._geometry, not launch._follows_library, args, kwargs)
 
 
 def _launch(kernel: Any, how: Any, config: Any, has_stream: bool, args: Any, kwargs: Any) -> None:
@@ -78,5 +78,5 @@ def install() -> None:
         },
     }
     for original, substitute in substitutes.items():
-        del original._torchdynamo_disable
+        vars(original).pop("_torchdynamo_disable", None)
         original._torchdynamo_inline = substitute
