@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from nkcore._base.native import libc
+from nkcore._base.native import leak, libc
 
 _T = TypeVar("_T")
 
@@ -103,6 +103,8 @@ def _is_guarded(interrupted: FrameType | None) -> bool:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if module in ("weakref", "_weakrefset") and code.co_name.endswith("remove"):
             return True  # Our weak containers' callbacks, in which Python would drop it.
+        if module.startswith("llvmlite.") and code.co_name == "__del__":
+            return True  # Likewise; compiling leaves these to the collector.
         if code is call_user.__code__ and frame is not interrupted:
             return False
         if code.co_filename == "<launcher>" or module.startswith("nkcore."):
@@ -161,7 +163,10 @@ def _set_guarded(number: int, handler: Any, /) -> Any:
 def install() -> None:
     """Only the main thread can, and only it is ever interrupted."""
     global _is_installed
-    if _is_installed or threading.current_thread() is not threading.main_thread():
+    if _is_installed:
+        return
+    if threading.current_thread() is not threading.main_thread():
+        ctypes.pythonapi.Py_AddPendingCall(_install_later, None)
         return
     for number in signal.valid_signals():
         if callable(handler := _bare(_get_handler(number))):
@@ -173,4 +178,12 @@ def install() -> None:
     _is_installed = True
 
 
+def _install_pending(_: object) -> int:
+    if threading.current_thread() is threading.main_thread():
+        install()
+    return 0
+
+
+_install_later = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_install_pending)
+leak(_install_later)
 os.register_at_fork(after_in_child=_put_off.clear)

@@ -12,7 +12,7 @@ from nkcore._backends.cuda import driver
 from nkcore._base import Deadline, DeviceError, as_int, interrupts
 from nkcore._memory.heap import Heap
 from nkcore._runtime import modes, process
-from nkcore._runtime.context import Context, opened
+from nkcore._runtime.context import Context, opened, watch_libraries
 from nkcore._runtime.timeline import Timeline
 from nkcore._runtime.waits import Wait
 
@@ -176,6 +176,7 @@ def context_of(name: str | Device | None) -> Context:
             backend = interrupts.long_step(_open_gpu if kind == "cuda" else _open_cpu, index)
             opened[f"{kind}:{index}"] = Device(Context(backend, _compiler))._context
             process.start_service(backend)
+            watch_libraries()
         return opened[f"{kind}:{index}"]
 
 

@@ -1,6 +1,7 @@
 """NumPy's, CuPy's and PyTorch's arrays. The last two are never imported here."""
 
 import functools
+import mmap
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -59,6 +60,13 @@ class NumpyArray(ForeignArray):
     def check(self) -> None:
         if self._base.nbytes != self._nbytes:
             raise ValueError(_MOVED.format("NumPy array", "resize"))
+        if isinstance(mapping := self._base.base, (memoryview, mmap.mmap)):
+            try:
+                len(mapping)
+            except ValueError:
+                raise ValueError(
+                    "the mmap or SharedMemory under this array has been closed"
+                ) from None
 
 
 class TorchArray(ForeignArray):
@@ -83,6 +91,18 @@ class TorchArray(ForeignArray):
             if allocators.record_tensor(self._tensor, self._storage, gpu, handle):
                 return True
         return allocators.is_ours(allocation)
+
+    def sibling(self, ptr: int, layout: Layout) -> Any:
+        """Another tensor of this storage, so that it follows a resize and shares the version."""
+        torch, itemsize = sys.modules["torch"], layout.dtype.itemsize
+        offset, rest = divmod(ptr - self._start, itemsize)
+        if rest or self._tensor.is_inference() != torch.is_inference_mode_enabled():
+            return None
+        other = torch.empty(0, dtype=getattr(torch, layout.dtype.name), device=self._storage.device)
+        other.set_(self._storage, offset, layout.shape, [s // itemsize for s in layout.strides])
+        twin = self._tensor.detach()
+        twin.data = other
+        return twin
 
     def check(self) -> None:
         storage = self._storage

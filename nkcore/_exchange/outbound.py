@@ -1,5 +1,6 @@
 """Views handed to other libraries, in order and kept alive."""
 
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -8,7 +9,7 @@ from nkcore._base import HostArray, Layout, as_int, is_float8
 from nkcore._device import Device
 from nkcore._device import device as find_device
 from nkcore._exchange import dlpack, interface, numba_launches
-from nkcore._exchange.libraries import version_counter
+from nkcore._exchange.libraries import TorchArray, version_counter
 from nkcore._memory.view import View, host_array
 from nkcore._ordering import host
 from nkcore._ordering.exports import Export
@@ -97,6 +98,8 @@ def to_dlpack(
         wait_for_host(view)
     if state is not None:
         export.remember(view, state)
+    if is_for_host and str(consumer.f_globals.get("__name__")).startswith("torch."):
+        export.count_writes(lambda: None)  # Its version is out of reach, but calls wait for it.
     if numba_launches.is_numbas(consumer):
         numba_launches.prepare_compiler()
         numba_launches.keep_until_launched(consumer, export)
@@ -143,6 +146,10 @@ def to_torch(view: View) -> Any:
     # An axis of one element may carry any stride, and PyTorch rejects a negative one even there.
     if 1 in layout.shape:
         layout = Layout(layout.dtype, layout.shape, tuple(map(abs, layout.strides)))
+    source = view.open_ref().source
+    if isinstance(source, TorchArray) and (tensor := source.sibling(view.ptr, layout)) is not None:
+        weakref.finalize(tensor, id, export).atexit = False  # The export lasts as long as it does.
+        return tensor
     place = _HOST if on_host else (dlpack.CUDA, index)
     capsule = dlpack.make_capsule(view.ptr, layout, place, export, versioned=False)
     tensor = torch.from_dlpack(capsule)

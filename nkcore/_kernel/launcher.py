@@ -24,7 +24,6 @@ from nkcore._ordering.rule import queue
 from nkcore._ordering.submit import enqueue
 from nkcore._runtime import blockers, process
 from nkcore._runtime.context import Context
-from nkcore._runtime.libraries import watch
 from nkcore._runtime.stream_state import StreamState
 from nkcore._runtime.work import Work
 
@@ -329,7 +328,6 @@ def generate(variant: Variant, function: Any, given: Sequence[Any]) -> Launcher 
         return None
     if not source.arrays:
         return None  # Nothing would tie the launch to this device.
-    watch(variant.context)
     source.names |= {"function": function, "pack": struct.Struct(source.format).pack}
     exec(compile("\n".join(source.lines(parameters, left_out)), "<launcher>", "exec"), source.names)
     launcher: Launcher = source.names["launcher"]

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from nkcore._base import Deadline, native
+from nkcore._base import Deadline, LatchError, native
 from nkcore._memory.allocation import Allocation, AllocationRef
 from nkcore._memory.view import View
 from nkcore._runtime import blockers, hooks, process
 from nkcore._runtime.stream_state import StreamState
-from nkcore._runtime.timeline import Timeline
 from nkcore._runtime.work import Work
 
 
@@ -61,16 +60,21 @@ def lend(stream: StreamState, used: Sequence[Allocation], work: Work | None) -> 
     """Keep our own memory for the graph. A replay cannot wait, so the host waits for it now."""
     with process.lock:
         loans = _graphs.setdefault(stream.backend.graph_lifetime(stream.handle), _Loans())
+        new = {one for one in used if one not in loans.refs and one.nbytes and not one.is_foreign}
+        needs = [need for allocation in new for need in allocation.last_accesses().items()]
+        ahead = blockers.ahead_of([timeline.dependencies_at(at) for timeline, at in needs])
+        if any(blocker.is_latch and blocker.is_active() for blocker in ahead):
+            raise LatchError(
+                "work behind the latch that is held uses this array, and a replay of the graph "
+                "could overtake it; release the latch before the capture"
+            )
         loans.work += [work] if work else []
-        needs: list[tuple[Timeline, int]] = []
-        for allocation in used:
-            if allocation not in loans.refs and allocation.nbytes and not allocation.is_foreign:
-                needs += allocation.last_accesses().items()
-                loans.refs[allocation] = AllocationRef.another(allocation)
-                _count(allocation, 1)
+        for allocation in new:
+            loans.refs[allocation] = AllocationRef.another(allocation)
+            _count(allocation, 1)
     for timeline, position in needs:
-        is_ours = isinstance(timeline, StreamState) and not timeline.is_capturing()
-        if is_ours and not blockers.is_blocked(timeline, position):
+        is_captured = isinstance(timeline, StreamState) and timeline.is_capturing()
+        if not (is_captured or timeline is stream.context.everything):
             timeline.synchronize(position, Deadline())
 
 

@@ -125,6 +125,14 @@ def _has_failure(stream: StreamState) -> bool:
 opened: dict[str, Context] = {}
 
 
+def watch_libraries() -> None:
+    for context in list(opened.values()):
+        libraries.watch(context)
+
+
+libraries.on_arrival(watch_libraries)
+
+
 @hooks.POLL.add
 def _tend_streams() -> None:
     for context in list(opened.values()):

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+from nkcore._base.imports import when_imported
 
 if TYPE_CHECKING:
     from nkcore._runtime.context import Context
     from nkcore._runtime.stream_state import StreamState
+
+_torch_is_starting = False
 
 
 def loaded_cupy() -> Any:
@@ -17,7 +22,24 @@ def loaded_cupy() -> Any:
 
 def torch_on_gpu() -> Any:
     torch: Any = sys.modules.get("torch")
-    return torch if hasattr(torch, "compile") and torch.cuda.is_initialized() else None
+    is_on_gpu = hasattr(torch, "compile") and (_torch_is_starting or torch.cuda.is_initialized())
+    return torch if is_on_gpu else None
+
+
+def on_arrival(callback: Callable[[], None]) -> None:
+    """Call it when either library can first capture, which may be at once."""
+
+    def torch_starts() -> None:
+        global _torch_is_starting
+        _torch_is_starting = True
+        callback()
+
+    def torch_is_loaded() -> None:
+        if lazy_call := getattr(getattr(sys.modules["torch"], "cuda", None), "_lazy_call", None):
+            lazy_call(torch_starts)
+
+    when_imported("cupy", callback)
+    when_imported("torch", torch_is_loaded)
 
 
 def watch(context: Context) -> None:

@@ -37,13 +37,20 @@ def edges(values, wide):
     return np.concatenate([found, -found])
 
 
+def rounded_to_odd(doubles):
+    """Float32s that round as these do. Some versions of ml_dtypes round a double twice."""
+    near = doubles.astype("f4")
+    is_inexact = (near != doubles) & ~np.isnan(doubles)
+    return ((near.view("u4") - (abs(near) > abs(doubles))) | is_inexact).view("f4")
+
+
 @pytest.mark.parametrize("dtype", FLOAT8, ids=str)
 def test_every_value_and_rounding_edge(dtype):
     codes = np.arange(256, dtype="u1").view(dtype)
     with np.errstate(all="ignore"):
         values = codes.astype("f4")
         singles, doubles = edges(values, "f4"), edges(values, "f8")
-        expected = singles.astype(dtype), doubles.astype(dtype)
+        expected = singles.astype(dtype), rounded_to_odd(doubles).astype(dtype)
     decoded, copied = np.zeros(256, "f4"), np.zeros(256, dtype)
     found = np.zeros(singles.size, dtype), np.zeros(doubles.size, dtype)
     arguments = decoded, copied, codes, found[0], singles, found[1], doubles

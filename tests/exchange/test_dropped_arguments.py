@@ -151,6 +151,7 @@ def test_kept_temporaries_do_not_pile_up(device):
     pool.free_all_blocks()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 def test_a_compiled_graphs_output_can_be_a_launchs_argument():
     compiled = torch.compile(lambda x: x * 2, backend="cudagraphs", dynamic=False)
     for size in (4, 4, 4, 8, 8, 8, 4, 16, 16, 16, 4):

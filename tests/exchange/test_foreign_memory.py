@@ -1,6 +1,7 @@
 """Memory that another library owns or uses: it can be resized, freed, aliased or in flight."""
 
 import gc
+import mmap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -201,10 +202,12 @@ def test_a_tensor_can_be_made_and_written_in_inference_mode():
     assert tensor.tolist() == [2] * 4
 
 
-@pytest.mark.parametrize("whose", ["theirs", "ours"])
+@pytest.mark.parametrize("whose", ["theirs", "ours", "by DLPack"])
 def test_a_tensor_is_safe_to_touch_when_the_call_returns(device, first, whose):
     if whose == "ours":
         tensor = (a := nk.zeros(4, "f4")).to_torch()
+    elif whose == "by DLPack":
+        tensor = torch.from_dlpack(a := nk.zeros(4, "f4"))
     else:
         a = nk.asarray(tensor := torch.zeros(4, device=device.kind))
     out = nk.zeros(4, "f4")
@@ -361,3 +364,26 @@ def test_short_lived_cupy_streams_are_let_go():
         assert other.submit(weights.to_numpy).result(PATIENCE)[:300].tolist() == [*range(300)]
     nk.fill(weights, 1)
     assert nk.compare(weights, 1)
+
+
+def test_a_tensor_that_comes_back_is_of_the_same_storage(device):
+    source = torch.arange(8.0, device=device.kind)
+    back = nk.asarray(source)[2::2].view("i4").to_torch()
+    version = back._version
+    source += 1
+    assert back._version > version
+    source.resize_(1 << 24)
+    nk.fill(back, 0)
+    assert source[:8].tolist() == [1, 2, 0, 4, 0, 6, 0, 8]
+
+
+@pytest.mark.parametrize("through", [memoryview, lambda mapping: mapping])
+def test_an_array_over_a_closed_mapping_is_refused(through):
+    buffer = through(mapping := mmap.mmap(-1, 4096))
+    a = nk.asarray(np.ndarray(1024, "f4", buffer)[1:])
+    nk.fill(a, 1)
+    a.synchronize()
+    del buffer
+    mapping.close()
+    with pytest.raises(ValueError, match="has been closed"):
+        nk.fill(a, 2)

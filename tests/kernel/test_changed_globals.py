@@ -64,6 +64,8 @@ def test_the_old_value_stays_and_one_warning_names_it(notebook, case):
     name, expression, cell = CASES[case]
     notebook.run(cell.format(2))
     kernel, y = notebook.kernel(expression), nk.zeros(2)
+    if case.startswith("record"):
+        assert ".entry" in kernel.ptx(y)
     for _ in range(3):
         kernel[1, 1](y)
         notebook.run(cell.format(2))  # An equal value is no change.

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, assign, eventually, in_use, increase
+from support import PATIENCE, assign, eventually, in_use, increase, run_script
 
 import nkcore as nk
 
@@ -296,3 +296,32 @@ def test_a_write_to_a_tensor_in_our_capture_of_the_default_stream_is_refused():
         x += 1
     gc.collect()
     assert x.tolist() == [1] * 4
+
+
+def test_an_array_with_work_behind_a_latch_cannot_join(theirs, first):
+    a, other = nk.zeros(4, "i8"), theirs.zeros(4)
+    nk.device().synchronize()
+    with theirs.capturing():
+        increase[1, 4](other, 1)
+        with nk.Latch(first):
+            increase[1, 4, first](a, 1)
+            with pytest.raises(nk.LatchError, match="overtake"):
+                increase[1, 4](a, 10)
+    theirs.replay()
+    assert nk.compare(a, 1)
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_capture_is_seen_as_soon_as_its_library_can_begin_one(library):
+    start = {"torch": "import torch; torch.cuda.init()", "cupy": "import cupy"}[library]
+    printed = run_script(f"""
+        import nkcore as nk
+        from nkcore._device import context_of
+        from nkcore._runtime import process
+
+        context = context_of(None)
+        with process.lock:  # So the service thread cannot be the one to notice.
+            {start}
+            print(context.default_stream.captured_handle())
+    """)
+    assert printed.split() == ["0"]

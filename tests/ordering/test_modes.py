@@ -262,7 +262,7 @@ def test_a_fault_lists_the_recent_launches():
         """
         import cupy, nkcore as nk
         from support import increase
-        x = nk.zeros(4)
+        x = nk.full(4, 0.0)
         for _ in range(3):
             increase[1, 4](x, 1)
         cupy.RawKernel('extern "C" __global__ void f() { __trap(); }', "f")((1,), (1,), ())

@@ -133,3 +133,28 @@ def test_compiling_keeps_none_of_its_callers_arrays():
         print(compile_with_a_temporary()())
     """)
     assert printed.split() == ["None"]
+
+
+def test_ctrl_c_is_put_off_also_if_another_thread_opened_the_device():
+    printed = run_script("""
+        import signal, threading, nkcore as nk
+
+        class Signalling(nk.MemoryResource):
+            kind = "device"
+
+            def allocate(self, nbytes, stream):
+                signal.raise_signal(signal.SIGINT)
+                print("allocated")
+                return self.device.memory.allocate(nbytes, stream)
+
+            def deallocate(self, ptr, nbytes, stream):
+                self.device.memory.deallocate(ptr, nbytes, stream)
+
+        signal.signal(signal.SIGINT, lambda *_: print("handled"))
+        thread = threading.Thread(target=lambda: setattr(Signalling, "device", nk.device()))
+        thread.start()
+        thread.join()
+        nk.empty(4, memory=Signalling())
+        nk.reclaim()
+    """)
+    assert printed.split() == ["allocated", "handled"]

@@ -155,6 +155,7 @@ def test_pending_arrays_cost_nothing_later(pool, first, second, why):
         del arrays, one
         assert pool.stats().pending
         assert min(calls_in(pool.stats) for _ in range(3)) < alone + 200
+    assert min(calls_in(a.to_torch) for _ in range(3)) < alone + 100
     for handle in handles:
         ForkingPickler.loads(handle)
     eventually(lambda: not in_use(pool))

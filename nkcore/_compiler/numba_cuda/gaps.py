@@ -58,12 +58,22 @@ def filled(cuda: Any) -> Iterator[None]:
         self.state.locals = local_types(function) or self.state.locals
         return compiles(self, function)
 
+    def constant(self: Any, builder: Any, type_: Any, value: Any) -> Any:
+        if not isinstance(value, np.void):  # For a record it calls `tostring`, which NumPy dropped.
+            return constants(self, builder, type_, value)
+        raw = ir.ArrayType(ir.IntType(8), value.nbytes)(bytearray(value.tobytes()))
+        slot = cgutils.alloca_once_value(builder, raw)
+        slot.align = value.dtype.alignment
+        return slot
+
+    constants = kind.get_constant_generic
     compiles = cuda.compiler.CUDACompiler.compile_extra
     converts = type(cuda.types.bfloat16).can_convert_from
     declares = cuda.cgutils.get_or_insert_function
     with (
         patched(type(cuda.types.bfloat16), can_convert_from=takes),
         patched(cuda.compiler.CUDACompiler, compile_extra=compile_extra),
+        patched(kind, get_constant_generic=constant),
         promotion.as_in_numpy(typing),
         patched(typing, resolve_function_type=_widening(typing.resolve_function_type)),
         patched(kind, cast=_casting(kind.cast), get_function=_calling(kind.get_function)),

@@ -32,7 +32,8 @@ def _functions(value: Any, module: str) -> Iterator[FunctionType]:
     if isinstance(value, type):
         if value.__module__ == module:
             for member in vars(value).values():
-                yield from _functions(member, module)
+                if not isinstance(member, type):  # A ctypes class is a member of itself.
+                    yield from _functions(member, module)
         return
     if isinstance(value, FunctionType) and value.__module__ == module:
         yield value
