@@ -88,7 +88,8 @@ def full(
 
 def _stream_of(array: Array, stream: Any) -> StreamState:
     if stream is None or (given := as_stream(stream)) is None:
-        return array._view.open_ref().allocation.context.default_stream
+        ref: Any = array._view.ref
+        return ref.allocation.context.default_stream  # type: ignore[no-any-return]
     return state_of(given)
 
 

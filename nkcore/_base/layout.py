@@ -14,6 +14,7 @@ from nkcore._base.dtypes import DType, as_dtype
 from nkcore._base.units import as_int
 
 MAX_NDIM = 64
+_KEPT = 1024
 _MAX_BYTES = (1 << 63) - 1
 
 
@@ -148,6 +149,7 @@ class Layout:
         shape = tuple(self.shape[axis] for axis in axes)
         return Layout(self.dtype, shape, tuple(self.strides[axis] for axis in axes))
 
+    @functools.lru_cache(maxsize=_KEPT)  # noqa: B019, as a layout holds no memory
     def reshape(self, wanted: tuple[int, ...]) -> Layout:
         shape = wanted
         if -1 in shape and (known := -math.prod(shape)) > 0:
@@ -239,14 +241,17 @@ def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int,
 
 
 def _dense(_: int, dtype: Any, shape: Any) -> Layout:
-    extents = (shape,) if type(shape) is int else shape
-    layout = Layout(as_dtype(dtype), extents)
-    if 0 < layout.nbytes <= _MAX_BYTES and (not extents or min(extents) > 0):
+    dtype = as_dtype(dtype)
+    if type(shape) is int:
+        layout = Layout(dtype, (shape,), (dtype.itemsize,))
+    else:
+        layout = Layout(dtype, shape)
+    if 0 < layout.nbytes <= _MAX_BYTES and (type(shape) is int or not shape or min(shape) > 0):
         return layout
     return Layout.checked(dtype, shape)
 
 
-_remembered = functools.lru_cache(maxsize=1024)(_dense)
+_remembered = functools.lru_cache(maxsize=_KEPT)(_dense)
 
 
 def dense_layout(shape: Any, dtype: Any) -> Layout:

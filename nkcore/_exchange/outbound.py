@@ -152,7 +152,7 @@ def to_torch(view: View) -> Any:
         return tensor
     place = _HOST if on_host else (dlpack.CUDA, index)
     capsule = dlpack.make_capsule(view.ptr, layout, place, export, versioned=False)
-    tensor = torch.from_dlpack(capsule)
+    tensor = torch._C._from_dlpack(capsule)
     export.count_writes(version_counter(tensor))
     return tensor
 

@@ -62,8 +62,12 @@ class Launch:
 
     def __call__(self, *args: Any) -> None:
         """Queue the kernel. Only a host array that it writes makes the call wait."""
-        for attempt in self._kernel._launchers:
-            if not attempt(self, args):
+        kernel = self._kernel
+        if not kernel._last_launcher(self, args):
+            return
+        for attempt in kernel._launchers:
+            if attempt is not kernel._last_launcher and not attempt(self, args):
+                kernel._last_launcher = attempt
                 return
         try:
             self._launch(args)
@@ -204,6 +208,7 @@ class Kernel:
         self._watch = Watch(function)
         self._variants: dict[tuple[Context, Signature], Variant] = {}
         self._launchers: tuple[launcher.Launcher, ...] = ()
+        self._last_launcher: launcher.Launcher = lambda launch, arguments: True
         self._launches: dict[tuple[int, int], Launch] = {}
 
     def __getitem__(self, config: Any) -> Launch:

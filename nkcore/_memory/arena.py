@@ -110,7 +110,7 @@ class Arena:
             if block.after is not None:
                 block.after.before = rest
             block.after, block.size = rest, size
-            self.give(rest)
+            self._insert(rest)
         return block
 
     @staticmethod

@@ -58,7 +58,9 @@ class Heap:
         return source_of(self.context, self.kind)
 
     def take(self, size: int, stream: StreamState | None) -> Block | None:
-        block = self._find(size, stream) or self._grow(size)
+        self._merge_recent()
+        arena = self._arenas[size > _SMALL]
+        block = arena.take(size, stream) or self._find(arena, size, stream) or self._grow(size)
         if block is not None:
             self.live += size
             self._slabs[block.slab] = None
@@ -85,11 +87,7 @@ class Heap:
         for arena in self._arenas:
             arena.settle()
 
-    def _find(self, size: int, stream: StreamState | None) -> Block | None:
-        arena = self._arenas[size > _SMALL]
-        self._merge_recent()
-        if block := arena.take(size, stream):
-            return block
+    def _find(self, arena: Arena, size: int, stream: StreamState | None) -> Block | None:
         process.sweep()
         self._settle()
         return arena.take(size, stream) or (arena.take_joined(size, stream) if stream else None)

@@ -45,7 +45,8 @@ def fill(a: Any, value: Any, *, stream: Any = None) -> None:
 
 def clear(view: View, stream: StreamState) -> None:
     """For a new array. The driver's memset costs the host less than any launch does."""
-    allocation, start, nbytes = view.open_ref().allocation, view.ptr, view.layout.nbytes
+    allocation = (view.ref or view.open_ref()).allocation
+    start, nbytes = view.ptr, view.layout.nbytes
     if nbytes and allocation.kind == "device" and (memset := stream.backend.clear):
         accesses = ((allocation, (start, start + nbytes), True),)
         if queue(stream, accesses, memset, (start, nbytes, stream.handle)):

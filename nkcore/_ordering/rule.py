@@ -17,7 +17,7 @@ from nkcore._runtime.timeline import Positions, Timeline
 
 Access = tuple[Allocation, Span, bool]  # and whether it writes
 
-_POLL_EVERY = 64
+_POLL_EVERY = 251
 
 
 def queue(
@@ -67,8 +67,7 @@ def queue(
             for other in others:
                 other.wait_for(stream, position)
         if crowded is not None:
-            _poll(crowded)
-            crowded.tidy()
+            _tidy(crowded)
     return position
 
 
@@ -107,7 +106,7 @@ def _wait(
         if allocation.exports and mode is not OFF:
             others += unseen_users(allocation)
         needs = history.conflicts(span[0], span[1], write, True, stream)
-        contested.append((allocation, span, write, needs))
+        contested.append((allocation, span, write, needs, history.is_taking_turns(stream)))
         for timeline in needs:
             if needs[timeline] > waits.get(timeline, 0):
                 waits[timeline] = needs[timeline]
@@ -122,21 +121,23 @@ def _wait(
             stream.wait_for(timeline, waits[timeline])
     for other in others:
         stream.wait_for(other, other.advance())
-    for allocation, _, _, _ in contested:
+    for allocation, _, _, _, _ in contested:
         if ready := allocation.ready_after:  # The block's last user may still be running.
             stream.wait_internally(*ready)
             if ready[1] <= ready[0].done:
                 allocation.ready_after = None
     stream.contested += 1
-    for allocation, span, write, needs in contested:
+    for allocation, span, write, needs, is_taking_turns in contested:
         if (history := allocation.history) is UNUSED:
             history = allocation.open_history()
+        if not stream.contested % _POLL_EVERY:  # What has long finished must not slow it for good.
+            _tidy(history)
         if mode is OFF:
             history.turn_to(stream)
-        elif history.follow(span, stream, write, needs) and _may_own(stream, allocation):
+            continue
+        history.follow(span, stream, write, needs)
+        if not is_taking_turns and _may_own(stream, allocation) and history.can_own(stream, needs):
             history.owner = stream
-        if not stream.contested % _POLL_EVERY:  # What has long finished must not hinder that.
-            _poll(history)
     return others
 
 
@@ -151,10 +152,11 @@ def _may_own(stream: StreamState, allocation: Allocation) -> bool:
     return not allocation.exports or allocation.exports.keys() == {stream}
 
 
-def _poll(history: History[Timeline]) -> None:
+def _tidy(history: History[Timeline]) -> None:
     for timeline in history.timelines():
         if isinstance(timeline, StreamState) and timeline.backend.failure is None:
             timeline.is_done(history.latest(timeline))
+    history.tidy()
 
 
 def unseen_users(allocation: Allocation) -> list[StreamState]:

@@ -95,6 +95,9 @@ class Context:
         # The CPU device's default stream has an address for its handle.
         if handle <= LAST_DEFAULT_HANDLE or handle == self.default_stream.handle:
             return self.default_stream
+        stream = self.streams.get(handle)
+        if stream is not None and (owner is None or stream.owner is owner):
+            return stream
         with process.lock:
             stream = self.streams.get(handle)
             if stream is None:

@@ -12,7 +12,7 @@ from nkcore._runtime.segments import Segments, Span, T
 Logs = tuple[dict[Span, int], dict[Span, int]]  # the positions of reads, and of writes
 
 _FEW = 8
-_SHORT, _LONG = 32, 4096
+_SHORT, _LONG = 256, 4096
 _SCANS_PER_SORT = 16  # Sorting an entry costs about as much as this many looks at it.
 
 
@@ -91,11 +91,15 @@ class History(Generic[T]):
     def timelines(self) -> set[T]:
         return {*self._all, *(self._sorted.latest if self._sorted else ())}
 
+    def is_taking_turns(self, timeline: T) -> bool:
+        """Whether another timeline was the last to use it, so that `can_own` is seldom worth it."""
+        return self._all.get(timeline) is not self.logs and bool(self._all)
+
     def turn_to(self, timeline: T) -> None:
         if timeline is not self.owner:
             self.owner = None
         if (logs := self._all.get(timeline)) is None:
-            if len(self._all) > self.limit // 4:
+            if len(self._all) > self.limit // 32:
                 self.tidy()
             logs = self._all[timeline] = {}, {}
         self.logs = logs
@@ -108,25 +112,19 @@ class History(Generic[T]):
         if len(log) > self.limit:
             self.tidy()
 
-    def follow(self, span: Span, timeline: T, write: bool, waited: Mapping[T, int]) -> bool:
-        """Turn to a timeline for an access that has waited for its conflicts.
-
-        Returns whether it can be the owner. While timelines take turns, that is not looked into.
-        """
-        is_again = (logs := self._all.get(timeline)) is self.logs
-        if logs is None:
+    def follow(self, span: Span, timeline: T, write: bool, waited: Mapping[T, int]) -> None:
+        """Turn to a timeline for an access that has waited for its conflicts."""
+        if (logs := self._all.get(timeline)) is None:
             self.turn_to(timeline)
-        elif not is_again:
+        elif logs is not self.logs:
             self.owner, self.logs = None, logs
         for other in waited if write else ():
             if theirs := self._all.get(other):  # This write stands for their accesses of its bytes.
                 theirs[0].pop(span, None)
                 theirs[1].pop(span, None)
-        if len(self._all) == 1 and self._sorted is None:
-            return True
-        return is_again and self._is_after_all(timeline, waited)
 
-    def _is_after_all(self, timeline: T, waited: Mapping[T, int]) -> bool:
+    def can_own(self, timeline: T, waited: Mapping[T, int]) -> bool:
+        """Whether, after these waits, it comes after every other timeline's accesses."""
         is_stale = False
         for other in self.timelines() - {timeline}:
             if (latest := self.latest(other)) > waited.get(other, 0):
@@ -148,12 +146,10 @@ class History(Generic[T]):
                 del self._all[timeline]
         if max(map(len, self.logs)) > _LONG:
             self._move_to_sorted()
-        if (rest := self._sorted) is not None and (
-            thorough or len(rest) + len(rest.latest) > rest.limit
-        ):
+        if (rest := self._sorted) is not None and (thorough or rest.is_worth_tidying()):
             rest.tidy()
             self._sorted = rest if rest.latest else None
-        self.limit = max(_SHORT, 2 * max(map(len, self.logs)), 8 * len(self._all))
+        self.limit = max(_SHORT, 2 * max(map(len, self.logs)), 64 * len(self._all))
 
     def _sort(self) -> None:
         self._scans = 0

@@ -52,10 +52,12 @@ def watch(context: Context) -> None:
     of_cupy = cupy and cupy.cuda.get_current_stream
     index, is_capturing = context.index, context.backend.is_capturing
 
-    def captured_handle() -> int:
-        if of_torch and (handle := of_torch(index)) and is_capturing(handle):
+    def captured_handle(own: int = 0) -> int:
+        if own and is_capturing(own):
+            return own
+        if of_torch and (handle := of_torch(index)) and handle != own and is_capturing(handle):
             return handle  # type: ignore[no-any-return]
-        if of_cupy and (handle := of_cupy(index).ptr) and is_capturing(handle):
+        if of_cupy and (handle := of_cupy(index).ptr) and handle != own and is_capturing(handle):
             return handle  # type: ignore[no-any-return]
         return 0
 

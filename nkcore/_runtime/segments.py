@@ -19,13 +19,13 @@ Span = tuple[int, int]
 class Segments(Generic[T]):
     """Segment `i` reaches from `_starts[i]` to the next, and has each timeline's read and write."""
 
-    __slots__ = ("_segments", "_starts", "latest", "limit")
+    __slots__ = ("_limit", "_segments", "_starts", "latest")
 
     def __init__(self) -> None:
         self._starts = [0]
         self._segments: list[dict[T, tuple[int, int]]] = [{}]
         self.latest: dict[T, int] = {}
-        self.limit = 0
+        self._limit = 0
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -55,6 +55,10 @@ class Segments(Generic[T]):
             self._starts.insert(index, address)
         return index
 
+    def is_worth_tidying(self) -> bool:
+        is_over = all(timeline.can_forget(at) for timeline, at in self.latest.items())
+        return is_over or len(self._starts) + len(self.latest) > self._limit
+
     def tidy(self) -> None:
         """Forget finished work, and join equal neighbours."""
         starts: list[int] = []
@@ -72,4 +76,4 @@ class Segments(Generic[T]):
                 starts.append(start)
                 segments.append(kept)
         self._starts, self._segments, self.latest = starts, segments, latest
-        self.limit = 2 * (len(starts) + len(latest))
+        self._limit = 2 * (len(starts) + len(latest))

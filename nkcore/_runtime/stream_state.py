@@ -74,7 +74,7 @@ class StreamState(Timeline):
 
         self.is_exposed = priority is None  # Other libraries know its handle, so can capture it.
         # Gives the stream on which a graph is being captured, this one or a library's current one.
-        self.captured_handle: Callable[[], int] | None = None
+        self.captured_handle: Callable[..., int] | None = None
         self.end_own_capture: Callable[[], None] | None = None
         self.thread = threading.get_ident()  # that used it last
 
@@ -355,9 +355,9 @@ def _capture_probe(context: Context, handle: int) -> Callable[[], int]:
     is_capturing, default = context.backend.is_capturing, context.default_stream
 
     def captured_handle() -> int:
-        if is_capturing(handle):
-            return handle
-        return default.captured_handle() if default.captured_handle else 0
+        if default.captured_handle:
+            return default.captured_handle(handle)
+        return handle if is_capturing(handle) else 0
 
     return captured_handle
 

@@ -210,12 +210,12 @@ def test_a_block_overrides_the_default_before_any_device_is_open():
 
 
 def test_with_ordering_off_finished_work_is_forgotten(first):
-    x = nk.empty(500, "u1")
+    x = nk.empty(1500, "u1")
     with nk.ordering("off"):
         for element in x:
             nk.fill(element, 1, stream=first)
             first.synchronize()
-    assert len(view_of(x).allocation().history) < 100
+    assert len(view_of(x).allocation().history) < 300
 
 
 def test_with_ordering_off_the_race_shows(first, second, pool):

@@ -74,7 +74,8 @@ def test_history_knows_exactly_what_each_byte_needs(program, few):
                 else:
                     needs = history.conflicts(low, high, write, True, stream)
                     after |= reached(needs)
-                    if history.follow((low, high), stream, write, needs):
+                    history.follow((low, high), stream, write, needs)
+                    if history.can_own(stream, needs):
                         history.owner = stream
                 history.logs[write][low, high] = stream.position
             uses.append((stream, stream.position, (low, high), write, after))
@@ -87,7 +88,7 @@ def test_history_forgets_finished_work():
     for position in range(1, 10_000):
         history.note(2 * position, 2 * position + 1, stream, position, write=True)
         stream.done = position - 5
-    assert len(history) < 100
+    assert len(history) < 300
 
 
 steps = st.tuples(

@@ -30,6 +30,18 @@ def lower_with_care(operator: Any, written: Collection[str]) -> None:
     lowering.lowerings[operator] = lower
 
 
+def keep_out_of_cuda_graphs(operator: Any) -> None:
+    """For an operator with effects, whose `cudagraph_unsafe` tag Inductor does not see."""
+    lowering.make_fallback(operator, warn=False)
+    fallback = lowering.lowerings[operator]
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        V.graph.disable_cudagraphs_reason = "an nkcore kernel that cannot be captured"
+        return fallback(*args, **kwargs)
+
+    lowering.lowerings[operator] = lower
+
+
 def _take_out_of_concatenation(tensor: Any, node: Any) -> None:
     """The parts of a `torch.cat` are computed inside its result, so a write would change both."""
     buffer = V.graph.try_get_buffer(tensor.get_name())

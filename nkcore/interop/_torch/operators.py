@@ -74,6 +74,8 @@ def _define(pattern: str, is_capturable: bool) -> Any:
         inductor.lower_with_care(run, [f"a{slot}" for slot in written])
     else:  # It would be removed as dead code.
         torch.library._register_effectful_op(run, torch.library.EffectType.ORDERED, lib=_library)
+        if not is_capturable:
+            inductor.keep_out_of_cuda_graphs(run)
 
     # This layer runs while autograd traces the graph, and is gone from the compiled code.
     def launch(source: str, *args: Any) -> None:
