@@ -25,7 +25,7 @@ from nkcore._kernel.variant import Variant
 from nkcore._kernel.watch import Watch
 from nkcore._memory.view import View
 from nkcore._ops.operands import StreamChoice, require_writable
-from nkcore._ordering.rule import queue
+from nkcore._ordering import rule
 from nkcore._ordering.submit import enqueue
 from nkcore._runtime import loading
 from nkcore._runtime.context import Context
@@ -150,7 +150,7 @@ def _bound(
     state, reporting = state_of(stream), work.submit_with_report
     issue = functools.partial(reporting, state) if reporting else state.backend.submit
     views = *reads, *writes
-    accesses = [(v.allocation(), v.span(), v in writes) for v in views if v.layout.size]
+    accesses = tuple((v.allocation(), v.span(), v in writes) for v in views if v.layout.size)
 
     def launch() -> None:
         if check := watch.check:
@@ -159,7 +159,7 @@ def _bound(
             if view.ref is None:
                 break
         else:
-            if stream._state is state and queue(state, accesses, issue, command):
+            if stream._state is state and rule.queue(state, accesses, issue, command):
                 return
         enqueue(state_of(stream), reads, writes, work)
 

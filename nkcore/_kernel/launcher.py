@@ -20,7 +20,7 @@ from nkcore._kernel.geometry import MAX_THREADS
 from nkcore._kernel.variant import Variant
 from nkcore._memory.allocation import ForeignAllocation, exported
 from nkcore._memory.view import HasView, View
-from nkcore._ordering.rule import queue
+from nkcore._ordering import rule
 from nkcore._ordering.submit import enqueue
 from nkcore._runtime import blockers, process
 from nkcore._runtime.context import Context
@@ -85,7 +85,7 @@ class _LauncherSource:
             "covering": exported.covering,
             "foreign": ForeignAllocation(context, "device", 0, 0, None),
             "partial": functools.partial,
-            "queue": queue,
+            "rule": rule,
             "enqueue": _enqueue,
             "keep": _keep,
             "is_ours": allocators.is_ours,
@@ -266,9 +266,10 @@ class _LauncherSource:
         unset = "other0 if launch._follows_library else default" if self.current else "default"
         reads, writes = ([a for a in self.arrays if self.arrays[a] == w] for w in (False, True))
         issue = "partial(submit, stream)" if variant.submit_with_report else "submit"
-        call = f"queue(stream, ({', '.join(self.accesses)},), {issue}, command"
+        call = f"rule.queue(stream, ({', '.join(self.accesses)},), {issue}, command"
         if others:
-            call += f", () if stream is {' is '.join(others)} else ({', '.join(others)},)"
+            is_alone = " is ".join(["stream", *others])
+            call = f"({call}) if {is_alone} else {call}, ({', '.join(others)},))"
         sources = " is ".join([*(f"{ref}.source" for ref in self.refs), "None"])
         return [
             "def launcher(launch, arguments):",

@@ -36,12 +36,13 @@ _waiting: defaultdict[Timeline, list[tuple[int, int, Allocation]]] = defaultdict
 class Allocation:
     """As it stands, memory that needs no freeing. Use it only under the lock."""
 
+    __slots__ = ("__dict__", "__weakref__", "history", "tensors")  # for rule.ll
+    history: History[Timeline]
+    tensors: dict[VersionCounter, Span] | None  # that PyTorch has been given
     refs = 1
     lent = 0  # handles in flight, and holders in other processes
-    history = UNUSED
     ready_after: tuple[StreamState, int] | None = None  # the block's last user
     exports: dict[StreamState, int] | None = None  # other libraries' streams, each with a count
-    tensors: dict[VersionCounter, Span] | None = None  # that PyTorch has been given
     in_graphs = 0  # other libraries' graphs, which they replay on their current streams
     in_flight: tuple[Timeline, int] | None = None  # unseen work that may still use it
     peer_work: frozenset[Blocker] = frozenset()  # Unfinished, and the contents depend on it.
@@ -61,6 +62,7 @@ class Allocation:
 
     def __init__(self, context: Context, kind: str, ptr: int, nbytes: int) -> None:
         self.context, self.kind, self.ptr, self.nbytes = context, kind, ptr, nbytes
+        self.history, self.tensors = UNUSED, None
 
     @property
     def is_on_host(self) -> bool:

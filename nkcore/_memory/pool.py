@@ -81,6 +81,7 @@ def allocate_in(heap: Heap, nbytes: int, stream: StreamState | None) -> Allocati
     block, allocation, ref = take(heap, nbytes, stream), PoolAllocation(), _new(AllocationRef)
     allocation.heap, allocation.context, allocation.kind = heap, heap.context, heap.kind
     allocation.block, allocation.ptr, allocation.nbytes = block, block.ptr, nbytes
+    allocation.history, allocation.tensors = UNUSED, None
     if block.stream is not None:
         allocation.ready_after = block.stream, block.position
     owned[allocation] = None

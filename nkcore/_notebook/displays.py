@@ -23,4 +23,4 @@ _DRAWERS: dict[type, Callable[[Any], str | None]] = {
 
 
 def draw(obj: object) -> str | None:
-    return next(drawer(obj) for kind, drawer in _DRAWERS.items() if isinstance(obj, kind))
+    return next((draw(obj) for kind, draw in _DRAWERS.items() if isinstance(obj, kind)), None)

@@ -14,8 +14,7 @@ from nkcore._ops.device_copy import copy_views, temporary
 from nkcore._ops.operands import StreamChoice, require_writable, usual_case
 from nkcore._ops.staging import Staging
 from nkcore._ops.walks import LINE, Ints
-from nkcore._ordering import submit
-from nkcore._ordering.rule import queue
+from nkcore._ordering import rule, submit
 from nkcore._runtime import modes
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
@@ -49,7 +48,7 @@ def clear(view: View, stream: StreamState) -> None:
     start, nbytes = view.ptr, view.layout.nbytes
     if nbytes and allocation.kind == "device" and (memset := stream.backend.clear):
         accesses = ((allocation, (start, start + nbytes), True),)
-        if queue(stream, accesses, memset, (start, nbytes, stream.handle)):
+        if rule.queue(stream, accesses, memset, (start, nbytes, stream.handle)):
             return
     fill_view(view, b"\0", stream)
 

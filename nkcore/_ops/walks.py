@@ -51,6 +51,7 @@ def remembered(planner: F) -> F:
     return functools.lru_cache(maxsize=1024)(planner)  # type: ignore[return-value]
 
 
+@remembered
 def along_run(
     context: Context, kernel: str, a: int, b: int, nbytes: int, unit: int, values: bytes = b""
 ) -> KernelLaunch:

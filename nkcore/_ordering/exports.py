@@ -46,6 +46,7 @@ class _Traces:
             self.owner = None
         if allocation.tensors and self.counter:
             del allocation.tensors[self.counter]
+            allocation.tensors = allocation.tensors or None
         if allocation.kind != "device" and any(context.libraries):
             # They queue copies of a host array on any stream, and do not keep it alive for those.
             has_events = context.backend.has_context_events

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import struct
 import threading
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any
 
+from nkcore._base import native
 from nkcore._memory.allocation import UNUSED, Allocation, Span
 from nkcore._ordering import strict
 from nkcore._runtime import libraries, process
@@ -20,9 +23,9 @@ Access = tuple[Allocation, Span, bool]  # and whether it writes
 _POLL_EVERY = 251
 
 
-def queue(
+def _queue(
     stream: StreamState,
-    accesses: Sequence[Access],
+    accesses: tuple[Access, ...],
     issue: Callable[[Any], int | None],
     argument: object,
     others: Collection[StreamState] = (),
@@ -69,6 +72,29 @@ def queue(
         if crowded is not None:
             _tidy(crowded)
     return position
+
+
+def _launch_failed(stream: StreamState, status: int) -> None:
+    stream.backend.launch_failed(status)
+
+
+def _load(*arguments: Any) -> int:
+    """Python's own loops would be a fifth of a launch, so rule.ll takes the plainest calls."""
+    global queue
+    slots = {
+        StreamState: ("position", "full_at", "captured_handle"),
+        Allocation: ("history", "tensors"),
+        History: ("owner", "logs", "limit"),
+    }
+    offsets = {name: native.slot_offset(kind, name) for kind in slots for name in slots[kind]}
+    address = native.load_source(Path(__file__).with_name("rule.ll"), **offsets)["nk_queue"]
+    calls = _queue, _launch_failed, slow_path, setting, lock.acquire, lock.release
+    native.leak(state := (*calls, "position", None, True, take_unused))
+    queue = native.builtin(address, struct.pack("@10P", *map(id, state)), variadic=True)
+    return queue(*arguments)
+
+
+queue: Callable[..., int] = _load  # As `_queue`. Call it as `rule.queue`, since it is replaced.
 
 
 def take_unused(allocation: Allocation, stream: StreamState) -> bool:

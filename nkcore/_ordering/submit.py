@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from nkcore._base import Deadline
 from nkcore._memory.allocation import Allocation, AllocationRef, Span
 from nkcore._memory.view import View
-from nkcore._ordering import foreign_graphs, strict
-from nkcore._ordering.rule import Access, queue, unseen_users
+from nkcore._ordering import foreign_graphs, rule, strict
+from nkcore._ordering.rule import Access, unseen_users
 from nkcore._runtime import blockers, loading, modes, observers, process
 from nkcore._runtime.blockers import Blocker
 from nkcore._runtime.history import History
@@ -29,7 +29,7 @@ def enqueue(stream: StreamState, reads: Sequence[View], writes: Sequence[View], 
             return 0
         if observers.active and work is not NO_WORK:
             work = observers.wrap(stream, work)
-    accesses: list[Access] = []
+    found: list[Access] = []
     is_ours, write = True, False
     for views in reads, writes:
         for view in views:
@@ -37,9 +37,10 @@ def enqueue(stream: StreamState, reads: Sequence[View], writes: Sequence[View], 
                 ref, is_ours = view.open_ref(), False
             ptr, layout = view.ptr, view.layout
             if layout.size:
-                accesses.append((ref.allocation, (ptr + layout.low, ptr + layout.high), write))
+                found.append((ref.allocation, (ptr + layout.low, ptr + layout.high), write))
         write = True
-    if is_ours and (position := queue(stream, accesses, work.issue, stream)):
+    accesses = tuple(found)
+    if is_ours and (position := rule.queue(stream, accesses, work.issue, stream)):
         stream.full_at -= work.operations - 1
         return position
 
@@ -58,7 +59,7 @@ def enqueue(stream: StreamState, reads: Sequence[View], writes: Sequence[View], 
 
 def _queue_with_care(
     stream: StreamState,
-    accesses: list[Access],
+    accesses: tuple[Access, ...],
     reads: Sequence[View],
     writes: Sequence[View],
     work: Work,
@@ -80,7 +81,7 @@ def _queue_with_care(
         strict.check(stream, view, write, others)
     others = [other for other in others if other is not stream]
     try:
-        position = queue(stream, accesses, work.issue, stream, others, mode)
+        position = rule.queue(stream, accesses, work.issue, stream, others, mode)
     finally:  # Part of a batch may be queued although it raised.
         for view, ref, write in used:
             if (source := ref.source) is not None:
@@ -152,7 +153,7 @@ def unfinished(view: View, write: bool) -> Positions:
     return needs | {stream: stream.advance() for stream in foreign_streams(ref)}
 
 
-def _spread_peer_work(stream: StreamState, accesses: list[Access]) -> None:
+def _spread_peer_work(stream: StreamState, accesses: tuple[Access, ...]) -> None:
     """Whatever is written depends on all the peers' work that the inputs depend on."""
     found: set[Blocker] = set()
     if blockers.listed:

@@ -50,6 +50,8 @@ class KeepAlive:
 
 
 class StreamState(Timeline):
+    __slots__ = ("captured_handle", "full_at", "position")  # for rule.ll
+
     def __init__(self, context: Context, handle: int, priority: int | None) -> None:
         self.context, self.backend, self.handle = context, context.backend, handle
         self.priority = priority  # None for the default stream and other libraries' streams

@@ -2,13 +2,16 @@
 
 import collections
 import enum
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from internals import backend_of
 from numba import cuda
-from support import assert_waiting
+from support import PATIENCE, assert_waiting
 
 import nkcore as nk
 from nkcore._kernel.core import Launch
@@ -179,3 +182,31 @@ def test_fills_and_copies_of_every_length_stop_at_their_ends(offset):
         nk.copy(a[offset : offset + length // 2], source[: length // 2])
         expected[offset : offset + length], expected[offset : offset + length // 2] = 9, 7
         assert nk.compare(a, expected)
+
+
+def test_a_launch_that_the_back_end_refuses_leaves_the_lock_free(device, first, monkeypatch):
+    kernel, a = nk.kernel(add_to), nk.zeros(4, "f4", stream=first)
+    kernel[1, 1, first](a, a)
+
+    def refuse(command):
+        raise nk.DeviceError("refused")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(backend_of(device), "submit", refuse)
+        bound = kernel[1, 1, first].bind(a, a)
+    with pytest.raises(nk.DeviceError, match="refused"):
+        bound()
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(lambda: bool(nk.compare(a, 1))).result(PATIENCE)
+
+
+def test_launches_leak_nothing(first):
+    kernel, a = nk.kernel(add_to), nk.zeros(4, "f4", stream=first)
+    counts = []
+    for _ in range(3):
+        for _ in range(2000):
+            kernel[1, 1, first](a, nk.zeros(4, "f4", stream=first))
+        first.synchronize()
+        nk.reclaim()
+        counts.append(sys.getallocatedblocks())
+    assert counts[2] - counts[1] < 500

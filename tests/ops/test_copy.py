@@ -35,6 +35,7 @@ def two_placements(draw):
 def forget_plans():
     device_copy._plan.cache_clear()
     walks._run.cache_clear()
+    walks.along_run.cache_clear()
 
 
 def numpy_copy(dst, src):

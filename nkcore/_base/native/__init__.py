@@ -80,6 +80,14 @@ def load_source(*paths: Path, **constants: int) -> dict[str, int]:
     return link(machine.emit_object(module), exports, {})
 
 
+def slot_offset(kind: type, name: str) -> int:
+    """Where in an instance of `kind` that one of its `__slots__` lies."""
+    instance: object = object.__new__(kind)
+    setattr(instance, name, marker := object())
+    words = (ctypes.c_size_t * (kind.__basicsize__ // 8)).from_address(id(instance))
+    return 8 * list(words).index(id(marker))
+
+
 class _MethodDef(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
