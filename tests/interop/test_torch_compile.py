@@ -14,6 +14,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
 import nkcore as nk
+from nkcore.interop._torch import operators
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),
@@ -219,11 +220,22 @@ def test_inductor_confines_each_write_to_its_tensor(ramp):
     assert_as_eager(step, compiled, lambda: ((3 * ramp(12))[4:], ramp(), ramp()))
 
 
-def test_inputs_may_overlap(ramp, whole):
-    step = whole(lambda out, x: chain[1, 1](out, x))
-    x = ramp(5) * 0
-    step(x[1:], x[:-1])
-    assert x.tolist() == [0, 1, 2, 3, 4]
+def test_inputs_may_be_parts_of_one_tensor(ramp, whole, backend):
+    def step(out, x):
+        chain[1, 1](out, x)
+
+    def check(compiled, *starts):
+        ours, theirs = ramp(12), ramp(12)
+        compiled(*(ours[start : start + 4] for start in starts))
+        step(*(theirs[start : start + 4] for start in starts))
+        assert torch.equal(ours, theirs)
+
+    check(whole(step), 6, 1)
+    with pytest.raises(Unsupported, match="two inputs"):
+        check(whole(step), 1, 0)
+    torch._dynamo.reset()
+    for starts in (0, 8), (5, 0), (1, 0), (2, 0), (0, 3):
+        check(torch.compile(step, backend=backend), *starts)
 
 
 def test_a_written_constant_is_no_longer_constant(ramp, whole):
@@ -436,7 +448,8 @@ CACHED = """
 def test_the_disk_cache_follows_an_edited_kernel(tmp_path):
     def run(**parts):
         script = textwrap.dedent(CACHED).format(**parts)
-        result = python("-c", script, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+        quick = {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        result = python("-c", script, TORCHINDUCTOR_CACHE_DIR=str(tmp_path), **quick)
         assert result.returncode == 0, result.stderr
         return result.stdout.splitlines()
 
@@ -447,7 +460,7 @@ def test_the_disk_cache_follows_an_edited_kernel(tmp_path):
 
 
 @pytest.mark.gpu
-def test_reduce_overhead_replays_launches_in_both_passes(ramp):
+def test_reduce_overhead_replays_launches_in_both_passes(ramp, monkeypatch):
     loss = torch.compile(
         lambda x: Square.apply(x + 1).sum(), fullgraph=True, mode="reduce-overhead"
     )
@@ -459,9 +472,8 @@ def test_reduce_overhead_replays_launches_in_both_passes(ramp):
         assert torch.equal(x.grad, 2 * (x + 1))
         del result, x
     assert not counters["inductor"]["cudagraph_skips"]
-    with nk.trace() as trace:
-        loss(ramp(requires_grad=True)).backward()
-    assert "multiply" not in str(trace)
+    monkeypatch.setattr(operators, "_launches", {})  # A replay does not look its kernels up.
+    loss(ramp().requires_grad_()).backward()
 
 
 @pytest.mark.gpu

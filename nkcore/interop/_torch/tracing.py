@@ -10,6 +10,7 @@ import torch
 from torch._dynamo import exc, guards, variables
 from torch._dynamo.source import NumpyTensorSource
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
@@ -63,9 +64,14 @@ class _TracedCall:
             if name not in bound and not _is_constant(parameter.default):
                 raise TypeError(f"the default of {name} is an array; pass it as an argument")
         written = {slot for name in writes for slot in bound.get(name, ("", ()))[1]}
-        for slot in aliasing.with_aliases(self._tensors, written):
+        for slot in aliasing.with_aliases(self._tensors, written, self._inputs()):
             self._pattern[slot] = WRITTEN
         self._add_launch(launch + arguments, written)
+
+    def _inputs(self) -> list[Any]:
+        nodes = self._tx.output.root_tracer.graph.find_nodes(op="placeholder")
+        values = (node.meta.get("example_value") for node in nodes)
+        return [value for value in values if isinstance(value, FakeTensor)]
 
     def _add_launch(self, source: str, written: set[int]) -> None:
         # A replay of a CUDA graph would neither read the host's memory nor report to it.
