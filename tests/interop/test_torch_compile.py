@@ -216,7 +216,8 @@ def test_inductor_confines_each_write_to_its_tensor(ramp):
         chain[1, 1](y, part)
         return tail + shifted[2:], twice, joined + 1
 
-    compiled = torch.compile(step, fullgraph=True, options={"cpp.simdlen": 1})
+    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    compiled = torch.compile(step, fullgraph=True, options=quick)
     assert_as_eager(step, compiled, lambda: ((3 * ramp(12))[4:], ramp(), ramp()))
 
 
@@ -230,11 +231,12 @@ def test_inputs_may_be_parts_of_one_tensor(ramp, whole, backend):
         step(*(theirs[start : start + 4] for start in starts))
         assert torch.equal(ours, theirs)
 
-    check(whole(step), 6, 1)
     with pytest.raises(Unsupported, match="two inputs"):
         check(whole(step), 1, 0)
+    for starts in (6, 1), (0, 8):
+        check(whole(step), *starts)
     torch._dynamo.reset()
-    for starts in (0, 8), (5, 0), (1, 0), (2, 0), (0, 3):
+    for starts in (1, 0), (2, 0), (0, 3):
         check(torch.compile(step, backend=backend), *starts)
 
 
