@@ -136,7 +136,7 @@ def version_bumper() -> Callable[[Sequence[Any]], object]:
     torch = sys.modules["torch"]
     try:
         torch._C._increment_version(())
-    except (AttributeError, TypeError):  # Before PyTorch 2.5 it took one tensor.
+    except (AttributeError, RuntimeError, TypeError):  # Before PyTorch 2.5 it took one tensor.
         return lambda tensors: list(map(torch.autograd.graph.increment_version, tensors))
     bump: Callable[[Sequence[Any]], object] = torch._C._increment_version
     return bump

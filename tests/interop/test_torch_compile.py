@@ -18,6 +18,7 @@ from nkcore.interop._torch import operators
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:triton"),
     pytest.mark.filterwarnings("ignore::FutureWarning:torch"),
     pytest.mark.filterwarnings("ignore::UserWarning:torch"),  # Inductor's advice on TF32 and such
 ]

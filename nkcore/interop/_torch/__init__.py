@@ -4,6 +4,7 @@ Nothing here is on the path of an eager launch: Dynamo is told what to trace in 
 """
 
 import sys
+import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -20,9 +21,13 @@ def prepare_for_dynamo() -> None:
 
 
 def _prepare() -> None:
-    from nkcore.interop._torch import substitutes
+    try:
+        from nkcore.interop._torch import substitutes
 
-    substitutes.install()
+        substitutes.install()
+    except (AttributeError, ImportError, TypeError) as error:  # Optimizers import Dynamo too.
+        message = f"nkcore does not know this PyTorch ({error}); launch outside torch.compile"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 class _DynamoFinder:

@@ -78,5 +78,5 @@ def install() -> None:
         },
     }
     for original, substitute in substitutes.items():
-        del original._torchdynamo_disable
+        vars(original).pop("_torchdynamo_disable", None)
         original._torchdynamo_inline = substitute
