@@ -48,8 +48,8 @@ def _call_deferred(self: DeferredLaunch, *args: Any, **kwargs: Any) -> None:
     _launch(self.kernel, self.method, config, has_stream, args, kwargs)
 
 
-def _call(self: Launch, *args: Any, **kwargs: Any) -> None:
-    _launch(self._kernel, self, self._geometry, not self._follows_library, args, kwargs)
+def _call(launch: Launch, /, *args: Any, **kwargs: Any) -> None:
+    _launch(launch._kernel, launch, launch._geometry, not launch._follows_library, args, kwargs)
 
 
 def _launch(kernel: Any, how: Any, config: Any, has_stream: bool, args: Any, kwargs: Any) -> None:
