@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 
 def with_aliases(
@@ -74,7 +75,8 @@ def to_bases(args: Sequence[Any], written: Collection[int]) -> tuple[list[int], 
         bases[slot] = base if slot == first else None
         if bases[slot] is not view:
             view, base = _current(view), _current(base)
-            offset = view.storage_offset() - base.storage_offset()
+            with disable_proxy_modes_tracing():  # Or one offset is read anew, and one is not.
+                offset = view.storage_offset() - base.storage_offset()
             views += slot, first, view.ndim, offset, *view.shape, *view.stride()
     return views, bases
 
