@@ -75,9 +75,10 @@ def to_bases(args: Sequence[Any], written: Collection[int]) -> tuple[list[int], 
         bases[slot] = base if slot == first else None
         if bases[slot] is not view:
             view, base = _current(view), _current(base)
-            with disable_proxy_modes_tracing():  # Or one offset is read anew, and one is not.
-                offset = view.storage_offset() - base.storage_offset()
-            views += slot, first, view.ndim, offset, *view.shape, *view.stride()
+            # As expressions: the graph must not read them from a view whose layout Inductor chose.
+            with disable_proxy_modes_tracing():
+                offset, strides = view.storage_offset() - base.storage_offset(), view.stride()
+            views += slot, first, view.ndim, offset, *view.shape, *strides
     return views, bases
 
 
