@@ -77,7 +77,8 @@ def to_bases(args: Sequence[Any], written: Collection[int]) -> tuple[list[int], 
             view, base = _current(view), _current(base)
             # As expressions: the graph must not read them from a view whose layout Inductor chose.
             with disable_proxy_modes_tracing():
-                offset, strides = view.storage_offset() - base.storage_offset(), view.stride()
+                offset = view.storage_offset() - base.storage_offset()
+                strides = [stride + 1 - 1 for stride in view.stride()]  # New, untraced objects.
             views += slot, first, view.ndim, offset, *view.shape, *strides
     return views, bases
 
