@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _MANY_EVENTS = 16
 _MANY_DEPENDENCIES = 64
 _BATCH = 250  # Operations between two looks at how full the driver's queue is.
+_NEVER = 1 << 62  # with room to move in 64 bits
 _IDLE_EVENT_SECONDS = 0.0001  # Even on an idle stream, an event takes a moment.
 _CAPTURE_SECONDS = 10  # How long a wait gives another thread to end its capture.
 _KEEP_WEIGHT = MiB // 4  # Charged for each kept object, so that many small ones count too.
@@ -69,7 +70,7 @@ class StreamState(Timeline):
         self._events: list[RecordedEvent] = []
         self._kept_weight = self._new_weight = 0
         # From this position on, the driver's queue may be full. Events and waits bring it nearer.
-        self.full_at = _BATCH if self.backend.queue_depth else sys.maxsize
+        self.full_at = _BATCH if self.backend.queue_depth else _NEVER
         self._batch_ends: deque[int] = deque()
         self.exports = 0  # How many of `users` only remember it, and can queue nothing.
         self._is_abandoned = False
