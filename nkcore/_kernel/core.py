@@ -25,7 +25,7 @@ from nkcore._kernel.variant import Variant
 from nkcore._kernel.watch import Watch
 from nkcore._memory.view import View
 from nkcore._ops.operands import StreamChoice, require_writable
-from nkcore._ordering.rule import queue
+from nkcore._ordering import rule
 from nkcore._ordering.submit import enqueue
 from nkcore._runtime import loading
 from nkcore._runtime.context import Context
@@ -62,8 +62,12 @@ class Launch:
 
     def __call__(self, *args: Any) -> None:
         """Queue the kernel. Only a host array that it writes makes the call wait."""
-        for attempt in self._kernel._launchers:
-            if not attempt(self, args):
+        kernel = self._kernel
+        if not kernel._last_launcher(self, args):
+            return
+        for attempt in kernel._launchers:
+            if attempt is not kernel._last_launcher and not attempt(self, args):
+                kernel._last_launcher = attempt
                 return
         try:
             self._launch(args)
@@ -146,7 +150,7 @@ def _bound(
     state, reporting = state_of(stream), work.submit_with_report
     issue = functools.partial(reporting, state) if reporting else state.backend.submit
     views = *reads, *writes
-    accesses = [(v.allocation(), v.span(), v in writes) for v in views if v.layout.size]
+    accesses = tuple((v.allocation(), v.span(), v in writes) for v in views if v.layout.size)
 
     def launch() -> None:
         if check := watch.check:
@@ -155,7 +159,7 @@ def _bound(
             if view.ref is None:
                 break
         else:
-            if stream._state is state and queue(state, accesses, issue, command):
+            if stream._state is state and rule.queue(state, accesses, issue, command):
                 return
         enqueue(state_of(stream), reads, writes, work)
 
@@ -204,6 +208,7 @@ class Kernel:
         self._watch = Watch(function)
         self._variants: dict[tuple[Context, Signature], Variant] = {}
         self._launchers: tuple[launcher.Launcher, ...] = ()
+        self._last_launcher: launcher.Launcher = lambda launch, arguments: True
         self._launches: dict[tuple[int, int], Launch] = {}
 
     def __getitem__(self, config: Any) -> Launch:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import struct
 import threading
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any
 
+from nkcore._base import native
 from nkcore._memory.allocation import UNUSED, Allocation, Span
 from nkcore._ordering import strict
 from nkcore._runtime import libraries, process
@@ -17,12 +20,12 @@ from nkcore._runtime.timeline import Positions, Timeline
 
 Access = tuple[Allocation, Span, bool]  # and whether it writes
 
-_POLL_EVERY = 64
+_POLL_EVERY = 251
 
 
-def queue(
+def _queue(
     stream: StreamState,
-    accesses: Sequence[Access],
+    accesses: tuple[Access, ...],
     issue: Callable[[Any], int | None],
     argument: object,
     others: Collection[StreamState] = (),
@@ -67,9 +70,31 @@ def queue(
             for other in others:
                 other.wait_for(stream, position)
         if crowded is not None:
-            _poll(crowded)
-            crowded.tidy()
+            _tidy(crowded)
     return position
+
+
+def _launch_failed(stream: StreamState, status: int) -> None:
+    stream.backend.launch_failed(status)
+
+
+def _load(*arguments: Any) -> int:
+    """Python's own loops would be a fifth of a launch, so rule.ll takes the plainest calls."""
+    global queue
+    slots = {
+        StreamState: ("position", "full_at", "captured_handle"),
+        Allocation: ("history", "tensors"),
+        History: ("owner", "logs", "limit"),
+    }
+    offsets = {name: native.slot_offset(kind, name) for kind in slots for name in slots[kind]}
+    address = native.load_source(Path(__file__).with_name("rule.ll"), **offsets)["nk_queue"]
+    calls = _queue, _launch_failed, slow_path, setting, lock.acquire, lock.release
+    native.leak(state := (*calls, "position", None, True, take_unused))
+    queue = native.builtin(address, struct.pack("@10P", *map(id, state)), variadic=True)
+    return queue(*arguments)
+
+
+queue: Callable[..., int] = _load  # As `_queue`. Call it as `rule.queue`, since it is replaced.
 
 
 def take_unused(allocation: Allocation, stream: StreamState) -> bool:
@@ -107,7 +132,7 @@ def _wait(
         if allocation.exports and mode is not OFF:
             others += unseen_users(allocation)
         needs = history.conflicts(span[0], span[1], write, True, stream)
-        contested.append((allocation, span, write, needs))
+        contested.append((allocation, span, write, needs, history.is_taking_turns(stream)))
         for timeline in needs:
             if needs[timeline] > waits.get(timeline, 0):
                 waits[timeline] = needs[timeline]
@@ -122,21 +147,23 @@ def _wait(
             stream.wait_for(timeline, waits[timeline])
     for other in others:
         stream.wait_for(other, other.advance())
-    for allocation, _, _, _ in contested:
+    for allocation, _, _, _, _ in contested:
         if ready := allocation.ready_after:  # The block's last user may still be running.
             stream.wait_internally(*ready)
             if ready[1] <= ready[0].done:
                 allocation.ready_after = None
     stream.contested += 1
-    for allocation, span, write, needs in contested:
+    for allocation, span, write, needs, is_taking_turns in contested:
         if (history := allocation.history) is UNUSED:
             history = allocation.open_history()
+        if not stream.contested % _POLL_EVERY:  # What has long finished must not slow it for good.
+            _tidy(history)
         if mode is OFF:
             history.turn_to(stream)
-        elif history.follow(span, stream, write, needs) and _may_own(stream, allocation):
+            continue
+        history.follow(span, stream, write, needs)
+        if not is_taking_turns and _may_own(stream, allocation) and history.can_own(stream, needs):
             history.owner = stream
-        if not stream.contested % _POLL_EVERY:  # What has long finished must not hinder that.
-            _poll(history)
     return others
 
 
@@ -151,10 +178,11 @@ def _may_own(stream: StreamState, allocation: Allocation) -> bool:
     return not allocation.exports or allocation.exports.keys() == {stream}
 
 
-def _poll(history: History[Timeline]) -> None:
+def _tidy(history: History[Timeline]) -> None:
     for timeline in history.timelines():
         if isinstance(timeline, StreamState) and timeline.backend.failure is None:
             timeline.is_done(history.latest(timeline))
+    history.tidy()
 
 
 def unseen_users(allocation: Allocation) -> list[StreamState]:

@@ -95,6 +95,9 @@ class Context:
         # The CPU device's default stream has an address for its handle.
         if handle <= LAST_DEFAULT_HANDLE or handle == self.default_stream.handle:
             return self.default_stream
+        stream = self.streams.get(handle)
+        if stream is not None and (owner is None or stream.owner is owner):
+            return stream
         with process.lock:
             stream = self.streams.get(handle)
             if stream is None:
@@ -123,6 +126,14 @@ def _has_failure(stream: StreamState) -> bool:
 
 
 opened: dict[str, Context] = {}
+
+
+def watch_libraries() -> None:
+    for context in list(opened.values()):
+        libraries.watch(context)
+
+
+libraries.on_arrival(watch_libraries)
 
 
 @hooks.POLL.add

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _MANY_EVENTS = 16
 _MANY_DEPENDENCIES = 64
 _BATCH = 250  # Operations between two looks at how full the driver's queue is.
+_NEVER = 1 << 62  # with room to move in 64 bits
 _IDLE_EVENT_SECONDS = 0.0001  # Even on an idle stream, an event takes a moment.
 _CAPTURE_SECONDS = 10  # How long a wait gives another thread to end its capture.
 _KEEP_WEIGHT = MiB // 4  # Charged for each kept object, so that many small ones count too.
@@ -50,6 +51,8 @@ class KeepAlive:
 
 
 class StreamState(Timeline):
+    __slots__ = ("captured_handle", "full_at", "position")  # for rule.ll
+
     def __init__(self, context: Context, handle: int, priority: int | None) -> None:
         self.context, self.backend, self.handle = context, context.backend, handle
         self.priority = priority  # None for the default stream and other libraries' streams
@@ -67,14 +70,14 @@ class StreamState(Timeline):
         self._events: list[RecordedEvent] = []
         self._kept_weight = self._new_weight = 0
         # From this position on, the driver's queue may be full. Events and waits bring it nearer.
-        self.full_at = _BATCH if self.backend.queue_depth else sys.maxsize
+        self.full_at = _BATCH if self.backend.queue_depth else _NEVER
         self._batch_ends: deque[int] = deque()
         self.exports = 0  # How many of `users` only remember it, and can queue nothing.
         self._is_abandoned = False
 
         self.is_exposed = priority is None  # Other libraries know its handle, so can capture it.
         # Gives the stream on which a graph is being captured, this one or a library's current one.
-        self.captured_handle: Callable[[], int] | None = None
+        self.captured_handle: Callable[..., int] | None = None
         self.end_own_capture: Callable[[], None] | None = None
         self.thread = threading.get_ident()  # that used it last
 
@@ -355,9 +358,9 @@ def _capture_probe(context: Context, handle: int) -> Callable[[], int]:
     is_capturing, default = context.backend.is_capturing, context.default_stream
 
     def captured_handle() -> int:
-        if is_capturing(handle):
-            return handle
-        return default.captured_handle() if default.captured_handle else 0
+        if default.captured_handle:
+            return default.captured_handle(handle)
+        return handle if is_capturing(handle) else 0
 
     return captured_handle
 

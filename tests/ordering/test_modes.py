@@ -210,12 +210,12 @@ def test_a_block_overrides_the_default_before_any_device_is_open():
 
 
 def test_with_ordering_off_finished_work_is_forgotten(first):
-    x = nk.empty(500, "u1")
+    x = nk.empty(1500, "u1")
     with nk.ordering("off"):
         for element in x:
             nk.fill(element, 1, stream=first)
             first.synchronize()
-    assert len(view_of(x).allocation().history) < 100
+    assert len(view_of(x).allocation().history) < 300
 
 
 def test_with_ordering_off_the_race_shows(first, second, pool):
@@ -262,7 +262,7 @@ def test_a_fault_lists_the_recent_launches():
         """
         import cupy, nkcore as nk
         from support import increase
-        x = nk.zeros(4)
+        x = nk.full(4, 0.0)
         for _ in range(3):
             increase[1, 4](x, 1)
         cupy.RawKernel('extern "C" __global__ void f() { __trap(); }', "f")((1,), (1,), ())

@@ -9,23 +9,31 @@ from typing import Any
 import torch
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 
-def with_aliases(fakes: Mapping[int, Any], written: Collection[int]) -> set[int]:
-    """The written tensors and the other views of their bases, which must see the same copy."""
+def with_aliases(
+    fakes: Mapping[int, Any], written: Collection[int], inputs: Collection[Any]
+) -> set[int]:
+    """The written tensors and the views that overlap them, which must see the same copy."""
     found = set(written)
     for target in map(fakes.__getitem__, written):
+        if sum(_may_overlap(target, one) for one in inputs) > 1:
+            raise ValueError(  # PyTorch would assume the same overlap in every later call.
+                "it writes to memory that two inputs of the compiled function share; pass the "
+                "whole tensor, and slice it inside"
+            )
         base = _base(target)
         for slot, fake in fakes.items():
-            if _base(fake) is base:
-                found.add(slot)
-                if fake.dtype != base.dtype:
-                    raise ValueError("it writes to memory that it sees as both real and complex")
-            elif _may_overlap(_base(fake), base):
+            if _base(fake) is not base and _may_overlap(_base(fake), base):
                 raise ValueError(
                     "it writes to memory that two arguments share, and PyTorch does not know them "
                     "as views of one tensor; call .detach() or .view(dtype) once, and slice that"
                 )
+            if _may_overlap(fake, target):
+                found.add(slot)
+                if fake.dtype != base.dtype:
+                    raise ValueError("it writes to memory that it sees as both real and complex")
     return found
 
 
@@ -34,6 +42,8 @@ def _base(tensor: Any) -> Any:
 
 
 def _may_overlap(one: Any, other: Any) -> bool:
+    if other.layout is not torch.strided or other.is_nested:
+        return False
     if one.untyped_storage()._cdata != other.untyped_storage()._cdata:
         return False
     (low, high), (other_low, other_high) = _span(one), _span(other)
@@ -65,8 +75,11 @@ def to_bases(args: Sequence[Any], written: Collection[int]) -> tuple[list[int], 
         bases[slot] = base if slot == first else None
         if bases[slot] is not view:
             view, base = _current(view), _current(base)
-            offset = view.storage_offset() - base.storage_offset()
-            views += slot, first, view.ndim, offset, *view.shape, *view.stride()
+            # As expressions: the graph must not read them from a view whose layout Inductor chose.
+            with disable_proxy_modes_tracing():
+                offset = view.storage_offset() - base.storage_offset()
+                strides = [stride + 1 - 1 for stride in view.stride()]  # New, untraced objects.
+            views += slot, first, view.ndim, offset, *view.shape, *strides
     return views, bases
 
 
