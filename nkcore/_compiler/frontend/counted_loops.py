@@ -91,11 +91,11 @@ class Ranges:
     """What a function's code shows of its ranges."""
 
     def __init__(self, code: Any, typemap: Any) -> None:
-        self._definitions, self._typemap = definitions(code), typemap
+        self._assigned, self._typemap = definitions(code), typemap
         # An iterator that shares a variable with another must work as that one does.
         self._shared = {
             id(node)
-            for name in self._definitions
+            for name in self._assigned
             if isinstance(typemap.get(name), types.RangeIteratorType)
             and len(sources := self._sources(name)) > 1
             for node in sources
@@ -155,7 +155,7 @@ class Ranges:
         """The expressions that a variable may hold, through any copies."""
         found, names = [], [name]
         for each in names:
-            for node in self._definitions.get(each, ()):
+            for node in self._assigned.get(each, ()):
                 if operation(node) != "Var":
                     found.append(node)
                 elif node.name not in names:

@@ -54,7 +54,7 @@ _MATH = {*dir(math), "cbrt", "fma"} - {"gcd", "ldexp", "frexp"}
 _NATIVE_IN_16_BITS = (np.add, np.subtract, np.multiply)
 
 
-class Plan(NamedTuple):
+class Conversions(NamedTuple):
     """Operands are converted to `operands`, and then computed with as `computed`."""
 
     operands: Sequence[Any]
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
     result: Any = None  # or else that of the computation
 
 
-def plan(key: Any, kinds: Sequence[Any]) -> Plan | None:
+def plan(key: Any, kinds: Sequence[Any]) -> Conversions | None:
     """For a function of numbers. None if Numba's own rule is right."""
     kinds = [types.float32 if isinstance(kind, Float8) else kind for kind in kinds]
     if isinstance(key, np.ufunc):
@@ -76,12 +76,12 @@ def plan(key: Any, kinds: Sequence[Any]) -> Plan | None:
         first = int(name == "selp")
         common = _either(kinds[first:])
         operands = [*map(plain, kinds[:first]), *[common] * (len(kinds) - first)]
-        return Plan(operands, [*map(_widened, operands)], common)
+        return Conversions(operands, [*map(_widened, operands)], common)
     if name in _MATH and (reals := [kind for kind in kinds if _is_inexact(kind)]):
         common = _common(kinds if len(reals) < len(kinds) else reals)
         is_rounded = is_16_bit_float(common) and not name.startswith("is") and name != "modf"
         wide = [_widened(common)] * len(kinds)
-        return Plan([common] * len(kinds), wide, common if is_rounded else None)
+        return Conversions([common] * len(kinds), wide, common if is_rounded else None)
     return None
 
 
@@ -154,13 +154,13 @@ def _overflows(kind: Any, target: Any) -> bool:
     return not target.minval <= kind.literal_value <= target.maxval
 
 
-def _as_ufunc(ufunc: np.ufunc, kinds: Sequence[Any]) -> Plan | None:
+def _as_ufunc(ufunc: np.ufunc, kinds: Sequence[Any]) -> Conversions | None:
     if len(kinds) != ufunc.nin:
         return None
     if ufunc in COMPARISONS.values() and all(isinstance(kind, types.Integer) for kind in kinds):
         wide = [types.int64 if kind.signed else types.uint64 for kind in kinds]
         has_uint64 = any(kind.maxval >> 63 for kind in kinds)
-        return Plan(wide, wide, types.boolean) if has_uint64 else None  # Either is exact.
+        return Conversions(wide, wide, types.boolean) if has_uint64 else None  # Either is exact.
     try:
         dtypes = ufunc.resolve_dtypes((*map(_for_numpy, kinds), *[None] * ufunc.nout))
     except TypeError:
@@ -174,7 +174,7 @@ def _as_ufunc(ufunc: np.ufunc, kinds: Sequence[Any]) -> Plan | None:
                 'promotion="numpy" needs; convert one of them, as in np.int64(x)'
             )
     computed = list(operands if ufunc in _NATIVE_IN_16_BITS else map(_widened, operands))
-    return Plan(operands, computed, types.Tuple(results) if results[1:] else results[0])
+    return Conversions(operands, computed, types.Tuple(results) if results[1:] else results[0])
 
 
 def of_value(kind: Any, value: Any) -> Any:

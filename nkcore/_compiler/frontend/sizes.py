@@ -41,7 +41,7 @@ class _Constants:
     """Evaluates a function's variables with Python."""
 
     def __init__(self, code: Any, translator: Translator, typevars: Any) -> None:
-        self._definitions, self._typevars = definitions(code), typevars
+        self._assigned, self._typevars = definitions(code), typevars
         self._pure = {id(translator.stand_in(function)): function for function in _PURE}
         self._allocators = [translator.stand_in(s.array) for s in (cuda.shared, cuda.local)]
         self._open: set[str] = set()
@@ -67,7 +67,7 @@ class _Constants:
         return None
 
     def of(self, variable: Any) -> Any:
-        nodes = self._definitions.get(variable.name, ())
+        nodes = self._assigned.get(variable.name, ())
         if len(nodes) != 1 or variable.name in self._open:
             raise _NotConstant
         self._open.add(variable.name)
@@ -104,8 +104,9 @@ class _Constants:
                 return self._attribute(node.value, node.attr)
             case "call" if not node.kws and not node.vararg:
                 callee = self.of(node.func)
-                function = int if isinstance(callee, types.Integer) else self._pure[id(callee)]
-                return function(*map(self.of, node.args))
+                is_cast = isinstance(callee, types.Integer)
+                pure: Any = int if is_cast else self._pure[id(callee)]
+                return pure(*map(self.of, node.args))
         raise _NotConstant
 
     def _readable(self, variable: Any) -> Any:
@@ -114,7 +115,7 @@ class _Constants:
         return value
 
     def _attribute(self, owner: Any, name: str) -> Any:
-        nodes = self._definitions.get(owner.name, ())
+        nodes = self._assigned.get(owner.name, ())
         if name in ("shape", "size") and len(nodes) == 1:
             if operation(nodes[0]) == "Var":
                 return self._attribute(nodes[0], name)

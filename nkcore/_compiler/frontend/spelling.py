@@ -1,4 +1,4 @@
-"""Spells a typed statement out as its `Plan` says, in operations that Numba has."""
+"""Spells a typed statement out as its `Conversions` say, in operations that Numba has."""
 
 import operator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from numba import types
 
 from nkcore._compiler.frontend.definitions import ir_module, operation
-from nkcore._compiler.frontend.numpy_rules import COMPARISONS, POWERS, Plan
+from nkcore._compiler.frontend.numpy_rules import COMPARISONS, POWERS, Conversions
 from nkcore._compiler.frontend.promotion import is_16_bit_float
 from nkcore._compiler.frontend.weak import Weak
 
@@ -55,7 +55,7 @@ class Speller:
         definitions = self._code._definitions[statement.target.name]
         definitions[:] = [statement.value if each is node else each for each in definitions]
 
-    def _converted(self, given: list[Any], plan: Plan) -> list[Any]:
+    def _converted(self, given: list[Any], plan: Conversions) -> list[Any]:
         found = []
         for value, first, then in zip(given, plan.operands, plan.computed, strict=True):
             # A GPU would convert even a constant from double precision as it runs.

@@ -39,7 +39,7 @@ def _key(function: Any) -> Any:
     return function.typing_key if isinstance(function, types.Function) else function
 
 
-class _Context:
+class _WeakContext:
     """What one function's inference has in place of the target's typing context."""
 
     def __init__(self, theirs: Any) -> None:
@@ -92,7 +92,7 @@ class _Context:
             result = weakened(result)
         return found.replace(return_type=result)
 
-    def plan(self, function: Any, kinds: Any) -> numpy_rules.Plan | None:
+    def plan(self, function: Any, kinds: Any) -> numpy_rules.Conversions | None:
         is_numeric = kinds and all(isinstance(kind, _NUMBERS) for kind in kinds)
         if is_numeric and isinstance(function, types.Function) and not _takes_weak(function):
             return numpy_rules.plan(function.typing_key, kinds)
@@ -127,7 +127,7 @@ class WeakTyping:
     typevars: Any
 
     def __init__(self, context: Any, *rest: Any) -> None:
-        self._base.__init__(_Context(getattr(context, "theirs", context)), *rest)
+        self._base.__init__(_WeakContext(getattr(context, "theirs", context)), *rest)
         self._settled: set[str] = set()
 
     @property
