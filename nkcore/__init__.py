@@ -37,6 +37,7 @@ from nkcore._device.pool import Pool
 from nkcore._device.resource import MemoryResource
 from nkcore._device.stream import Event, Stream
 from nkcore._kernel.core import Kernel, kernel
+from nkcore._kernel.parameters import Const
 from nkcore._memory.pressure import reclaim
 from nkcore._memory.report import memory_report
 from nkcore._notebook import load_ipython_extension
@@ -79,6 +80,7 @@ __all__ = [
     "CleanupWarning",
     "ClosedError",
     "Comparison",
+    "Const",
     "Device",
     "DeviceError",
     "Error",

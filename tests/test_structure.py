@@ -135,7 +135,12 @@ def test_only_the_listed_private_attributes_are_used_by_other_modules():
         for name in re.findall(r"\._\w+", names)
         for path in re.findall(r"[\w/]+\.py", paths)
     }
-    ours = all_private_names() - {"_C", "_from_dlpack", "_pid"}  # Other libraries have these too.
+    ours = all_private_names() - {
+        "_C",
+        "_from_dlpack",
+        "_name",
+        "_pid",
+    }  # Other libraries have these too.
     found = {
         (path, f".{name}")
         for path, tree in sources().items()

@@ -6,7 +6,7 @@ import itertools
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from nkcore._base import Deadline
 
@@ -45,6 +45,7 @@ class Binary:
     shared_bytes: int = 0  # static; a cubin knows its own
     library: Binary | None = None  # It defines one of `imports`.
     waits_on_entry: bool = False  # for the kernel before it; see _compiler/numba_cuda/entry.py
+    apart: tuple[int, ...] = ()  # the arrays that must share no written byte with another
     carveout: int | None = None  # the percentage of a GPU's L1 that it wants as shared memory
 
 
@@ -58,6 +59,19 @@ class Function:
     local_bytes: int
     max_threads: int
     max_dynamic_shared: int
+
+
+class Multiprocessor(NamedTuple):
+    """The most that one holds at once."""
+
+    threads: int
+    blocks: int
+    registers: int
+    shared_bytes: int
+    reserved_bytes: int  # of those, which the driver takes for each block
+
+
+HOPPER = Multiprocessor(2048, 32, 65536, 228 * 1024, 1024)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +101,7 @@ class Backend(Protocol):
     total_memory: int
     arch: str  # "sm_90", or "host"
     tuning: Tuning
+    multiprocessor: Multiprocessor
     default_stream: int
     queue_depth: int  # Operations that a stream takes before the next would block; 0 for any.
     longest_kernel: float  # Seconds, after which a display's watchdog may end the context.

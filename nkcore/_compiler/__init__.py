@@ -7,7 +7,7 @@ import hashlib
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -17,9 +17,10 @@ from nkcore._backends.cpu import SCHEDULER
 from nkcore._base import DeviceError, native
 from nkcore._base.native import workers
 from nkcore._compiler import cache, diagnostics
+from nkcore._compiler.assumptions import Assumptions
 from nkcore._compiler.fingerprint import fingerprint
 from nkcore._compiler.options import Options
-from nkcore._compiler.signature import ArgType, Signature, parameters_of
+from nkcore._compiler.signature import ArgType, Signature, constants_in, parameters_of
 
 BUILTINS = {
     "latch": "latch",
@@ -44,36 +45,62 @@ _CUDA_LIBRARIES = {  # and their wheels, for CUDA 13 and 12
 def compile_kernel(
     function: FunctionType, signature: Signature, options: Options, arch: str, use_cache: bool
 ) -> Binary:
-    def build() -> Binary:
-        with _reporting(function, signature, options, arch):
-            return _build(function, signature, options, arch)
+    """For any arguments of these types."""
+    return compile_variants(function, signature, options, arch, use_cache, [None])[0]
 
-    def key(with_lines: bool) -> str | None:
-        source = fingerprint(function, with_lines) if use_cache and not options.jit.link else None
-        return source and _key(arch, source, repr(signature), *map(str, signature), repr(options))
 
+def compile_variants(
+    function: FunctionType,
+    signature: Signature,
+    options: Options,
+    arch: str,
+    use_cache: bool,
+    wanted: Sequence[Assumptions | None],
+) -> list[Binary]:
+    """The general variant, one with assumptions, or both in that order, from one run of Numba."""
+
+    def source(with_lines: bool) -> str | None:
+        is_kept = use_cache and not options.jit.link
+        return fingerprint(function, with_lines, constants_in(signature)) if is_kept else None
+
+    def key(source: str, assumed: Assumptions | None) -> str:
+        return _key(arch, source, *map(repr, (signature, options, assumed)), *map(str, signature))
+
+    def read_missing(source: str | None) -> list[Assumptions | None]:
+        for assumed in wanted:
+            if source and assumed not in found and (binary := cache.read(key(source, assumed))):
+                found[assumed] = binary
+        return [assumed for assumed in wanted if assumed not in found]
+
+    found: dict[Assumptions | None, Binary] = {}
     # Code that moves within its file stays cached, unless it can name its own lines.
-    anywhere = key(options.lineinfo)
-    binary = cache.read(anywhere) if anywhere else None
-    if binary is None:
-        in_place = key(with_lines=True)
-        binary = cache.read(in_place) if in_place else None
-        if binary is None:
-            binary = build()
-            # Compiling loads Numba's plug-ins, and gives other threads time to change a global.
-            chosen = in_place if binary.sites else anywhere
-            if chosen and binary.cacheable and key(with_lines=True) == in_place:
-                cache.write(chosen, binary)
-    if SCHEDULER in binary.imports:
-        binary = dataclasses.replace(binary, library=_scheduler())
-    return dataclasses.replace(binary, carveout=options.jit.carveout)
+    anywhere = source(options.lineinfo)
+    if read_missing(anywhere) and (missing := read_missing(in_place := source(with_lines=True))):
+        with _reporting(function, signature, options, arch):
+            found |= zip(missing, _build(function, signature, options, arch, missing), strict=True)
+        # Compiling loads Numba's plug-ins, and gives other threads time to change a global.
+        for assumed in missing if source(with_lines=True) == in_place else ():
+            chosen = in_place if found[assumed].sites else anywhere
+            if chosen and found[assumed].cacheable:
+                cache.write(key(chosen, assumed), found[assumed])
+    return [_ready_to_load(found[assumed], options) for assumed in wanted]
 
 
-def _build(function: FunctionType, signature: Signature, options: Options, arch: str) -> Binary:
+def _ready_to_load(binary: Binary, options: Options) -> Binary:
+    library = _scheduler() if SCHEDULER in binary.imports else None
+    return dataclasses.replace(binary, library=library, carveout=options.jit.carveout)
+
+
+def _build(
+    function: FunctionType,
+    signature: Signature,
+    options: Options,
+    arch: str,
+    wanted: Sequence[Assumptions | None] = (None,),
+) -> list[Binary]:
     target = _target(arch)
     translator = target.new_translator(options)
-    binary: Binary = target.to_binary(function, signature, options, arch, translator)
-    return binary
+    return list(target.to_binaries(function, signature, options, arch, translator, wanted))
 
 
 @functools.cache
@@ -81,9 +108,15 @@ def _scheduler() -> Binary:
     return _cached(lambda: _target("host").scheduler_binary(), "host", SCHEDULER)
 
 
-def compile_ptx(function: FunctionType, signature: Signature, options: Options, arch: str) -> str:
+def compile_ptx(
+    function: FunctionType,
+    signature: Signature,
+    options: Options,
+    arch: str,
+    assumed: Assumptions | None = None,
+) -> str:
     with _reporting(function, signature, options, arch):
-        return str(_target("sm").to_ptx(function, signature, options, arch))
+        return str(_target("sm").to_ptx(function, signature, options, arch, assumed))
 
 
 def numba_type(kind: ArgType) -> Any:
@@ -104,7 +137,9 @@ def compile_builtin(name: str, arch: str, in_parts: bool = False) -> Binary:
 
             return parts.to_binary(function, signature, _BUILTIN_OPTIONS, arch, slow)
         target, translator = _target(arch), _builtin_translator(arch)
-        binary: Binary = target.to_binary(function, signature, _BUILTIN_OPTIONS, arch, translator)
+        binary: Binary = target.to_binaries(
+            function, signature, _BUILTIN_OPTIONS, arch, translator
+        )[0]
         return binary
 
     return _cached(build, arch, name, _source_digest("kernels"))

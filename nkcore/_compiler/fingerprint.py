@@ -70,9 +70,11 @@ def _read(holder: dict[str, Any] | CellType | FunctionType, name: str) -> Any:
         return MISSING
 
 
-def fingerprint(function: FunctionType, with_lines: bool) -> str | None:
+def fingerprint(
+    function: FunctionType, with_lines: bool, constants: tuple[Any, ...] = ()
+) -> str | None:
     """`None` if the function depends on something whose changes could not be noticed."""
-    reach = Reach(with_lines).of_kernel(function)
+    reach = Reach(with_lines).of_kernel(function, constants)
     return None if reach.opaque else reach.digest
 
 
@@ -94,8 +96,9 @@ class Reach:
     def digest(self) -> str:
         return self._hash.hexdigest()
 
-    def of_kernel(self, function: FunctionType) -> "Reach":
+    def of_kernel(self, function: FunctionType, constants: tuple[Any, ...] = ()) -> "Reach":
         self._add_function(function)  # A launch passes the defaults itself.
+        self._add_value(constants)
         known = -1
         while known < len(self._seen):
             known = len(self._seen)

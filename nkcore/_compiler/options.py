@@ -7,7 +7,15 @@ from typing import Any
 from nkcore._base import as_int
 
 # `nk.kernel`'s
-KEYWORDS = ("checked", "fastmath", "lineinfo", "max_registers", "launch_bounds", "promotion")
+KEYWORDS = (
+    "checked",
+    "fastmath",
+    "lineinfo",
+    "max_registers",
+    "launch_bounds",
+    "promotion",
+    "specialize",
+)
 
 
 @dataclass(frozen=True)
@@ -32,11 +40,13 @@ class Options:
     launch_bounds: int | tuple[int, ...] | None = None
     jit: JitOptions = JitOptions()
     promotion: str = "numba"
+    specialize: bool = False
     optimize: bool = False  # `NKCORE_OPTIMIZE` sets it. The built-in kernels are tuned without.
 
     def __post_init__(self) -> None:
-        if not isinstance(self.checked, bool):
-            raise TypeError(f"checked must be True or False, not {self.checked!r}")
+        for name in ("checked", "specialize"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
         if self.promotion not in ("numba", "numpy"):
             raise ValueError(f'promotion must be "numba" or "numpy", not {self.promotion!r}')
         registers = self.max_registers

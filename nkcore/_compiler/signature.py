@@ -34,6 +34,7 @@ class ArrayType:
     dtype: DType
     ndim: int
     order: str  # "C", "F" or "A"
+    is_record: bool = False  # The kernel gets its only element.
     alignment: int = field(init=False)  # Equal records may differ in it, and their code does too.
 
     def __post_init__(self) -> None:
@@ -45,6 +46,8 @@ class ArrayType:
         return f"0q16x2qQ{2 * self.ndim}q"
 
     def __str__(self) -> str:
+        if self.is_record:
+            return str(self.dtype)
         axes = [":"] * self.ndim
         if axes and self.order != "A":
             axes[-1 if self.order == "C" else 0] = "::1"
@@ -81,8 +84,50 @@ class TupleType:
         return f"{fields}({', '.join(map(str, self.items))})"
 
 
-ArgType: TypeAlias = ArrayType | ScalarType | TupleType
+@dataclass(frozen=True, slots=True)
+class NoneType:
+    format = "0q8x"  # a null pointer
+
+    def __str__(self) -> str:
+        return "None"
+
+
+@dataclass(frozen=True, slots=True)
+class ConstType:
+    """The value is compiled in, and nothing is passed. `fingerprint` covers it in a cache key."""
+
+    value: Any = field(compare=False, repr=False)
+    key: Any = field(init=False, repr=False)
+    format = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", constant_key(self.value))
+
+    def __str__(self) -> str:
+        return _spelled(self.value)
+
+
+def constant_key(value: Any) -> Any:
+    """Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0, and finds a NaN again."""
+    if isinstance(value, tuple):
+        return type(value), *map(constant_key, value)
+    if isinstance(value, (float, complex, np.generic)):
+        return type(value), (number := np.asarray(value)).dtype, number.tobytes()
+    return type(value), value
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_spelled, value))})"
+    return value.__name__ if callable(value) and hasattr(value, "__name__") else repr(value)
+
+
+ArgType: TypeAlias = ArrayType | ScalarType | TupleType | NoneType | ConstType
 Signature: TypeAlias = tuple[ArgType, ...]
+
+
+def constants_in(signature: Signature) -> tuple[Any, ...]:
+    return tuple(kind.value for kind in signature if isinstance(kind, ConstType))
 
 
 def command_format(signature: Signature) -> struct.Struct:

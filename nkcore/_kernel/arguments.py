@@ -1,13 +1,21 @@
 """A launch's arguments: their types, and the values that go to the device."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from nkcore._base import Layout, is_ml_float
-from nkcore._compiler.signature import ArgType, ArrayType, ScalarType, Signature, TupleType
+from nkcore._compiler.signature import (
+    ArgType,
+    ArrayType,
+    ConstType,
+    NoneType,
+    ScalarType,
+    Signature,
+    TupleType,
+)
 from nkcore._exchange.inbound import Operand, find_operand
 from nkcore._exchange.libraries import is_tensor
 from nkcore._memory.view import View
@@ -26,19 +34,32 @@ class Arguments:
         values: Sequence[Any],
         stream: StreamState | None,
         promotion: str = "numba",
+        constant_type: Callable[[int, Any], ConstType | None] = lambda position, value: None,
     ) -> None:
         self._has_weak = promotion == "numpy"
         self.operands: dict[str, Operand] = {}
         self.parameter_of: list[int] = []
         self._stream = stream
         self._flat: list[Any] = []  # Scalars as they are packed; None for each array.
-        shapes = [self._read(names[i], i, value) for i, value in enumerate(values)]
+        self._records: set[str] = set()
+        shapes = [
+            constant_type(i, value) or self._read_parameter(names[i], i, value)
+            for i, value in enumerate(values)
+        ]
         self.staging = Staging(list(self.operands.values()))
         kinds = iter(map(self._array_type, self.operands.items(), self.staging.layouts))
         self.signature: Signature = tuple(_typed(shape, kinds) for shape in shapes)
 
+    def _read_parameter(self, name: str, parameter: int, value: Any) -> Any:
+        if isinstance(value, np.void) and value.dtype.names:
+            self._records.add(f"argument {name}")
+            value = np.asarray(value)  # It shares the record's memory, so writes come back.
+        return self._read(name, parameter, value)
+
     def _read(self, name: str, parameter: int, value: Any) -> Any:
         """The value's type, with `None` in place of each array's."""
+        if value is None:
+            return NoneType()
         if isinstance(value, enum.IntEnum):
             value = int(value)
         if isinstance(value, tuple):
@@ -74,8 +95,7 @@ class Arguments:
         is_weak = self._has_weak and type(value) in (int, float, complex)
         return ScalarType(kind.dtype, is_weak) if is_weak else kind
 
-    @staticmethod
-    def _array_type(named: tuple[str, Operand], layout: Layout) -> ArrayType:
+    def _array_type(self, named: tuple[str, Operand], layout: Layout) -> ArrayType:
         name, found = named
         address = found.ptr if isinstance(found, View) else 0
         if layout.size and (address | layout.stride_bits) % (alignment := layout.dtype.alignment):
@@ -84,7 +104,12 @@ class Arguments:
                 "would fault on a GPU; pass a .copy()"
             )
         order = "C" if layout.is_c_contiguous else "F" if layout.is_f_contiguous else "A"
-        return ArrayType(layout.dtype, len(layout.shape), order)
+        return ArrayType(layout.dtype, len(layout.shape), order, name in self._records)
+
+    def device_views(self) -> list[View]:
+        """All the arrays, or none if some have yet to be copied to the device."""
+        views = [found for found in self.operands.values() if isinstance(found, View)]
+        return views if len(views) == len(self.operands) else []
 
     def values(self, views: Sequence[View]) -> list[Any]:
         arrays = iter(views)

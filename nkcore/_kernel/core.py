@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import functools
-import inspect
+import itertools
 import pickle
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import FunctionType
 from typing import Any, NoReturn, overload
 
 from nkcore import _compiler
+from nkcore._backends import Binary
 from nkcore._base import Deadline, as_int
 from nkcore._base.interrupts import long_step
 from nkcore._compiler.diagnostics import is_about_source
 from nkcore._compiler.options import KEYWORDS, JitOptions, Options, forced_options
 from nkcore._compiler.references import jitted_source
-from nkcore._compiler.signature import Signature, command_format
+from nkcore._compiler.signature import Signature, command_format, constants_in
 from nkcore._device import Stream, as_stream, state_of
 from nkcore._kernel import geometry, launcher, messages, wrapping
 from nkcore._kernel.arguments import Arguments, types_of
+from nkcore._kernel.info import KernelInfo, describe
+from nkcore._kernel.parameters import Parameters
+from nkcore._kernel.specializations import Policy, Specializations
 from nkcore._kernel.variant import Variant
 from nkcore._kernel.watch import Watch
 from nkcore._memory.view import View
@@ -34,17 +38,7 @@ from nkcore._runtime.work import KernelLaunch
 
 _DEFAULT_THREADS = 256
 _SIZES_KEPT = 256
-
-
-@dataclass(frozen=True)
-class KernelInfo:
-    """What a compiled kernel uses. The CPU device reports no registers or local memory."""
-
-    registers: int
-    shared_bytes: int
-    local_bytes: int
-    max_threads: int
-    writes: tuple[str, ...]
+_ONE_THREAD = geometry.pack(1, 1, 0)[0]
 
 
 class Launch:
@@ -60,9 +54,11 @@ class Launch:
         )
         self._follows_library = stream is None
 
-    def __call__(self, *args: Any) -> None:
+    def __call__(self, *args: Any, **named: Any) -> None:
         """Queue the kernel. Only a host array that it writes makes the call wait."""
         kernel = self._kernel
+        if named:
+            args = kernel._parameters.in_order(args, named)
         if not kernel._last_launcher(self, args):
             return
         for attempt in kernel._launchers:
@@ -76,8 +72,9 @@ class Launch:
                 error.__traceback__ = None
             raise
 
-    def bind(self, *args: Any) -> Callable[[], None]:
+    def bind(self, *args: Any, **named: Any) -> Callable[[], None]:
         """Check and compile now; the result launches with these arguments at each call."""
+        args = self._kernel._parameters.in_order(args, named) if named else args
         arguments, state, variant, written = self._prepare(args)
         views = [found for found in arguments.operands.values() if isinstance(found, View)]
         # Another library may move its array, or change its current stream, between calls.
@@ -87,16 +84,17 @@ class Launch:
             return functools.partial(self, *args)  # Access to a peer's memory can be revoked.
         if self._kernel._options.jit.extensions:
             return functools.partial(self, *args)
-        command = self._command(state, variant, arguments, views)
-        stream, work = self._stream or state.context.owner.default_stream, variant.work
-        reads, writes = _split(views, written)
-        return _bound(stream, reads, writes, work(self._geometry, command), command, variant.watch)
+        command, work = self._command(state, variant, arguments, views)
+        stream = self._stream or state.context.owner.default_stream
+        return _bound(stream, *_split(views, written), work, command, variant.watch)
 
     def _command(
         self, stream: StreamState, variant: Variant, arguments: Arguments, views: list[View]
-    ) -> bytes:
+    ) -> tuple[bytes, KernelLaunch]:
+        function = variant.function_for(views, self._geometry, self._threads)
         values = arguments.values(views)
-        return variant.command.pack(variant.function.handle, stream.handle, self._geometry, *values)
+        command = variant.command.pack(function.handle, stream.handle, self._geometry, *values)
+        return command, variant.work(function, self._geometry, command)
 
     def _prepare(
         self, args: tuple[Any, ...], afterwards: wrapping.Callbacks | None = None
@@ -107,7 +105,7 @@ class Launch:
         stream = choice.choose(arguments.operands)
         if check := kernel._watch.check:
             check()
-        variant = kernel._variant(stream.context, arguments.signature)
+        variant = kernel._variant(stream.context, arguments, self._geometry)
         if self._threads > variant.max_threads:
             raise ValueError(
                 f"kernel {kernel.__name__} runs at most {variant.max_threads} threads in a block, "
@@ -125,8 +123,8 @@ class Launch:
         afterwards: wrapping.Callbacks = []
         arguments, stream, variant, written = self._prepare(args, afterwards)
         views = arguments.staging.views(stream, written)
-        command = self._command(stream, variant, arguments, views)
-        enqueue(stream, *_split(views, written), variant.work(self._geometry, command))
+        _, work = self._command(stream, variant, arguments, views)
+        enqueue(stream, *_split(views, written), work)
         arguments.staging.copy_back()
         if self._kernel._options.jit.extensions:  # They see every launch, so there is no launcher.
             for finish in afterwards:
@@ -176,12 +174,12 @@ class _NoThreads(Launch):
 
     __slots__ = ()
 
-    def __call__(self, *args: Any) -> None:
-        self._prepare(args)
+    def __call__(self, *args: Any, **named: Any) -> None:
+        self._prepare(self._kernel._parameters.in_order(args, named))
 
-    def bind(self, *args: Any) -> Callable[[], None]:
-        self._prepare(args)
-        return functools.partial(self, *args)
+    def bind(self, *args: Any, **named: Any) -> Callable[[], None]:
+        self(*args, **named)
+        return functools.partial(self, *args, **named)
 
 
 class Kernel:
@@ -196,10 +194,8 @@ class Kernel:
         functools.update_wrapper(self, function)
         self.py_func = function
         self._options, self._cache = options, cache
-        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
-        if any(p.kind not in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters):
-            raise TypeError(f"kernel {self.__name__} must take only plain positional parameters")
-        self._names = tuple(parameter.name for parameter in parameters)
+        self._parameters = Parameters(function)
+        self._names = self._parameters.names
         reads = {reads} if isinstance(reads, str) else set(reads)
         if unknown := reads.difference(self._names):
             raise ValueError(f"reads names {unknown}, but the parameters are {self._names}")
@@ -207,6 +203,7 @@ class Kernel:
         self._default_threads = min(_DEFAULT_THREADS, options.max_threads)
         self._watch = Watch(function)
         self._variants: dict[tuple[Context, Signature], Variant] = {}
+        self._exact_numbers = itertools.count()
         self._launchers: tuple[launcher.Launcher, ...] = ()
         self._last_launcher: launcher.Launcher = lambda launch, arguments: True
         self._launches: dict[tuple[int, int], Launch] = {}
@@ -231,9 +228,14 @@ class Kernel:
         made = self._launches[grid, block] = Launch(self, geometry.pack(grid, block, 0), None)
         return made
 
-    def forall(self, n: int, tpb: int = 0, stream: Any = None, sharedmem: int = 0) -> Launch:
-        """A 1-D launch of at least `n` threads, `tpb` to a block. The kernel checks its bounds."""
+    def forall(self, n: Any, tpb: Any = 0, stream: Any = None, sharedmem: int = 0) -> Launch:
+        """A launch of at least `n` threads, `tpb` to a block. The kernel checks its bounds.
+
+        `n` may be a shape of two or three extents, in the order in which `cuda.grid` counts.
+        """
         if type(n) is not int or type(tpb) is not int:
+            if isinstance(n, (tuple, list)):
+                return self._cover(n, tpb or self._default_threads, stream, sharedmem)
             n, tpb = as_int(n, "n"), as_int(tpb, "tpb")
         if n < 0 or tpb < 0:
             raise ValueError(f"forall needs n and tpb of zero or more, not {n} and {tpb}")
@@ -243,21 +245,28 @@ class Kernel:
             return self._launches.get((blocks, tpb)) or self._keep_launch(blocks, tpb)
         return (Launch if n else _NoThreads)(self, geometry.pack(blocks, tpb, sharedmem), stream)
 
-    def compile(self, *args: Any) -> KernelInfo:
-        """Compile and load for these arguments without running, as is needed before a latch."""
-        arguments = self._read(args, None)
-        context = StreamChoice(None).choose(arguments.operands).context
-        variant = self._variant(context, arguments.signature)
-        used = variant.function
-        writes = tuple(self._names[index] for index in sorted(variant.written))
-        return KernelInfo(
-            used.registers, used.shared_bytes, used.local_bytes, variant.max_threads, writes
-        )
+    def _cover(self, extents: Any, block: Any, stream: Any, sharedmem: int) -> Launch:
+        grid, block = geometry.covering(extents, block)
+        if all(grid):
+            return Launch(self, geometry.pack(grid, block, sharedmem), stream)
+        return _NoThreads(self, geometry.pack(1, block, sharedmem), stream)
 
-    def ptx(self, *args: Any, arch: str = "sm_90") -> str:
+    def compile(self, *args: Any, **named: Any) -> KernelInfo:
+        """Compile and load for these arguments without running, as is needed before a latch."""
+        arguments = self._read(self._parameters.in_order(args, named), None)
+        context = StreamChoice(None).choose(arguments.operands).context
+        variant = self._variant(context, arguments, _ONE_THREAD)
+        used = variant.function_for(arguments.device_views(), _ONE_THREAD, 1)
+        writes = tuple(self._names[index] for index in sorted(variant.written))
+        return describe(used, variant.max_threads, writes, context.backend.multiprocessor)
+
+    def ptx(self, *args: Any, arch: str = "sm_90", **named: Any) -> str:
         """The PTX for these arguments. It needs a CUDA extra, but no GPU."""
-        signature = self._read(args, None).signature
-        return long_step(_compiler.compile_ptx, self.py_func, signature, self._options, arch)
+        arguments = self._read(self._parameters.in_order(args, named), None)
+        given = self.py_func, arguments.signature, self._options, arch
+        policy, views = Policy(*given), arguments.device_views()
+        assumed = policy.next(views, _ONE_THREAD) if policy.suits(views) else None
+        return long_step(_compiler.compile_ptx, *given, assumed)
 
     def _read(
         self,
@@ -265,41 +274,43 @@ class Kernel:
         stream: StreamState | None,
         afterwards: wrapping.Callbacks | None = None,
     ) -> Arguments:
-        defaults = self.py_func.__defaults__ or ()
-        missing = len(self._names) - len(args)
-        if not 0 <= missing <= len(defaults):
-            raise TypeError(
-                f"kernel {self.__name__}({', '.join(self._names)}) takes {len(self._names)} "
-                f"arguments, not {len(args)}"
-            )
-        args, jit = (*args, *defaults[len(defaults) - missing :]), self._options.jit
+        args, jit = self._parameters.in_order(args, {}), self._options.jit
         if jit.signatures or jit.extensions:
             callbacks = [] if afterwards is None else afterwards
             args = wrapping.Conversion(jit, self._names, stream, callbacks).apply(args)
-        return Arguments(self._names, args, stream, self._options.promotion)
+        promotion = self._options.promotion
+        return Arguments(self._names, args, stream, promotion, self._parameters.constant_type)
 
-    def _variant(self, context: Context, signature: Signature) -> Variant:
+    def _variant(self, context: Context, arguments: Arguments, sizes: bytes) -> Variant:
+        signature = arguments.signature
         if (variant := self._variants.get((context, signature))) is not None:
             return variant
         self._watch.review()
-        command, arch = command_format(signature), context.backend.arch
-        binary, function = loading.load(
-            context,
-            self.__name__,
-            lambda: _compiler.compile_kernel(
-                self.py_func, signature, self._options, arch, self._cache
-            ),
-        )
+        command, views = command_format(signature), arguments.device_views()
+        policy = Policy(self.py_func, signature, self._options, context.backend.arch)
+        wanted = [policy.next(views, sizes)] if policy.suits(views) else []
+        made: list[Binary] = []
+
+        def compile_all() -> Binary:
+            made.extend(policy.compile(self._cache, None, *wanted))
+            return made[0]
+
+        binary, function = general = loading.load(context, self.__name__, compile_all)
+        special = None
+        if policy.is_on:
+            special = Specializations(context, policy, self._cache, general, self._exact_numbers)
+            if wanted and special.may_add_one():
+                special.add(wanted[0], made[1])
         threads = min(function.max_threads, self._options.max_threads)
         written = frozenset(binary.written) - self._reads
         submit = messages.Reporter(context, self.__name__, binary).submit if binary.sites else None
-        self._watch.start()
+        self._watch.start(constants_in(signature))
         variant = Variant(
-            context, signature, command, function, threads, written, submit, self._watch
+            context, signature, command, function, special, threads, written, submit, self._watch
         )
         return self._variants.setdefault((context, signature), variant)
 
-    def __call__(self, *args: Any) -> NoReturn:
+    def __call__(self, *args: Any, **named: Any) -> NoReturn:
         name = self.__name__
         raise TypeError(f"give a launch size: {name}[grid, block](...) or {name}.forall(n)(...)")
 
@@ -354,7 +365,8 @@ def kernel(
     are read then. Which arguments it writes is inferred; when that is unsure they count as
     written, and `reads` names those that are not. Options: `fastmath`, `lineinfo`,
     `max_registers`, `launch_bounds`. With `promotion="numpy"`, Python's numbers take the type of
-    the value that they meet, so float32 code stays float32.
+    the value that they meet, so float32 code stays float32. With `specialize=True` it is
+    compiled for the exact shapes and strides of its arrays.
 
     With `checked=True`, or `NKCORE_CHECKED=1` for all kernels, an index out of range, a failed
     `assert` or a `raise` stops that thread, and the next wait after it raises `KernelError`.

@@ -1,6 +1,7 @@
 """Launch sizes. The CPU device has a GPU's limits, so that code carries over."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from nkcore._backends import GEOMETRY
@@ -48,3 +49,20 @@ def _pack_anything(grid: Any, block: Any, sharedmem: Any) -> tuple[bytes, int, i
     if not 0 <= shared < 1 << 31:
         raise ValueError(f"sharedmem must be a number of bytes that a block can have, not {shared}")
     return GEOMETRY.pack(*sizes, shared), threads, shared
+
+
+def covering(extents: Sequence[Any], block: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A grid and a block. Given only a count of threads, warps lie along the last axis."""
+    sizes = [as_int(extent, "an extent") for extent in extents]
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
+        raise ValueError(f"forall needs one to three extents of zero or more, not {extents}")
+    if isinstance(block, (tuple, list)):
+        if len(block) != len(sizes):
+            raise ValueError(f"forall needs a block with as many axes as {extents}, not {block}")
+        sides = list(_dimensions(block, "block", _BLOCK_LIMITS)[: len(sizes)])
+    else:
+        (left, _, _), sides = _dimensions(block, "block", _BLOCK_LIMITS), []
+        for size, limit in reversed(list(zip(sizes, _BLOCK_LIMITS, strict=False))):
+            sides.insert(0, min(left, limit, 1 << max(size - 1, 0).bit_length()))
+            left //= sides[0]
+    return tuple(-(-size // side) for size, side in zip(sizes, sides, strict=True)), tuple(sides)

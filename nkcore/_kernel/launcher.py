@@ -14,7 +14,14 @@ from typing import Any
 
 from nkcore._backends import COMMAND_HEAD
 from nkcore._base import is_ml_float
-from nkcore._compiler.signature import ArgType, ArrayType, ScalarType, TupleType
+from nkcore._compiler.signature import (
+    ArgType,
+    ArrayType,
+    ConstType,
+    ScalarType,
+    TupleType,
+    constant_key,
+)
 from nkcore._exchange import allocators, inbound, libraries, tensor_reader
 from nkcore._kernel.geometry import MAX_THREADS
 from nkcore._kernel.variant import Variant
@@ -69,6 +76,7 @@ class _LauncherSource:
         self.format = COMMAND_HEAD
         self.accesses: list[str] = []
         self.arrays: dict[str, bool] = {}  # and whether each is written
+        self.places: list[tuple[str, str]] = []  # each array's size, and its `Placement`
         self.refs: list[str] = []  # of nkcore's arrays
         self.current: dict[str, str] = {}  # how each library's current stream is found
         self.unseen: list[str] = []  # the streams of Numba's arrays
@@ -80,6 +88,8 @@ class _LauncherSource:
             "stream_for": context.stream_for,
             "submit": variant.submit_with_report or context.backend.submit,
             "work": variant.work,
+            "general": variant.function,
+            "special": variant.specializations,
             "watch": variant.watch,
             "exported": exported.starts,
             "covering": exported.covering,
@@ -98,6 +108,14 @@ class _LauncherSource:
 
     def add(self, a: str, sample: Any, kind: ArgType, is_written: bool) -> None:
         """Handle arguments like `sample` under the name `a`."""
+        if isinstance(kind, ConstType):
+            self.names |= {
+                f"{a}_was": sample,
+                f"{a}_key": constant_key(sample),
+                "key": constant_key,
+            }
+            self.refuse_if(f"{a} is not {a}_was and key({a}) != {a}_key")
+            return
         if libraries.is_tensor(sample):
             torch = sys.modules["torch"]
             self.names[f"{a}_types"] = {type(sample), torch.Tensor, torch.nn.Parameter}
@@ -112,8 +130,10 @@ class _LauncherSource:
                 self.add(*item, is_written)
         elif isinstance(kind, ScalarType):
             self._add_scalar(a, sample, kind)
-        else:
+        elif isinstance(kind, ArrayType):
             self._add_array(a, sample, kind, is_written)
+        else:
+            self.format += kind.format
 
     def _add_scalar(self, a: str, sample: Any, kind: ScalarType) -> None:
         self.format += kind.format
@@ -146,6 +166,9 @@ class _LauncherSource:
             raise _Unsupported
         self.format += kind.format
         self.values.append(_parameters(a, kind))
+        extents, strides = ("".join(f"{n}, " for n in _named(f"{a}_{p}", kind)) for p in "ns")
+        place = f"({a}_size, {a}_at, {a}_low, {a}_high, ({extents}), ({strides}))"
+        self.places.append((f"{a}_size", place))
         # Memory of ours that comes back has its own history.
         self.checks.append(f"{a}_memory = exported and covering({a}_low, {a}_high) or foreign")
         self.accesses.append(f"({a}_memory, ({a}_low, {a}_high), {is_written})")
@@ -192,7 +215,8 @@ class _LauncherSource:
         self.checks += (
             f"memory = {a}_ref.allocation; span = {a}_low, {a}_high",
             f"{a}_packed = view.packed = ({a}_kind, {a}_pack({_parameters(a, kind)}),",
-            "                             (memory, span, False), (memory, span, True))",
+            f"  (memory, span, False), (memory, span, True), {a}_size,",
+            f"  ({a}_size, {a}_at, {a}_low, {a}_high, layout.shape, layout.strides))",
         )
         self.checks[start:] = [f"  {line}" for line in self.checks[start:]]
         is_first = len(self.arrays) == 1  # It chooses the device.
@@ -204,6 +228,7 @@ class _LauncherSource:
         self.format += f"0q{parameters.size}s"
         self.values.append(f"{a}_packed[1]")
         self.accesses.append(f"{a}_packed[{2 + self.arrays[a]}]")
+        self.places.append((f"{a}_packed[4]", f"{a}_packed[5]"))
 
     def _read_tensor(self, a: str, sample: Any, kind: ArrayType) -> None:
         torch, read, gpu = sys.modules["torch"], tensor_reader.reader(), self.variant.context.index
@@ -259,6 +284,17 @@ class _LauncherSource:
         self.unseen.append(f"stream_for(int({a}.stream)) if {a}.stream else default")
         self.afterwards.append(f"keep(stream, {a}, {a}_high - {a}_low, None)")
 
+    def _choice(self) -> list[str]:
+        if (special := self.variant.specializations) is None:
+            return []
+        least = 1 << special.policy.least_bits
+        places = ", ".join(place for _, place in self.places)
+        return [
+            f"    if {' or '.join(f'{size} >= {least}' for size, _ in self.places)}:",
+            f"      chosen = special.choose(launch._geometry, launch._threads, {places})",
+            "      if chosen is None: return True",
+        ]
+
     def lines(self, parameters: list[str], defaults: int) -> list[str]:
         variant = self.variant
         streams = [*self.current.values(), *self.unseen]
@@ -283,14 +319,16 @@ class _LauncherSource:
             *(f"    {other} = {how}" for other, how in zip(others, streams, strict=True)),
             f"    if (given := launch._stream) is None: stream = {unset}",
             "    elif (stream := given._state).context is not context: return True",
-            f"    command = pack({variant.function.handle}, stream.handle, launch._geometry,",
+            "    chosen = general",
+            *self._choice(),
+            "    command = pack(chosen.handle, stream.handle, launch._geometry,",
             f"                   {', '.join(self.values)})",
             *[f"    is_plain = {sources}"] * bool(self.refs),
             "  except Unfit: return True",
             *["  if check := watch.check: check()"] * variant.watch.has_variables,
             f"  if not ({'is_plain and ' * bool(self.refs)}{call})):",
             f"    return enqueue(stream, [{', '.join(reads)}], [{', '.join(writes)}],",
-            "                   work(launch._geometry, command))",
+            "                   work(chosen, launch._geometry, command))",
             *(f"  {line}" for line in self.afterwards),
             *[f"  bump(({', '.join(self.bumped)},))"] * bool(self.bumped),
         ]

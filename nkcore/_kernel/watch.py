@@ -1,8 +1,6 @@
 """Warns when a variable that was compiled into a kernel has another value."""
 
-import sys
 import time
-import warnings
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -10,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nkcore._compiler.fingerprint import MISSING, Reach, Variable
-from nkcore._memory.callers import OUR_FILES
+from nkcore._memory.callers import warn_caller
 
 _COMPARED_EACH_TIME = 1024  # bytes; larger arrays take at most one part in _REST of the time
 _REST = 100
@@ -27,10 +25,20 @@ def check():
 class Watch:
     """`check` is on the hot path, so it is generated: one `is` for each variable."""
 
-    __slots__ = ("_arrays", "_function", "_kept", "_names", "_reach", "_told", "check")
+    __slots__ = (
+        "_arrays",
+        "_constants",
+        "_function",
+        "_kept",
+        "_names",
+        "_reach",
+        "_told",
+        "check",
+    )
 
     def __init__(self, function: FunctionType) -> None:
         self._function = function
+        self._constants: tuple[Any, ...] = ()  # that it was given, since a function has globals
         self._kept: dict[int, Any] = {}
         self._told: set[str] = set()
         self._look(Reach())
@@ -39,10 +47,11 @@ class Watch:
     def has_variables(self) -> bool:
         return bool(self._reach.variables)
 
-    def start(self) -> None:
+    def start(self, constants: tuple[Any, ...]) -> None:
         """The kernel has just been compiled, with the values of this moment."""
         self._told = set()
-        self._look(Reach().of_kernel(self._function))
+        self._constants += tuple(c for c in constants if callable(c) or isinstance(c, tuple))
+        self._look(Reach().of_kernel(self._function, self._constants))
         # Code may hold their addresses, as it does a device array's.
         self._kept.update((id(value), value) for value in self._reach.opaque)
 
@@ -82,7 +91,7 @@ class Watch:
                 has_moved = True
         if changed or has_moved:
             self._told |= changed.keys()
-            self._look(Reach().of_kernel(self._function))
+            self._look(Reach().of_kernel(self._function, self._constants))
         if changed:
             self._warn(", ".join(label + values for label, values in changed.items()))
 
@@ -90,16 +99,11 @@ class Watch:
         return len({Reach().of_value(one, self._reach.words).digest for one in (old, new)}) == 1
 
     def _warn(self, changes: str) -> None:
-        frame, level = sys._getframe(), 1
-        while frame.f_code.co_filename.startswith(OUR_FILES) and frame.f_back is not None:
-            frame, level = frame.f_back, level + 1
         name = self._function.__name__
-        warnings.warn(
+        warn_caller(
             f"kernel {name} was compiled before a change to {changes}, and keeps the old value "
             f"for the argument types that it has had. Define {name} again, or pass what changes "
-            "as an argument.",
-            RuntimeWarning,
-            level,
+            "as an argument."
         )
 
 

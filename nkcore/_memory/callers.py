@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+import warnings
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -46,6 +47,13 @@ def calling_frame() -> FrameType:
 def caller() -> CallSite:
     frame = calling_frame()
     return CallSite(frame.f_code.co_filename, frame.f_lineno)
+
+
+def warn_caller(message: str) -> None:
+    frame, level = sys._getframe(), 1
+    while frame.f_code.co_filename.startswith(OUR_FILES) and frame.f_back is not None:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, level)
 
 
 def ipython_shell() -> Any:

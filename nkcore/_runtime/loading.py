@@ -9,7 +9,7 @@ from typing import NoReturn, Protocol
 from nkcore._backends import Binary, Function
 from nkcore._base import Deadline, LatchError
 from nkcore._base.interrupts import checkpoint, long_step
-from nkcore._runtime import blockers, process
+from nkcore._runtime import blockers, libraries, process
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
 
@@ -45,6 +45,29 @@ def load(context: Context, name: str, compile_it: Callable[[], Binary]) -> tuple
         if any(blocker.is_latch for blocker in blocking):
             _refuse(name)
         blocking[0].timeline.synchronize(blocking[0].position, Deadline())
+
+
+def is_barred(context: Context) -> bool:
+    """Whether a stream is held or a graph is being captured."""
+    with process.lock:
+        return not context.everything.can_wait(0)
+
+
+def becomes_idle(context: Context, seconds: float) -> bool:
+    """For code that can be done without: a running kernel may be waiting for the next launch."""
+
+    def is_idle() -> bool:
+        with process.lock:
+            streams = context.default_stream, *libraries.current_streams(context)
+            return context.everything.can_wait(0) and all(
+                stream.is_idle() for stream in (*streams, *context.streams.values())
+            )
+
+    try:
+        Deadline(seconds).poll(is_idle)
+    except TimeoutError:
+        return False
+    return True
 
 
 def _unload_dropped(context: Context) -> None:

@@ -269,7 +269,9 @@ def test_code_for_the_cpu_device_also_compiles_for_arm(monkeypatch):
     llvm.initialize_all_asmprinters()
     arm = llvm.Target.from_triple("aarch64-unknown-linux-gnu")
     monkeypatch.setattr(native, "target_machine", lambda: arm.create_target_machine(reloc="pic"))
-    kernel = cpu.to_binary(rotate, signature, _compiler.Options(), "host", cpu.new_translator())
+    (kernel,) = cpu.to_binaries(
+        rotate, signature, _compiler.Options(), "host", cpu.new_translator()
+    )
     for binary in (kernel, cpu.scheduler_binary()):
         assert int.from_bytes(binary.image[18:20], "little") == 183  # EM_AARCH64
 

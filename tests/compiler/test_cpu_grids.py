@@ -95,7 +95,7 @@ def test_the_usual_guards_are_all_found(monkeypatch):
     copies, source = [], guards.source
     monkeypatch.setattr(guards, "source", lambda *a: copies.append(source(*a)) or copies[-1])
     signature = (ArrayType(np.dtype("i4"), 2, "C"),)
-    cpu.to_binary(interior, signature, _compiler.Options(), "host", cpu.new_translator())
+    cpu.to_binaries(interior, signature, _compiler.Options(), "host", cpu.new_translator())
     unguarded = copies[0].partition("@nk_unguarded")[2]
     assert "store" in unguarded
     assert "br i1 %" not in unguarded

@@ -9,7 +9,7 @@ from nkcore import lang
 
 
 def test_it_has_six_names_and_they_need_a_kernel():
-    assert [name for name in dir(lang) if name[0] != "_"] == lang.__all__
+    assert [name for name in dir(lang) if name[0].isalpha()] == lang.__all__
     with pytest.raises(TypeError, match=r"lang\.load works only in an @nk\.kernel"):
         lang.load(np.zeros(4), 0, 4)
 

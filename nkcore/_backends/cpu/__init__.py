@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from nkcore._backends import Binary, Function, Slab, Tuning, host_memory
+from nkcore._backends import HOPPER, Binary, Function, Slab, Tuning, host_memory
 from nkcore._backends.cpu.engine import COPY_BLOCK, Queue, engine
 from nkcore._base import Deadline, DeviceError, KiB, OutOfMemoryError, native
 from nkcore._base.native.workers import core_count
@@ -33,6 +33,7 @@ class _QueuePoint:
 class CpuBackend:
     kind = "cpu"
     arch = "host"
+    multiprocessor = HOPPER
     is_host = True
     queue_depth = 0
     clear = None

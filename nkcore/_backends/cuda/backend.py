@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from cuda.bindings import driver as cu
 
-from nkcore._backends import Binary, Function, Tuning
+from nkcore._backends import Binary, Function, Multiprocessor, Tuning
 from nkcore._backends.cuda import driver
 from nkcore._backends.cuda.context import RELAXED, symbols
 from nkcore._backends.cuda.recent import GRAPH
@@ -49,6 +49,11 @@ class CudaBackend(SlabContext):
         self.total_memory: int = self.call(cu.cuDeviceTotalMem, self.device)
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.arch = f"sm_{major}{minor}"
+        limits = "THREADS", "BLOCKS", "REGISTERS", "SHARED_MEMORY"
+        self.multiprocessor = Multiprocessor._make(
+            [self.attribute(f"MAX_{name}_PER_MULTIPROCESSOR") for name in limits]
+            + [self.attribute("RESERVED_SHARED_MEMORY_PER_BLOCK")]
+        )
         self.tuning = Tuning(
             threads=256,
             chunk=1024,

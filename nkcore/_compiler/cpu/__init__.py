@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -11,7 +11,7 @@ import ml_dtypes
 import numba
 import numpy as np
 from numba import cuda, types
-from numba.core import typeinfer
+from numba.core import interpreter, typeinfer
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import TypingError
 from numba.core.registry import cpu_target
@@ -23,6 +23,7 @@ from nkcore._backends import Binary
 from nkcore._backends.cpu import SCHEDULER
 from nkcore._base import native
 from nkcore._compiler import sites
+from nkcore._compiler.assumptions import Assumptions
 from nkcore._compiler.cpu import (
     bits,
     collectives,
@@ -36,7 +37,7 @@ from nkcore._compiler.cpu import (
 )
 from nkcore._compiler.cpu.atomics import atomic
 from nkcore._compiler.cpu.pipeline import jit
-from nkcore._compiler.frontend import float8, inference, overloads
+from nkcore._compiler.frontend import bindings, float8, inference, overloads
 from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.translate import Translator
 from nkcore._compiler.frontend.writes import written_arguments
@@ -169,6 +170,7 @@ def _compiling(translator: Translator, is_builtin: bool) -> Iterator[None]:
         global_compiler_lock,
         overloads.copied(translator, cpu_target.target_context, templates, is_builtin),
         inference.extended(typeinfer),
+        bindings.applied(interpreter.Interpreter),
         narrow.known_to(cpu_target.target_context),
         float8.known_to(cpu_target.target_context),
     ):
@@ -187,22 +189,34 @@ def _imports(module: Any) -> tuple[str, ...]:
     return tuple(v.name for v in declared if v.is_declaration and not v.name.startswith("llvm."))
 
 
-def to_binary(
+def to_binaries(
     function: FunctionType,
     signature: Signature,
     options: Options,
     arch: str,
     translator: Translator,
-) -> Binary:
+    wanted: Sequence[Assumptions | None] = (None,),
+) -> list[Binary]:
     with _compiling(translator, is_builtin(function)):
         arguments = tuple(to_numba(kind, numpy_support.from_dtype) for kind in signature)
-        compiled = _compile(jit(translator.kernel(function), options.fastmath), arguments)
-        thread = entry.Thread(compiled, is_builtin(function), list(translator.sites))
-        code, no_memory = function.__code__, 0
-        if thread.needs_heap:
-            site = sites.ReportSite(sites.CHECK, code.co_filename, code.co_firstlineno, _NO_MEMORY)
-            no_memory = translator.number(site)
-        module = thread.over_grid(command_format(signature).size, bool(translator.sites), no_memory)
+        kernel = bindings.kernel_for(translator, function, signature)
+        compiled = _compile(jit(kernel, options.fastmath), arguments)
+        return [_to_binary(function, signature, compiled, translator, each) for each in wanted]
+
+
+def _to_binary(
+    function: FunctionType,
+    signature: Signature,
+    compiled: Any,
+    translator: Translator,
+    assumed: Assumptions | None,
+) -> Binary:
+    thread = entry.Thread(compiled, is_builtin(function), list(translator.sites), assumed)
+    code, no_memory = function.__code__, 0
+    if thread.needs_heap:
+        site = sites.ReportSite(sites.CHECK, code.co_filename, code.co_firstlineno, _NO_MEMORY)
+        no_memory = translator.number(site)
+    module = thread.over_grid(command_format(signature).size, bool(translator.sites), no_memory)
     has_addresses = any(v.name.startswith(entry.ADDRESS) for v in module.global_variables)
     if has_addresses:
         native.leak(compiled)  # The code holds addresses of objects in this process.

@@ -15,12 +15,14 @@ from nkcore._backends import COMMAND_HEAD
 from nkcore._backends.cpu import MAX_SHARED
 from nkcore._base import native, round_up
 from nkcore._compiler import sites
+from nkcore._compiler.assumptions import Assumptions
 from nkcore._compiler.cpu import guards, loops, placeholders
 from nkcore._compiler.cpu.collectives import STOP
 from nkcore._compiler.cpu.flow import Flow
 from nkcore._compiler.cpu.indices import REGISTERS
 from nkcore._compiler.cpu.memory import DECLARED_AT, SHARED
 from nkcore._compiler.cpu.regions import Regions
+from nkcore._compiler.frontend import assuming
 
 ENTRY = "nk_kernel"
 ADDRESS = "numba.dynamic.globals"  # Left unfolded, so that one which is really used can be seen.
@@ -34,10 +36,16 @@ _UMIN = "declare i32 @llvm.umin.i32(i32, i32)"
 class Thread:
     """The code for one thread, with its helpers inlined and its placeholders filled in."""
 
-    def __init__(self, compiled: Any, is_tuned: bool, places: list[sites.ReportSite]) -> None:
+    def __init__(
+        self,
+        compiled: Any,
+        is_tuned: bool,
+        places: list[sites.ReportSite],
+        assumed: Assumptions | None,
+    ) -> None:
         """A tuned kernel has no barriers, and its loops suit this device as they are."""
         self._machine = native.target_machine()
-        module = _with_caller(compiled, _thread_source(compiled), _THREAD, self._machine)
+        module = _with_caller(compiled, _thread_source(compiled, assumed), _THREAD, self._machine)
         source = self._place_shared_arrays(str(module))
         _refuse_what_was_not_inlined(source, places)
         self._module = native.parse(placeholders.fill_in(source, _THREAD), self._machine)
@@ -131,7 +139,7 @@ def _with_caller(compiled: Any, source: str, name: str, machine: Any) -> Any:
     return module
 
 
-def _thread_source(compiled: Any) -> str:
+def _thread_source(compiled: Any, assumed: Assumptions | None) -> str:
     """`nk_thread` unpacks the parameters, laid out as for a GPU, and calls the kernel."""
     module, i32 = ir.Module(), ir.IntType(32)
     packer = compiled.target_context.get_arg_packer(compiled.fndesc.argtypes)
@@ -151,6 +159,8 @@ def _thread_source(compiled: Any) -> str:
         builder.load(cgutils.gep_inbounds(builder, thread.args[0], 0, index))
         for index in range(len(block.elements))
     ]
+    if assumed is not None:
+        flat = assuming.parameters(builder, compiled, flat, assumed)
     _call_and_return(builder, compiled, packer.from_arguments(builder, flat))
     return str(module)
 

@@ -9,6 +9,7 @@ from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.sizes import ConstantSizes
 from nkcore._compiler.frontend.translate import translator_of
 from nkcore._compiler.frontend.weak_typing import WeakTyping, has_weak_numbers
+from nkcore._compiler.frontend.zero_dimensions import ZeroDimensions
 
 
 @functools.cache
@@ -22,7 +23,7 @@ def extended(typeinfer: ModuleType) -> contextlib.AbstractContextManager[None]:
 
     def inferer(context: Any, code: Any, warnings: Any) -> Any:
         function = code.func_id.func
-        ours: list[type] = [ConstantSizes] * (translator_of(function) is not None)
+        ours: list[type] = [ZeroDimensions, ConstantSizes] * (translator_of(function) is not None)
         ours += [WeakTyping] * has_weak_numbers(function)
         return _mixed(*ours, theirs)(context, code, warnings)
 

@@ -7,13 +7,15 @@ from numba import types
 
 from nkcore._base import DType, is_float8, is_ml_float
 from nkcore._compiler.frontend import float8, weak
-from nkcore._compiler.signature import ArgType, ArrayType, TupleType
+from nkcore._compiler.signature import ArgType, ArrayType, ConstType, NoneType, TupleType
 
 
 def to_numba(kind: ArgType, element_type: Callable[[DType], Any]) -> Any:
     if isinstance(kind, TupleType):
         items = [to_numba(item, element_type) for item in kind.items]
         return types.BaseTuple.from_types(items, kind.named)
+    if isinstance(kind, (NoneType, ConstType)):
+        return types.none if isinstance(kind, NoneType) else types.Tuple(())
     dtype = kind.dtype
     if dtype.names and _has_ml_float(dtype):
         raise TypeError(

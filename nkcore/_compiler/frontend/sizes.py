@@ -28,8 +28,8 @@ _PURE = (
 )
 _READABLE = (ModuleType, tuple, np.ndarray, np.dtype)  # The cache's key covers what these hold.
 _REMEDY = (
-    "make it of literals, globals and closure variables, or for a size that changes use "
-    "cuda.shared.array(0, dtype) and the launch's sharedmem"
+    "make it of literals, globals, closure variables and parameters annotated nk.Const, or for a "
+    "size that changes use cuda.shared.array(0, dtype) and the launch's sharedmem"
 )
 
 

@@ -1,6 +1,9 @@
 """Links a cubin, also with an nvJitLink that is older than NVVM, as the one PyTorch pins is."""
 
 import re
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -15,9 +18,19 @@ from nkcore._compiler.frontend.patching import patched
 _TOO_NEW = "newer version of nvJitLink"
 _NEWEST_KNOWN = re.compile(r"Unsupported \.version .*current version is '([\d.]+)'")
 _VERSION = re.compile(rb"^\.version [\d.]+", re.MULTILINE)
+_patching = threading.Lock()
 
 
-def to_cubin(library: Any, cc: tuple[int, int]) -> bytes:
+def to_cubins(libraries: Sequence[Any], cc: tuple[int, int]) -> list[bytes]:
+    """Side by side, since NVVM and nvJitLink let go of the GIL."""
+    if not threading.main_thread().is_alive():  # At exit, an executor takes no more work.
+        return [_to_cubin(library, cc) for library in libraries]
+    with ThreadPoolExecutor() as threads:
+        others = [threads.submit(_to_cubin, library, cc) for library in libraries[1:]]
+        return [_to_cubin(libraries[0], cc), *(other.result() for other in others)]
+
+
+def _to_cubin(library: Any, cc: tuple[int, int]) -> bytes:
     try:
         if library._lto:
             return bytes(library.get_cubin(cc).code)
@@ -25,7 +38,7 @@ def to_cubin(library: Any, cc: tuple[int, int]) -> bytes:
         if _TOO_NEW not in str(error):
             raise
     linker = driver._Linker(max_registers=library._max_registers, cc=cc, lto=False)
-    with patched(numba_nvrtc, Program=_PtxProgram):
+    with _patching, patched(numba_nvrtc, Program=_PtxProgram):
         library._link_all(linker, cc)
     try:
         return bytes(linker.complete().code)

@@ -9,6 +9,7 @@ from numba.core import cgutils
 
 from nkcore._compiler.frontend.checks import Checks
 from nkcore._compiler.frontend.counted_loops import CountedLoops
+from nkcore._compiler.frontend.division import ShortDivision
 
 _PLACEHOLDER = "nkcore_report"
 
@@ -31,7 +32,7 @@ class _GpuChecks(Checks):
 
 @functools.cache
 def with_checks(lowering: type) -> type:
-    return type("Lower", (_GpuChecks, CountedLoops, lowering), {})
+    return type("Lower", (_GpuChecks, CountedLoops, ShortDivision, lowering), {})
 
 
 def _calls(function: Any) -> Iterator[Any]:

@@ -58,4 +58,5 @@ def to_binary(
     helpers = {f"nk_{helper.__name__}": helper for helper in slow}
     jobs = {name: functools.partial(_to_llvm, h, name, arch) for name, h in helpers.items()}
     with forked.running(jobs) as results:
-        return target.to_binary(function, signature, options, arch, _Declaring(helpers, results))
+        translator = _Declaring(helpers, results)
+        return target.to_binaries(function, signature, options, arch, translator)[0]

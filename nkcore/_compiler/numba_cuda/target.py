@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -13,13 +14,13 @@ import numpy as np
 from nkcore._backends import Binary
 from nkcore._backends.cuda.driver import install_command
 from nkcore._base import DeviceError, DType, is_bfloat16
-from nkcore._compiler.frontend import float8, inference, overloads, weak
+from nkcore._compiler.assumptions import Assumptions, written_arrays
+from nkcore._compiler.frontend import bindings, float8, inference, overloads, weak
 from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import Translator
 from nkcore._compiler.frontend.writes import written_arguments
-from nkcore._compiler.numba_cuda import atomics, gaps, messages
-from nkcore._compiler.numba_cuda.entry import add_wait
+from nkcore._compiler.numba_cuda import atomics, entry, gaps, indexing, messages
 from nkcore._compiler.options import Options
 from nkcore._compiler.references import home_of, is_builtin, is_library
 from nkcore._compiler.signature import ArgType, Signature
@@ -115,7 +116,9 @@ def compiling_for(arch: str, translator: Translator, is_builtin: bool) -> Iterat
         patched(cuda.compiler.CUDANativeLowering, lowering_class=lowering),
         overloads.copied(translator, context, cuda.typing.templates, is_builtin),
         inference.extended(cuda.core.typeinfer),
+        bindings.applied(cuda.core.interpreter.Interpreter),
         gaps.filled(cuda),
+        indexing.made_plain(cuda) if translator.options.optimize else contextlib.nullcontext(),
         atomics.on_16_bit_floats(cuda, capability),
         float8.known_to(context),
     ):
@@ -128,11 +131,10 @@ def _lower(
     options: Options,
     translator: GpuTranslator,
     cc: Any,
-) -> tuple[Any, bool]:
-    """What Numba compiled, and whether it waits on entry."""
+) -> Any:
     cuda = numba_cuda()
     compiled = cuda.compiler.compile_cuda(
-        translator.kernel(function),
+        bindings.kernel_for(translator, function, signature),
         cuda.types.void,
         tuple(map(numba_type, signature)),
         lineinfo=options.lineinfo,
@@ -145,11 +147,11 @@ def _lower(
     )
     library = compiled.library
     translator.complete(library)
-    entry = library.get_function(compiled.fndesc.llvm_func_name)
+    kernel = library.get_function(compiled.fndesc.llvm_func_name)
     if translator.sites:
-        messages.pass_report_down(entry, library.modules)
-    cuda.compiler.kernel_fixup(entry, False)
-    cuda.cudadrv.nvvm.set_launch_bounds(entry, options.launch_bounds)
+        messages.pass_report_down(kernel, library.modules)
+    cuda.compiler.kernel_fixup(kernel, False)
+    cuda.cudadrv.nvvm.set_launch_bounds(kernel, options.launch_bounds)
     if any("numba_attempt_nocopy_reshape" in str(module) for module in set(library.modules)):
         library.add_linking_file(str(Path(cuda.__file__).with_name("reshape_funcs.cu")))
     for code in options.jit.link:
@@ -160,34 +162,72 @@ def _lower(
             f"kernel {function.__name__} links code with a setup_callback or a teardown_callback, "
             "which nkcore cannot call; pass what they set up as an argument"
         )
-    gaps.drop_counting(library, entry.module)
-    return compiled, add_wait(entry, library, cc)
+    gaps.drop_counting(library, kernel.module)
+    return compiled
 
 
-def to_ptx(function: FunctionType, signature: Signature, options: Options, arch: str) -> str:
+def _variants(
+    compiled: Any,
+    signature: Signature,
+    translator: Translator,
+    cc: Any,
+    wanted: Sequence[Assumptions | None],
+) -> Iterator[tuple[Any, Binary]]:
+    """A library for each, and all but the image that it will link to. The general one is first."""
+    name, written = compiled.fndesc.llvm_func_name, written_arguments(compiled, translator)
+    kernel, waits = compiled.library.get_function(name), entry.can_wait(compiled.library, cc)
+    may_talk = any(wanted) and entry.threads_may_talk(compiled.library)
+    wait, sites = entry.add_wait(kernel) if waits else None, tuple(translator.sites)
+    for assumed in wanted:
+        apart: tuple[int, ...] = ()
+        if assumed is not None:
+            apart = () if may_talk else assumed.apart(written_arrays(signature, written))
+            entry.add_assumptions(kernel, wait, compiled, assumed, apart)
+        texts = [str(module) for module in compiled.library.modules]
+        if assumed is not None and assumed.is_short:
+            texts = [*map(indexing.with_few_blocks, texts)]
+        binary = Binary(b"", name, written, sites=sites, waits_on_entry=waits, apart=apart)
+        yield _with_code(compiled.library, texts), binary
+
+
+def _with_code(library: Any, modules: list[str]) -> Any:
+    made = object.__new__(type(library))  # `copy.copy` would pickle it.
+    caches: dict[str, Any] = {name: {} for name in vars(library) if name.endswith("_cache")}
+    vars(made).update(vars(library) | caches, _llvm_strs=modules)
+    return made
+
+
+def to_ptx(
+    function: FunctionType,
+    signature: Signature,
+    options: Options,
+    arch: str,
+    assumed: Assumptions | None,
+) -> str:
     translator = GpuTranslator(options)
     with compiling_for(arch, translator, is_builtin(function)) as cc:
-        compiled, _ = _lower(function, signature, options, translator, cc)
-        return str(compiled.library.get_asm_str(cc))
+        compiled = _lower(function, signature, options, translator, cc)
+        ((library, _),) = _variants(compiled, signature, translator, cc, [assumed])
+        return str(library.get_asm_str(cc))
 
 
-def to_binary(
+def to_binaries(
     function: FunctionType,
     signature: Signature,
     options: Options,
     arch: str,
     translator: GpuTranslator,
-) -> Binary:
-    """A cubin, because a driver refuses PTX from a compiler that is newer than itself."""
+    wanted: Sequence[Assumptions | None] = (None,),
+) -> list[Binary]:
+    """Cubins, because a driver refuses PTX from a compiler that is newer than itself."""
     from nkcore._compiler.numba_cuda import linking  # It needs numba-cuda as it is imported.
 
     with compiling_for(arch, translator, is_builtin(function)) as cc:
-        compiled, waits = _lower(function, signature, options, translator, cc)
-        library = compiled.library
-        if library.use_cooperative:
+        compiled = _lower(function, signature, options, translator, cc)
+        if compiled.library.use_cooperative:
             raise TypeError(
                 f"kernel {function.__name__} needs a cooperative launch; nkcore has none"
             )
-        cubin = linking.to_cubin(library, cc)
-    name, written = compiled.fndesc.llvm_func_name, written_arguments(compiled, translator)
-    return Binary(cubin, name, written, sites=tuple(translator.sites), waits_on_entry=waits)
+        variants = list(_variants(compiled, signature, translator, cc, wanted))
+        images = linking.to_cubins([library for library, _ in variants], cc)
+    return [replace(made, image=image) for (_, made), image in zip(variants, images, strict=True)]

@@ -1,0 +1,99 @@
+"""What a kernel may be compiled to take for granted about the arrays of a launch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from nkcore._compiler.signature import ArgType, ArrayType, TupleType
+
+ALIGNMENT = 16  # of the widest load
+SIZE_BITS = 31
+BLOCK_BITS = 20  # With 1,024 threads to a block, a thread's index then fits in 32 bits.
+_SMALL_EXTENT = 16
+
+Known = tuple[int | None, ...]
+
+
+class Placement(NamedTuple):
+    """An array of one launch. Its bytes lie from `low` up to `high`."""
+
+    size: int
+    address: int
+    low: int
+    high: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """Each tuple but the last has an item for each array, those inside tuples too."""
+
+    shapes: tuple[Known, ...]
+    strides: tuple[Known, ...]
+    aligned: tuple[bool, ...]
+    overlapping: tuple[tuple[int, int], ...]  # The only pairs that may.
+    is_short: bool  # Every size and extent fits in SIZE_BITS, and `gridDim.x` in BLOCK_BITS.
+
+    @classmethod
+    def exact(cls, places: Sequence[Placement], blocks: int) -> Assumptions:
+        pairs = itertools.combinations(enumerate(places), 2)
+        longest = max(n for place in places for n in (place.size, *place.shape))
+        return cls(
+            tuple(place.shape for place in places),
+            tuple(place.strides for place in places),
+            tuple(not place.address % ALIGNMENT for place in places),
+            tuple((i, j) for (i, a), (j, b) in pairs if a.low < b.high and b.low < a.high),
+            not (longest >> SIZE_BITS or (blocks - 1) >> BLOCK_BITS),
+        )
+
+    def likely_to_last(self, kinds: Sequence[ArrayType]) -> Assumptions:
+        """Small extents, such as a filter's or a point's, and the dense axis of a strided view."""
+        shapes = (_where(shape, range(_SMALL_EXTENT + 1)) for shape in self.shapes)
+        strides = (
+            _where(steps, [kind.dtype.itemsize] * (kind.order == "A"))
+            for steps, kind in zip(self.strides, kinds, strict=True)
+        )
+        return replace(self, shapes=tuple(shapes), strides=tuple(strides))
+
+    def shared_with(self, other: Assumptions) -> Assumptions:
+        return Assumptions(
+            tuple(map(_common, self.shapes, other.shapes)),
+            tuple(map(_common, self.strides, other.strides)),
+            tuple(map(min, self.aligned, other.aligned)),
+            tuple(sorted({*self.overlapping, *other.overlapping})),
+            self.is_short and other.is_short,
+        )
+
+    def without_layouts(self) -> Assumptions:
+        unknown = tuple((None,) * len(shape) for shape in self.shapes)
+        return replace(self, shapes=unknown, strides=unknown, aligned=(False,) * len(unknown))
+
+    def apart(self, written: Sequence[bool]) -> tuple[int, ...]:
+        """The arrays that share no written byte with another."""
+        shared = {i for pair in self.overlapping if any(written[i] for i in pair) for i in pair}
+        return tuple(i for i in range(len(written)) if i not in shared)
+
+
+def _where(values: Known, wanted: Sequence[int]) -> Known:
+    return tuple(value if value in wanted else None for value in values)
+
+
+def _common(ours: Known, theirs: Known) -> Known:
+    return tuple(a if a == b else None for a, b in zip(ours, theirs, strict=True))
+
+
+def arrays_in(signature: Sequence[ArgType]) -> Iterator[tuple[int, ArrayType]]:
+    """Each with the position of its parameter."""
+    for position, kind in enumerate(signature):
+        if isinstance(kind, ArrayType):
+            yield position, kind
+        elif isinstance(kind, TupleType):
+            yield from ((position, array) for _, array in arrays_in(kind.items))
+
+
+def written_arrays(signature: Sequence[ArgType], parameters: Sequence[int]) -> list[bool]:
+    return [position in parameters for position, _ in arrays_in(signature)]

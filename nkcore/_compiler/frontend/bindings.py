@@ -1,0 +1,69 @@
+"""Gives a kernel's parameters what its signature has decided, before Numba looks at the code."""
+
+import contextlib
+from types import FunctionType
+from typing import Any
+
+from nkcore._compiler.frontend.definitions import assignments, definitions, ir_module, operation
+from nkcore._compiler.frontend.patching import patched
+from nkcore._compiler.frontend.translate import Translator
+from nkcore._compiler.signature import ArrayType, ConstType, Signature
+
+_BOUND = "__nkcore_bound__"
+
+
+def kernel_for(
+    translator: Translator, function: FunctionType, signature: Signature
+) -> FunctionType:
+    copy = translator.kernel(function)
+    values = {
+        position: translator.value(kind.value)
+        for position, kind in enumerate(signature)
+        if isinstance(kind, ConstType)
+    }
+    records = {
+        i for i, kind in enumerate(signature) if isinstance(kind, ArrayType) and kind.is_record
+    }
+    copy.__globals__[_BOUND] = {copy.__code__: (values, records)}  # Inner functions see it too.
+    return copy
+
+
+def applied(interpreter: Any) -> contextlib.AbstractContextManager[None]:
+    """`interpreter` is the target's class that turns bytecode into Numba's IR."""
+    theirs = interpreter.interpret
+
+    def interpret(self: Any, bytecode: Any) -> Any:
+        code = theirs(self, bytecode)
+        function = code.func_id.func
+        if bound := function.__globals__.get(_BOUND, {}).get(function.__code__):
+            _bind(code, *bound)
+        return code
+
+    return patched(interpreter, interpret=interpret)
+
+
+def _bind(code: Any, values: dict[int, Any], records: set[int]) -> None:
+    """A constant becomes a global, so that Numba prunes branches by it."""
+    for block, statement in list(assignments(code)):
+        given = statement.value
+        if operation(given) == "Arg" and given.index in values:
+            statement.value = ir_module(code).Global(given.name, values[given.index], given.loc)
+        elif operation(given) == "Arg" and given.index in records:
+            statement.value = only_element(block, statement, add_before(block, statement, given))
+    code._definitions.clear()
+    code._definitions.update(definitions(code))
+
+
+def add_before(block: Any, statement: Any, value: Any) -> Any:
+    """A new variable that holds the value."""
+    variable = block.scope.redefine("$nk", statement.loc)
+    at = next(at for at, each in enumerate(block.body) if each is statement)
+    block.body.insert(at, ir_module(block).Assign(value, variable, statement.loc))
+    return variable
+
+
+def only_element(block: Any, statement: Any, array: Any) -> Any:
+    """The expression `array[()]`."""
+    ir = ir_module(block)
+    index = add_before(block, statement, ir.Const((), statement.loc))
+    return ir.Expr.getitem(array, index, statement.loc)
