@@ -1,8 +1,6 @@
 """Numba's CPU pipeline, stopped at LLVM IR, with the CPU device's own lowering."""
 
 import contextlib
-import operator
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -28,13 +26,6 @@ class _Lower(Checks, CountedLoops, lowering.Lower):  # type: ignore[misc]
     def block_and_thread(self) -> list[Any]:
         names = [f"{name}.{axis}" for name in ("blockIdx", "threadIdx") for axis in indices.AXES]
         return [indices.placeholder(self.builder, name) for name in names]
-
-    def pre_lower(self) -> None:
-        super().pre_lower()
-        self._grid_strides = _grid_stride_iterators(self.func_ir, self.fndesc.typemap)
-
-    def keeps_numbas_iterator(self, name: str) -> bool:
-        return name in self._grid_strides
 
     def lower_inst(self, inst: Any) -> None:
         self.builder.lowering = self  # How a barrier learns its line.
@@ -73,8 +64,6 @@ class _Lower(Checks, CountedLoops, lowering.Lower):  # type: ignore[misc]
     def lower_assign(self, kind: Any, inst: Any) -> Any:
         node = inst.value
         operation = node.op if type(node).__name__ == "Expr" else type(node).__name__
-        if operation == "iternext" and node.value.name in self._grid_strides:
-            return self._next_stride(kind, node.value.name)
         if operation == "call" and self._is_view_as_narrow(node, kind):
             raise TypingError(f"only an array can be viewed as {kind}", self.loc)
         if operation == "call" and (extreme := self._float_extreme(node)) is not None:
@@ -116,63 +105,6 @@ class _Lower(Checks, CountedLoops, lowering.Lower):  # type: ignore[misc]
         signature = types.float64(types.float64, types.int64)
         values = list(map(self._cast_var, call.args, signature.args))
         return self.context.get_function(round, signature)(self.builder, values)
-
-    def _next_stride(self, pair: Any, name: str) -> Any:
-        """Compare with the end. Numba's count of steps costs each thread a 64-bit division."""
-        builder = self.builder
-        loop = self.context.make_helper(builder, self.typeof(name), self.loadvar(name))
-        index = builder.load(loop.iter)
-        builder.store(builder.add(index, loop.step, flags=["nsw"]), loop.iter)
-        result = self.context.make_helper(builder, pair)
-        result.first = index
-        result.second = builder.select(
-            cgutils.is_neg_int(builder, loop.step),
-            builder.icmp_signed(">", index, loop.stop),
-            builder.icmp_signed("<", index, loop.stop),
-        )
-        return result._getvalue()
-
-
-def _grid_stride_iterators(function: Any, typemap: Any) -> set[str]:
-    """The iterators of `for ... in range(a, b, step)`, where `step` is the size of the grid."""
-    definitions = defaultdict(list)
-    for block in function.blocks.values():
-        for statement in block.body:
-            if type(statement).__name__ == "Assign":
-                definitions[statement.target.name].append(statement.value)
-
-    def source(name: str) -> Any:
-        """The one expression that a variable holds, through any copies and unpacking."""
-        for _ in definitions:
-            node: Any = definitions[name][0] if len(definitions.get(name, ())) == 1 else None
-            if type(node).__name__ == "Expr" and node.op in ("static_getitem", "exhaust_iter"):
-                node = node.value
-            if type(node).__name__ != "Var":
-                return node if type(node).__name__ == "Expr" else None
-            name = node.name
-        return None
-
-    def calls(node: Any, callee: Any) -> bool:
-        is_call = node is not None and node.op == "call"
-        return is_call and getattr(typemap[node.func.name], "typing_key", None) is callee
-
-    def is_grid_size(node: Any) -> bool:
-        if node is not None and node.op == "binop" and node.fn is operator.mul:
-            factors = [source(factor.name) for factor in (node.lhs, node.rhs)]
-            owners = {str(typemap[f.value.name]) for f in factors if f and f.op == "getattr"}
-            return owners == {"gridDim", "blockDim"}
-        return calls(node, indices.NAMES["gridsize"])
-
-    return {
-        name
-        for name in list(definitions)
-        if typemap.get(name) == types.range_iter64_type
-        and (iterator := source(name)) is not None
-        and iterator.op == "getiter"
-        and calls(call := source(iterator.value.name), range)
-        and len(call.args) == 3
-        and is_grid_size(source(call.args[2].name))
-    }
 
 
 class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]

@@ -1,0 +1,147 @@
+"""What a function's typed code shows of the bounds and steps of its `range` loops."""
+
+import itertools
+import operator
+from typing import Any, NamedTuple
+
+from numba import types
+
+from nkcore._compiler.frontend.definitions import definitions, operation
+
+
+class Extremes(NamedTuple):
+    """The least and the greatest value that an integer can have."""
+
+    low: int
+    high: int
+
+    @classmethod
+    def of_type(cls, kind: Any) -> "Extremes":
+        if isinstance(kind, types.IntegerLiteral):
+            return cls(kind.literal_value, kind.literal_value)
+        return cls(kind.minval, kind.maxval) if isinstance(kind, types.Integer) else _ANY
+
+    def within(self, other: "Extremes") -> bool:
+        return other.low <= self.low and self.high <= other.high
+
+    def cast(self, kind: Any) -> "Extremes":
+        whole = Extremes.of_type(kind)
+        return self if isinstance(kind, types.Integer) and self.within(whole) else whole
+
+
+class Bounds(NamedTuple):
+    start: Extremes
+    stop: Extremes
+    step: Extremes
+    strides_grid: bool  # The step is a multiple of the number of blocks.
+
+
+_ANY = Extremes(-(1 << 64), 1 << 64)
+_EXTENT = Extremes(0, 1 << 62)
+_THREADS, _BLOCKS = Extremes(0, 1 << 10), Extremes(0, (1 << 31) - 1)
+_POSITION = Extremes(0, _BLOCKS.high * _THREADS.high)
+_ARITHMETIC = (operator.add, operator.sub, operator.mul)
+
+
+class Ranges:
+    def __init__(self, code: Any, typemap: Any, calltypes: Any) -> None:
+        self._assigned, self._typemap, self._calltypes = definitions(code), typemap, calltypes
+        self._known: dict[str, Extremes] = {}
+        # An iterator that shares a variable with another must work as that one does.
+        self._shared = {
+            id(node)
+            for name in self._assigned
+            if isinstance(typemap.get(name), types.RangeIteratorType)
+            and len(sources := self._sources(name)) > 1
+            for node in sources
+        }
+
+    def bounds(self, iterator: str) -> Bounds | None:
+        """If the variable is a loop's own iterator over one call of `range`."""
+        node = self._source(iterator)
+        if operation(node) != "getiter" or id(node) in self._shared:
+            return None
+        call = self._source(node.value.name)
+        if self._callee(call) is not range or call.vararg:
+            return None
+        counter = self._calltypes[call].return_type.dtype
+        given = [self._extremes(each).cast(counter) for each in call.args]
+        start, stop = given[:2] if given[1:] else (Extremes(0, 0), given[0])
+        if not given[2:]:
+            return Bounds(start, stop, Extremes(1, 1), False)
+        return Bounds(start, stop, given[2], self._counts_blocks(call.args[2]))
+
+    def _extremes(self, variable: Any) -> Extremes:
+        name = variable.name
+        if name not in self._known:
+            nodes, kind = self._assigned.get(name, ()), self._typemap[name]
+            found = self._computed(nodes[0]) if len(nodes) == 1 else _ANY
+            is_tuple = isinstance(kind, types.UniTuple)
+            self._known[name] = found.cast(kind.dtype if is_tuple else kind)
+        return self._known[name]
+
+    def _computed(self, node: Any) -> Extremes:
+        """For a tuple, over all its items."""
+        match operation(node):
+            case "Var":
+                return self._extremes(node)
+            case "static_getitem" | "exhaust_iter":
+                return self._extremes(node.value)
+            case "Const" | "Global" | "FreeVar" if type(node.value) is int:
+                return Extremes(node.value, node.value)
+            case "binop" if node.fn in _ARITHMETIC:
+                corners = itertools.product(self._extremes(node.lhs), self._extremes(node.rhs))
+                values = list(itertools.starmap(node.fn, corners))
+                return Extremes(min(values), max(values)).cast(self._calltypes[node].return_type)
+            case "getattr" if self._is_array(node.value) and node.attr in ("shape", "size"):
+                return _EXTENT
+            case "getattr" if register := self._register(node):
+                return _THREADS if register in ("threadIdx", "blockDim") else _BLOCKS
+            case "call" if self._callee(node) is len and any(map(self._is_array, node.args)):
+                return _EXTENT
+            case "call" if self._intrinsic(node) in ("grid", "gridsize"):
+                return _POSITION
+        return _ANY
+
+    def _counts_blocks(self, variable: Any) -> bool:
+        node = self._source(variable.name)
+        if operation(node) in ("static_getitem", "exhaust_iter"):
+            return self._counts_blocks(node.value)
+        if operation(node) == "binop" and node.fn is operator.mul:
+            return self._counts_blocks(node.lhs) or self._counts_blocks(node.rhs)
+        return self._intrinsic(node) == "gridsize" or self._register(node) == "gridDim"
+
+    def _is_array(self, variable: Any) -> bool:
+        return isinstance(self._typemap[variable.name], types.Array)
+
+    def _register(self, node: Any) -> str | None:
+        """Such as "blockDim" for `cuda.blockDim.x`."""
+        if operation(node) != "getattr":
+            return None
+        if "Dim3" not in type(self._typemap[node.value.name]).__name__:
+            return None
+        return str(getattr(self._source(node.value.name), "attr", "unknown"))
+
+    def _intrinsic(self, node: Any) -> str | None:
+        callee = self._callee(node)
+        is_ours = str(getattr(callee, "__module__", "")).startswith(("numba.", "nkcore."))
+        return str(getattr(callee, "__name__", "")).lstrip("_") if is_ours else None
+
+    def _callee(self, node: Any) -> Any:
+        function = self._typemap[node.func.name] if operation(node) == "call" else None
+        return function.typing_key if isinstance(function, types.Function) else None
+
+    def _source(self, name: str) -> Any:
+        sources = self._sources(name)
+        return sources[0] if len(sources) == 1 else None
+
+    def _sources(self, name: str) -> list[Any]:
+        """The expressions that a variable may hold, through any copies."""
+        found, names = [], [name]
+        for each in names:
+            for node in self._assigned.get(each, ()):
+                if operation(node) != "Var":
+                    found.append(node)
+                elif node.name not in names:
+                    names.append(node.name)
+        return found
