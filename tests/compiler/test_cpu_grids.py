@@ -157,3 +157,18 @@ def test_a_block_that_fails_leaves_the_rest_of_its_group_to_finish(stream):
     expected = np.ones(out.shape, "i4")
     expected[:, 1] = 0
     nk.testing.assert_equal(out, expected)
+
+
+def first_marked(out, marks, n):
+    i = -1
+    for i in range(cuda.grid(1), n, cuda.gridsize(1)):
+        if marks[i]:
+            break
+    out[cuda.grid(1)] = i
+
+
+def test_the_counter_of_a_grid_stride_loop_outlives_it():
+    marks, out = np.zeros(40, bool), np.zeros(4, np.int64)
+    marks[[4, 13, 22]] = True
+    nk.kernel(first_marked)[2, 2](out, marks, marks.size)
+    assert out.tolist() == [4, 13, 22, 39]

@@ -120,7 +120,8 @@ class Flow:
         found: dict[str, str] = {}
         in_parameters = {"%parameters"}
         for name, line in self.definitions().items():
-            if not all(operand in found for operand in operands(line)):
+            # The scheduler's count of a loop's iterations is gone once the loop is left.
+            if "%iteration" in line or not all(operand in found for operand in operands(line)):
                 continue
             pointer = re.search(r", ptr (%[\w.]+)", line)
             is_parameter = pointer is not None and pointer[1] in in_parameters

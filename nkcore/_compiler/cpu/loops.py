@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from nkcore._compiler.cpu.collectives import STOP
 from nkcore._compiler.cpu.flow import Flow, Loop, closure, defined_by, opcode, operands
@@ -11,7 +12,14 @@ from nkcore._compiler.cpu.protocol import Stop
 _POLL = re.compile(
     r"= (atomicrmw|cmpxchg .* seq_cst|load atomic .* acquire|extractvalue \{ i\d+, i1 \} \S+, 0)"
 )
-_STEP = re.compile(r"= add ((?:nuw |nsw )*)i\d+ ([^\s,]+), ([^\s,]+)")
+_STEP = re.compile(r"= (add|sub) ((?:nuw |nsw )*)i\d+ ([^\s,]+), ([^\s,]+)")
+
+
+class _Counter(NamedTuple):
+    start: str
+    operation: str
+    step: str
+    flags: str  # on overflow
 
 
 def _stop(kind: Stop) -> str:
@@ -32,7 +40,7 @@ def add_stops(flow: Flow) -> bool:
         if has_stop or loop.header in taken:
             continue
         counters = _counters(flow, loop, definitions)
-        if any(_spans_grid(step, invariants) for _, step, _ in counters.values()):
+        if any(_spans_grid(counter.step, invariants) for counter in counters.values()):
             _run_in_step(flow, loop, counters)
             taken |= loop.body
     return bool(taken)
@@ -78,20 +86,18 @@ def _pause_before_repeating(flow: Flow, loop: Loop) -> None:
     latch[-1] = re.sub(rf"%{loop.header}(?![\w.])", f"%{pause}", latch[-1])
 
 
-def _counters(
-    flow: Flow, loop: Loop, definitions: dict[str, str]
-) -> dict[str, tuple[str, str, str]]:
-    """The start, step and overflow flags of each variable that grows by a fixed amount."""
+def _counters(flow: Flow, loop: Loop, definitions: dict[str, str]) -> dict[str, _Counter]:
+    """The variables that change by a fixed amount."""
     inside = {defined_by(line) for block in loop.body for line in flow.blocks[block]}
     found = {}
     for line in flow.blocks[loop.header]:
         if opcode(line) == "phi":
             name, incoming = defined_by(line), flow.incoming(line)
             match = _STEP.search(definitions.get(incoming.pop(loop.latch), ""))
-            if match and name in match.groups():
-                step = match[3] if match[2] == name else match[2]
+            if match and (name == match[3] or (name == match[4] and match[1] == "add")):
+                step = match[4] if match[3] == name else match[3]
                 if step not in inside and flow.types[name] in ("i32", "i64"):
-                    found[name] = incoming.popitem()[1], step, match[1]
+                    found[name] = _Counter(incoming.popitem()[1], match[1], step, match[2])
     return found
 
 
@@ -102,7 +108,7 @@ def _spans_grid(step: str, invariants: dict[str, str]) -> bool:
     return "%gridDim.x" in text and "%blockDim.x" in text
 
 
-def _run_in_step(flow: Flow, loop: Loop, counters: dict[str, tuple[str, str, str]]) -> None:
+def _run_in_step(flow: Flow, loop: Loop, counters: dict[str, _Counter]) -> None:
     """One thread alone would stride through memory; one iteration of a block is contiguous.
 
     The scheduler counts the iterations, so counters need no saving and LLVM can see that
@@ -113,12 +119,12 @@ def _run_in_step(flow: Flow, loop: Loop, counters: dict[str, tuple[str, str, str
         if (name := defined_by(line)) not in counters:
             header.append(line)
             continue
-        (start, step, flags), kind = counters[name], flow.types[name]
+        (start, operation, step, flags), kind = counters[name], flow.types[name]
         flags, convert = (flags, "bitcast") if kind == "i64" else ("", "trunc")
         header += (
             f"{name}.times = {convert} i64 %iteration to {kind}",
             f"{name}.moved = mul {flags}{kind} {name}.times, {step}",
-            f"{name} = add {flags}{kind} {start}, {name}.moved",
+            f"{name} = {operation} {flags}{kind} {start}, {name}.moved",
         )
     flow.blocks[loop.header] = header
     for block in {after for inner in loop.body for after in flow.successors(inner)} - loop.body:
