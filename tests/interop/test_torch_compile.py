@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import re
 import textwrap
 
 import numpy as np
@@ -12,6 +13,7 @@ from support import assign, increase, python
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
 
 import nkcore as nk
 from nkcore.interop._torch import operators
@@ -87,6 +89,11 @@ def whole(backend):
 def assert_as_eager(function, compiled, make_arguments):
     ours, theirs = make_arguments(), make_arguments()
     torch.testing.assert_close((compiled(*ours), ours), (function(*theirs), theirs), rtol=0, atol=0)
+
+
+def by_inductor(function):
+    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    return torch.compile(function, fullgraph=True, options=quick)
 
 
 def test_each_form_of_launch_is_in_the_graph(ramp, whole):
@@ -217,9 +224,81 @@ def test_inductor_confines_each_write_to_its_tensor(ramp):
         chain[1, 1](y, part)
         return tail + shifted[2:], twice, joined + 1
 
-    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
-    compiled = torch.compile(step, fullgraph=True, options=quick)
-    assert_as_eager(step, compiled, lambda: ((3 * ramp(12))[4:], ramp(), ramp()))
+    assert_as_eager(step, by_inductor(step), lambda: ((3 * ramp(12))[4:], ramp(), ramp()))
+
+
+def test_inductor_keeps_the_copies_of_a_written_input(ramp):
+    def step(cleared, returned, moved, previous, summed, widened):
+        written = cleared.clone()
+        increase[1, 8](written, 1.0)
+        cleared.zero_()
+
+        increase[1, 8](returned, 1.0)
+
+        previous.copy_(moved)
+        increase[1, 8](moved, 1.0)
+
+        increase[1, 8](summed, 1.0)
+        same = summed + torch.zeros_like(summed)
+        summed.zero_()
+
+        increase[1, 8](widened, 1.0)
+        return written, returned[1:].clone(), same, widened.double().float()
+
+    def run(function):
+        inputs = [ramp() * n for n in range(1, 7)]
+        outputs = function(*inputs)
+        return outputs, [one.add_(100) for one in inputs]
+
+    torch.testing.assert_close(run(by_inductor(step)), run(step), rtol=0, atol=0)
+
+
+def test_inductor_keeps_a_written_copy_apart_from_its_source(ramp):
+    def step(x):
+        source = x * 2
+        out = source.clone()
+        chain[1, 1](out[1:], source)
+        return out
+
+    assert_as_eager(step, by_inductor(step), lambda: (ramp(),))
+
+
+def test_inductor_writes_an_input_in_place(ramp):
+    def step(x):
+        chain[1, 1](x[:4], x[6:])
+        return x[1:]
+
+    x = ramp()
+    result, (code,) = run_and_get_code(by_inductor(step), x)
+    assert (x[0].item(), result.data_ptr()) == (7, x[1:].data_ptr())
+    assert not re.search(r"= empty_strided_\w+\(", code)
+
+
+def test_inductor_saves_the_old_values_of_a_written_input(ramp):
+    class ScaleLater(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight, state):
+            ctx.save_for_backward(state.clone())
+            increase[1, 8](state, 1.0)
+            return weight + 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0], None
+
+    def loss(weight, state, other):
+        total = weight * state.clone() + weight * (state + 1)
+        increase[1, 8](state, 1.0)
+        total = total + weight * state.clone()
+        increase[1, 8](state, 1.0)
+        return (total + ScaleLater.apply(weight, other)).sum()
+
+    def run(function):
+        weight, *states = ramp(requires_grad=True), ramp(), ramp()
+        (function(weight, *states) + function(weight, *states)).backward()
+        return weight.grad, states
+
+    torch.testing.assert_close(run(by_inductor(loss)), run(loss), rtol=0, atol=0)
 
 
 def test_inputs_may_be_parts_of_one_tensor(ramp, whole, backend):

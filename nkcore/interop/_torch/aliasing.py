@@ -18,19 +18,19 @@ def with_aliases(
     """The written tensors and the views that overlap them, which must see the same copy."""
     found = set(written)
     for target in map(fakes.__getitem__, written):
-        if sum(_may_overlap(target, one) for one in inputs) > 1:
+        if sum(may_overlap(target, one) for one in inputs) > 1:
             raise ValueError(  # PyTorch would assume the same overlap in every later call.
                 "it writes to memory that two inputs of the compiled function share; pass the "
                 "whole tensor, and slice it inside"
             )
         base = _base(target)
         for slot, fake in fakes.items():
-            if _base(fake) is not base and _may_overlap(_base(fake), base):
+            if _base(fake) is not base and may_overlap(_base(fake), base):
                 raise ValueError(
                     "it writes to memory that two arguments share, and PyTorch does not know them "
                     "as views of one tensor; call .detach() or .view(dtype) once, and slice that"
                 )
-            if _may_overlap(fake, target):
+            if may_overlap(fake, target):
                 found.add(slot)
                 if fake.dtype != base.dtype:
                     raise ValueError("it writes to memory that it sees as both real and complex")
@@ -41,7 +41,7 @@ def _base(tensor: Any) -> Any:
     return tensor if tensor._base is None else tensor._base
 
 
-def _may_overlap(one: Any, other: Any) -> bool:
+def may_overlap(one: Any, other: Any) -> bool:
     if other.layout is not torch.strided or other.is_nested:
         return False
     if one.untyped_storage()._cdata != other.untyped_storage()._cdata:

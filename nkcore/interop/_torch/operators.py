@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nkcore.interop._torch import aliasing, inductor
+from nkcore.interop._torch import aliasing, copies, inductor
 
 READ, WRITTEN, INTEGER, NUMBER = "rwin"
 _TYPES = {READ: "Tensor", WRITTEN: "Tensor(a{}!)?", INTEGER: "SymInt", NUMBER: "Scalar"}
@@ -30,6 +30,7 @@ _names: dict[int, str] = {}
 _launches: dict[str, Callable[..., None]] = {}
 
 inductor.copy_bases_by_value()
+copies.keep_apart()
 
 
 def name_of(value: Any) -> str:
