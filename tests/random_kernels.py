@@ -23,9 +23,10 @@ from numba import cuda
 from random_source import LARGE, MOST_THREADS, TOTALS, Writer
 
 import nkcore as nk
+from nkcore._kernel import specializations
 
 # The kernels take turns at these. Each is also run with no options and the optimiser off.
-OPTIONS = [{}, {"promotion": "numpy"}]
+OPTIONS = [{}, {"promotion": "numpy"}, {"specialize": True}]
 BODIES = 4  # in a kernel
 SHAPES = 0, 0, 1  # of a kernel's launches: the second differs only in addresses and values
 REGION = 2048  # elements, enough for any one array
@@ -147,6 +148,8 @@ def compiled(source, optimize, options):
         return nk.kernel(names["kernel"], cache=False, **options)
 
 
+# These arrays are small, and are to get the code that large ones get on a GPU.
+@mock.patch.multiple(specializations, LARGE_BITS=0, ONLY_ON_REQUEST=())
 def on_device(kernel, case):
     results, arguments = case.arguments(nk.to_device)
     kernel[case.grid](*arguments)
@@ -170,7 +173,8 @@ def check(seed, ptx=False):
         for way, kernel in ways.items():
             try:
                 if ptx and case is cases[0]:
-                    kernel.ptx(*case.arguments(nk.to_device)[1])
+                    with mock.patch.object(specializations, "LARGE_BITS", 0):
+                        kernel.ptx(*case.arguments(nk.to_device)[1])
                 wrong = np.flatnonzero(on_device(kernel, case) != expected)
                 problem = f"differs from Python at {wrong[:8]}" if wrong.size else None
             except Exception as error:

@@ -36,7 +36,7 @@ class Parameters:
                 f"kernel {function.__name__} must take only plain positional parameters"
             )
         self.names = tuple(parameter.name for parameter in found)
-        self.constants = {i for i, p in enumerate(found) if self._is_const(p.annotation)}
+        self.constants = {p.name for p in found if self._is_const(p.annotation)}
         self._orders: dict[tuple[Any, ...], Callable[[Any], Any]] = {}
 
     def _is_const(self, annotation: Any) -> bool:
@@ -79,8 +79,8 @@ class Parameters:
 
     def constant_type(self, position: int, value: Any) -> ConstType | None:
         """Members of a plain `Enum` and device functions are constants with no annotation."""
-        if position in self.constants:
-            return ConstType(self._as_constant(self.names[position], value))
+        if (name := self.names[position]) in self.constants:
+            return ConstType(self._as_constant(name, value))
         is_member = isinstance(value, enum.Enum) and not isinstance(value, int)
         is_function = callable(value) and jitted_source(value) is not None
         return ConstType(value) if is_member or is_function else None

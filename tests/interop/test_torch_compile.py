@@ -576,3 +576,32 @@ def test_reduce_overhead_does_not_replay_an_old_float_or_lose_a_report(device, r
         assert compiled(ramp(), amount).tolist() == ((ramp() + 1 + amount) * 2).tolist()
     device.synchronize()
     assert [float(word) - 1 for word in capsys.readouterr().out.split()] == amounts
+
+
+@cuda.jit(device=True)
+def halved(x):
+    return x / 2
+
+
+@nk.kernel(promotion="numpy", specialize=True)
+def choose_target(a, b, WHICH: nk.Const, then, bias=None, dtype: nk.Const = np.float32):
+    i, j = cuda.grid(2)
+    if i < a.shape[0] and j < a.shape[1]:
+        value = dtype(then(5.0) + (0 if bias is None else bias[j]))
+        if WHICH == 2:
+            a[i, j] = value
+        else:
+            b[i, j] = value
+
+
+def test_constants_keywords_none_and_functions_stay_in_the_graph(device):
+    def step(x, bias):
+        a, b = x.clone(), x.clone()
+        launch = choose_target.forall(x.shape)
+        launch(a, b, then=halved, WHICH=x.shape[0], bias=bias, dtype=torch.int32)
+        return a + 10 * b
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, has_bias, expected in (2, False, 12), (3, False, 21), (2, True, 13):
+        x = torch.ones(rows, 5, device=device.kind)
+        assert (compiled(x, x[0].clone() if has_bias else None) == expected).all()

@@ -52,8 +52,10 @@ class _TracedCall:
             raise ValueError("it is given a stream; leave that out, and it runs on PyTorch's")
         launch = self._spell_launch(how, config)
         signature = inspect.signature(self._kernel.py_func, follow_wrapped=False)
-        positional = [self._spell_argument(value) for value in args.unpack_var_sequence(self._tx)]
-        named = {k: self._spell_argument(v) for k, v in kwargs.keys_as_python_constant().items()}
+        names = [*signature.parameters, *[""] * len(given := args.unpack_var_sequence(self._tx))]
+        positional = [self._spell_argument(*each) for each in zip(names, given, strict=False)]
+        keywords = kwargs.keys_as_python_constant()
+        named = {name: self._spell_argument(name, value) for name, value in keywords.items()}
         texts = [text for text, _ in positional] + [f"{k}={v[0]}" for k, v in named.items()]
         arguments = f"({', '.join(texts)})"
 
@@ -94,15 +96,18 @@ class _TracedCall:
         is_forall = how.as_python_constant() == "forall"
         return name_of(self._kernel) + (f".forall({sizes})" if is_forall else f"[{sizes}]")
 
-    def _spell_argument(self, value: Any) -> tuple[str, list[int]]:
+    def _spell_argument(self, name: str, value: Any) -> tuple[str, list[int]]:
         """Its text, and where its arrays are among the operator's arguments."""
-        first = len(self._proxies)
-        return self._spell(value), [slot for slot in self._tensors if slot >= first]
+        first, is_fixed = len(self._proxies), name in self._kernel._parameters.constants
+        return self._spell(value, is_fixed), [slot for slot in self._tensors if slot >= first]
 
-    def _spell(self, value: Any) -> str:
+    def _spell(self, value: Any, is_fixed: bool = False) -> str:
+        """What a kernel writes may depend on an `nk.Const`, so each value needs its own graph."""
         value = value.realize()
+        if is_fixed and isinstance(value, variables.SymNodeVariable):
+            return _spell_constant(value.evaluate_expr())
         if isinstance(value, variables.NumpyNdarrayVariable):
-            return self._spell_numpy(value)
+            return self._spell_numpy(value, is_fixed)
         if isinstance(value, variables.SymNodeVariable):
             return self._spell_symbol(value.as_proxy(), value.sym_num)
         kind = value.python_type()
@@ -111,7 +116,7 @@ class _TracedCall:
             return self._add_slot(value.as_proxy(), READ, _stand_in(fake, kind))
         if issubclass(kind, tuple | list):
             items = "".join(
-                f"{self._spell(item)}, " for item in value.unpack_var_sequence(self._tx)
+                f"{self._spell(item, is_fixed)}, " for item in value.unpack_var_sequence(self._tx)
             )
             if hasattr(kind, "_fields"):
                 return f"{name_of(kind)}._make(({items}))"
@@ -136,7 +141,7 @@ class _TracedCall:
         example = torch.ones((), dtype=torch.float64, device="cpu")
         return self._add_slot(self._add_node(torch.mul, one, proxy), READ, example) + ".item()"
 
-    def _spell_numpy(self, value: Any) -> str:
+    def _spell_numpy(self, value: Any, is_fixed: bool) -> str:
         """Dynamo holds NumPy's scalars as tensors, just like its arrays."""
         proxy = self._add_node(torch.as_tensor, value.as_proxy())
         fake = _fake(proxy)
@@ -149,6 +154,8 @@ class _TracedCall:
         if fake.constant is not None:
             scalar = fake.constant.numpy()[()]
             return f"np.{scalar.dtype}({_spell_constant(scalar.item())})"
+        if is_fixed:
+            raise TypeError("an nk.Const is given a NumPy scalar; pass a Python number")
         example = torch.ones((), dtype=fake.dtype, device="cpu")
         return self._add_slot(proxy, READ, example) + ".numpy(force=True)[()]"
 
@@ -193,7 +200,7 @@ def _stand_in(fake: Any, kind: type) -> Any:
 def _is_constant(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
-    kinds = int, float, complex, str, enum.Enum, np.generic, np.dtype
+    kinds = int, float, complex, str, enum.Enum, np.generic, np.dtype, torch.dtype
     return value is None or isinstance(value, kinds) or callable(value)
 
 
