@@ -16,6 +16,7 @@ PARTS = {
     "handoff": ("handoff.run", "default"),
     "sweep": ("sweep.run", "cuda"),
     "gpu-kernels": ("cpu_kernels.on_gpu", "cuda"),
+    "codegen": ("codegen.run", "cuda"),
     "allocator": ("memory.run", "default"),
     "tracking": ("tracking.run", "default"),
     "cpu-builtins": ("on_cpu.run", "cpu"),
