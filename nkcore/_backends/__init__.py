@@ -47,6 +47,7 @@ class Binary:
     waits_on_entry: bool = False  # for the kernel before it; see _compiler/numba_cuda/entry.py
     apart: tuple[int, ...] = ()  # the arrays that must share no written byte with another
     carveout: int | None = None  # the percentage of a GPU's L1 that it wants as shared memory
+    is_cooperative: bool = False  # Its blocks wait for one another, so all must run at once.
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
@@ -59,6 +60,14 @@ class Function:
     local_bytes: int
     max_threads: int
     max_dynamic_shared: int
+    # For a cooperative kernel, given a block's threads and its bytes of dynamic shared memory.
+    most_blocks: Callable[[int, int], int] | None = None
+
+    def fits(self, geometry: bytes) -> bool:
+        if self.most_blocks is None:
+            return True
+        x, y, z, i, j, k, shared = GEOMETRY.unpack(geometry)
+        return bool(x * y * z <= self.most_blocks(i * j * k, shared))
 
 
 class Multiprocessor(NamedTuple):

@@ -113,6 +113,14 @@ class Launch:
             )
         if self._shared > (most := variant.function.max_dynamic_shared):
             raise ValueError(f"sharedmem is {self._shared} bytes, and this kernel can have {most}")
+        if (most_blocks := variant.function.most_blocks) and not variant.function.fits(
+            self._geometry
+        ):
+            raise ValueError(
+                f"kernel {kernel.__name__} synchronizes its grid, so all blocks must run at once, "
+                f"and at most {most_blocks(self._threads, self._shared)} blocks of {self._threads} "
+                "threads can; launch no more, and let each thread loop over its share"
+            )
         written = [i for i, at in enumerate(arguments.parameter_of) if at in variant.written]
         named = list(arguments.operands.items())
         for index in written:

@@ -312,6 +312,8 @@ class _LauncherSource:
             *[f"  if launch._threads > {variant.max_threads}: return True"]
             * (variant.max_threads < MAX_THREADS),
             f"  if launch._shared > {variant.function.max_dynamic_shared}: return True",
+            *["  if not general.fits(launch._geometry): return True"]
+            * bool(variant.function.most_blocks),
             "  try:",
             f"    [{', '.join(parameters)}] = arguments"
             + f" + function.__defaults__[-{defaults}:]" * bool(defaults),

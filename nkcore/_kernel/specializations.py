@@ -165,9 +165,10 @@ class Specializations:
         lines += (f"  size{i}, at{i}, low{i}, high{i}, shape{i}, strides{i} = a{i}" for i in arrays)
         for n, (assumed, (binary, function)) in enumerate(list(self._loaded.items())):
             names[f"f{n}"] = function
+            fits = f" and f{n}.fits(geometry)" * binary.is_cooperative
             lines += (
                 f"  if {' and '.join(_conditions(assumed, binary.apart, written)) or True}:",
-                f"    return f{n} if threads <= {function.max_threads} else general",
+                f"    return f{n} if threads <= {function.max_threads}{fits} else general",
             )
         lines += ["  return general"] * self._is_closed
         exec(compile("\n".join(lines), "<launcher>", "exec"), names)

@@ -305,10 +305,6 @@ def uses_cuda_c(x):
     x[0] = external()
 
 
-def uses_a_cooperative_grid(x):
-    cuda.cg.this_grid().sync()
-
-
 def uses_too_much_shared_memory(x):
     x[0] = cuda.shared.array(6145, np.float64)[0]
 
@@ -342,7 +338,6 @@ def shares_in_recursion(x):
     [
         (uses_ptx, "inline PTX is not available", 1),
         (uses_cuda_c, "external, which is linked CUDA C, is not available", 1),
-        (uses_a_cooperative_grid, r"cooperative grid \(cuda.cg.this_grid\) is not available", 1),
         (uses_too_much_shared_memory, "49160 bytes, and a block has 49152", 1),
         (waits_in_recursion, r"a recursive function cannot call cuda.syncthreads\(\)", -5),
         (shares_in_recursion, "a recursive function cannot declare a shared array", -5),

@@ -13,11 +13,12 @@ from typing import NoReturn
 
 from nkcore._backends import HOPPER, Binary, Function, Slab, Tuning, host_memory
 from nkcore._backends.cpu.engine import COPY_BLOCK, Queue, engine
-from nkcore._base import Deadline, DeviceError, KiB, OutOfMemoryError, native
+from nkcore._base import Deadline, DeviceError, KiB, OutOfMemoryError, native, round_up
 from nkcore._base.native.workers import core_count
 
 _COUNTER_LOOK_NS = 20_000_000
 _MAX_THREADS = 1024
+_HOPPER_SM_COUNT = 132
 MAX_SHARED = 48 * KiB
 SCHEDULER = "nkcore_run_blocks"  # imported by kernels whose threads wait for one another
 
@@ -83,7 +84,8 @@ class CpuBackend:
 
     def load(self, binary: Binary) -> Function:
         shared = binary.shared_bytes
-        return Function(_link(binary), 0, shared, 0, _MAX_THREADS, MAX_SHARED - shared)
+        most = _most_cooperative_blocks if binary.is_cooperative else None
+        return Function(_link(binary), 0, shared, 0, _MAX_THREADS, MAX_SHARED - shared, most)
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         self._queue("nk_copy", stream, dst, src, nbytes, blocks=-(-nbytes // COPY_BLOCK))
@@ -190,6 +192,11 @@ class CpuBackend:
 
     def release_blocks(self, kind: str) -> bool:
         return False
+
+
+def _most_cooperative_blocks(threads: int, shared_bytes: int) -> int:
+    """As many as an H100 has the threads for, so that code carries over."""
+    return _HOPPER_SM_COUNT * min(HOPPER.blocks, HOPPER.threads // round_up(threads, 32))
 
 
 def _link(binary: Binary) -> int:

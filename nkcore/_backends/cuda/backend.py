@@ -118,10 +118,17 @@ class CudaBackend(SlabContext):
         if binary.carveout is not None:
             preferred = named("PREFERRED_SHARED_MEMORY_CARVEOUT")
             self.call(cu.cuFuncSetAttribute, function, preferred, binary.carveout)
-        # A handle is an aligned address, so its lowest bit is free to tell launch.ll this.
+        # A handle is an aligned address, so its lowest bits are free to tell launch.ll these.
         starts_early = binary.waits_on_entry and (driver.version() or (0, 0)) >= _CAPTURES_EARLY
-        self._modules[handle := int(function) | starts_early] = module
-        return Function(handle, registers, shared, local, threads, dynamic)
+        self._modules[handle := int(function) | starts_early | binary.is_cooperative << 1] = module
+
+        @functools.lru_cache(maxsize=64)
+        def most_blocks(threads: int, shared_bytes: int) -> int:
+            query = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+            return self.sm_count * int(self.call(query, function, threads, shared_bytes))
+
+        most = most_blocks if binary.is_cooperative else None
+        return Function(handle, registers, shared, local, threads, dynamic, most)
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         if status := self._call(self._copy, dst, src, nbytes, stream):

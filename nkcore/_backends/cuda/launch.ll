@@ -1,7 +1,8 @@
 ; Driver calls in one context, as Python builtins that give the CUresult.
 ;
 ; submit(command) takes the byte string described in _backends/__init__.py; its parameters go to the
-; driver as they lie. A kernel whose handle is odd may start early; see `CudaBackend.load`.
+; driver as they lie. A handle with bit 0 set may start early, and one with bit 1 is cooperative;
+; none has both. See `CudaBackend.load`.
 ; call(function, ...) takes a function's address and up to four integers.
 ; is_capturing(stream) gives 0 only if the stream is certainly not being captured.
 
@@ -15,6 +16,8 @@
 
 ; CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, on
 @early = internal constant %Attribute { i32 6, i32 0, i32 1, [60 x i8] zeroinitializer }, align 8
+; CU_LAUNCH_ATTRIBUTE_COOPERATIVE, on
+@together = internal constant %Attribute { i32 2, i32 0, i32 1, [60 x i8] zeroinitializer }, align 8
 
 declare ptr @PyBytes_AsString(ptr)
 declare i64 @PyBytes_Size(ptr)
@@ -33,13 +36,16 @@ define internal i32 @launch(ptr %cuLaunchKernelEx, ptr %bytes, i64 %length) {
   %stream = extractvalue %Command %command, 1
   %sizes = extractvalue %Command %command, 2
   %shared = extractvalue %Command %command, 3
-  %function = and i64 %handle, -2
-  %low = trunc i64 %handle to i32
-  %attributes = and i32 %low, 1
+  %function = and i64 %handle, -4
+  %flags = and i64 %handle, 3
+  %has.attribute = icmp ne i64 %flags, 0
+  %attributes = zext i1 %has.attribute to i32
+  %is.cooperative = icmp eq i64 %flags, 2
+  %attribute = select i1 %is.cooperative, ptr @together, ptr @early
   %config.0 = insertvalue %Config zeroinitializer, [6 x i32] %sizes, 0
   %config.1 = insertvalue %Config %config.0, i32 %shared, 1
   %config.2 = insertvalue %Config %config.1, ptr %stream, 2
-  %config.3 = insertvalue %Config %config.2, ptr @early, 3
+  %config.3 = insertvalue %Config %config.2, ptr %attribute, 3
   %config.4 = insertvalue %Config %config.3, i32 %attributes, 4
   store %Config %config.4, ptr %config
   %parameters = getelementptr %Command, ptr %bytes, i32 0, i32 5

@@ -28,6 +28,7 @@ from nkcore._compiler.cpu import (
     bits,
     collectives,
     entry,
+    grid_group,
     indices,
     libdevice,
     maths,
@@ -154,7 +155,7 @@ class CpuTranslator(Translator):
         if vector := vectors.constructor(name):
             return vector
         if module == "numba.cuda.cg":
-            return _GpuOnly(f"a cooperative grid (cuda.cg.{name})")
+            return grid_group.this_grid if name == "this_grid" else _GpuOnly(f"cuda.cg.{name}")
         if "bf16" in module:
             return libdevice.from_bf16(name) or _GpuOnly(f"cuda.bf16.{name}")
         half = libdevice.from_fp16(name) if "fp16" in module else None
@@ -228,6 +229,7 @@ def _to_binary(
         cacheable=not has_addresses,
         sites=tuple(translator.sites),
         shared_bytes=thread.shared_bytes,
+        is_cooperative=thread.is_cooperative,
     )
 
 
@@ -235,5 +237,5 @@ def scheduler_binary() -> Binary:
     from nkcore._compiler.cpu.groups import run_blocks
 
     with _compiling(CpuTranslator(), True):
-        module = entry.export(_compile(run_blocks, (types.int64,) * 10), SCHEDULER)
+        module = entry.export(_compile(run_blocks, (types.int64,) * 11), SCHEDULER)
     return Binary(native.target_machine().emit_object(module), SCHEDULER, (), _imports(module))

@@ -18,7 +18,7 @@ _i32, _i64 = ir.IntType(32), ir.IntType(64)
 _EVERY_LANE, _NOTHING, _NO_LANE = _i32(-1), _i64(0), _i32(0)
 
 
-def _stop(
+def stop(
     builder: Any,
     kind: Stop,
     name: str,
@@ -54,7 +54,7 @@ def _as_word(builder: Any, kind: Any, value: Any) -> Any:
 
 def _syncthreads(context: Any) -> tuple[Any, Any]:
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        _stop(builder, Stop.BARRIER, "syncthreads")
+        stop(builder, Stop.BARRIER, "syncthreads")
         return context.get_dummy_value()
 
     return types.none(), codegen
@@ -62,14 +62,14 @@ def _syncthreads(context: Any) -> tuple[Any, Any]:
 
 def _counting_barrier(name: str, kind: Stop) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.trunc(_stop(builder, kind, name, value=builder.zext(values[0], _i64)), _i32)
+        return builder.trunc(stop(builder, kind, name, value=builder.zext(values[0], _i64)), _i32)
 
     return _named(name, lambda _, predicate: (types.int32(types.int32), codegen))
 
 
 def _syncwarp(context: Any, mask: Any = -1) -> tuple[Any, Any]:
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        _stop(builder, Stop.SYNC_WARP, "syncwarp", values[0])
+        stop(builder, Stop.SYNC_WARP, "syncwarp", values[0])
         return context.get_dummy_value()
 
     return types.none(types.int32), codegen
@@ -78,7 +78,7 @@ def _syncwarp(context: Any, mask: Any = -1) -> tuple[Any, Any]:
 def _shuffle(name: str, kind: Stop) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         (mask, value, lane), number = values, signature.return_type
-        word = _stop(builder, kind, name, mask, _as_word(builder, number, value), lane)
+        word = stop(builder, kind, name, mask, _as_word(builder, number, value), lane)
         return builder.bitcast(builder.trunc(word, ir.IntType(number.bitwidth)), value.type)
 
     def typed(value: Any) -> tuple[Any, Any]:
@@ -94,7 +94,7 @@ def _shuffle(name: str, kind: Stop) -> Any:
 
 def _vote(name: str, kind: Stop, result: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        word = _stop(builder, kind, name, values[0], builder.zext(values[1], _i64))
+        word = stop(builder, kind, name, values[0], builder.zext(values[1], _i64))
         return builder.trunc(word, context.get_value_type(result))
 
     return _named(name, lambda _, mask, predicate: (result(types.int32, types.boolean), codegen))
@@ -103,7 +103,7 @@ def _vote(name: str, kind: Stop, result: Any) -> Any:
 def _match(name: str, kind: Stop, result: Any) -> Any:
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         word = _as_word(builder, signature.args[1], values[1])
-        lanes = builder.trunc(_stop(builder, kind, name, values[0], word), _i32)
+        lanes = builder.trunc(stop(builder, kind, name, values[0], word), _i32)
         if kind is Stop.MATCH_ANY:
             return lanes
         return context.make_tuple(builder, result, [lanes, cgutils.is_not_null(builder, lanes)])
@@ -119,7 +119,7 @@ def _match(name: str, kind: Stop, result: Any) -> Any:
 
 def _activemask(context: Any) -> tuple[Any, Any]:
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.trunc(_stop(builder, Stop.ACTIVE_MASK, "activemask"), _i32)
+        return builder.trunc(stop(builder, Stop.ACTIVE_MASK, "activemask"), _i32)
 
     return types.uint32(), codegen
 
@@ -133,7 +133,7 @@ def _lanemask_lt(context: Any) -> tuple[Any, Any]:
 
 def _nanosleep(context: Any, ns: Any) -> tuple[Any, Any]:
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        _stop(builder, Stop.PAUSE, "nanosleep")
+        stop(builder, Stop.PAUSE, "nanosleep")
         return context.get_dummy_value()
 
     return types.none(types.uint32), codegen

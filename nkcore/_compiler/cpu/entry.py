@@ -52,6 +52,7 @@ class Thread:
         self._flow = None if is_tuned else self._read_flow()
         self._regions = None if self._flow is None else _cut(self._flow, source)
         self.needs_heap = self._regions is not None and not self._regions.stack_bytes
+        self.is_cooperative = self._regions is not None and self._regions.is_cooperative
 
     def _read_flow(self) -> Flow:
         _optimise(self._module, self._machine, is_final=False)

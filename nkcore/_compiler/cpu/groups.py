@@ -3,6 +3,8 @@
 Neighbouring blocks go round a grid-stride loop together. One small block alone would use a few
 cache lines of a new page at each turn, and spend most of its time on translating addresses.
 
+A cooperative grid is a single group, on one core: nothing could promise it several at once.
+
 Numba compiles this once, to an object that all kernels with regions import.
 """
 
@@ -16,7 +18,16 @@ from nkcore._compiler.cpu.memory import MAX_ALIGNMENT
 from nkcore._compiler.cpu.pipeline import jit
 from nkcore._compiler.cpu.protocol import DONE, GEOMETRY_AT, ROW, SITE, START
 from nkcore._compiler.cpu.raw import claim, free, halves_at, malloc, words_at
-from nkcore._compiler.cpu.scheduler import ThreadBlock, advance, finish_loop, run_region
+from nkcore._compiler.cpu.scheduler import (
+    ThreadBlock,
+    advance,
+    finish_loop,
+    grid_waiter,
+    leave_grid_barrier,
+    report_missing,
+    run_region,
+    take_turn,
+)
 
 _GROUP_THREADS = 1024  # a page of 4-byte elements
 _GROUP_BYTES = 2 * MiB
@@ -77,13 +88,41 @@ def _go_round(g: Group, members: int, looping: int) -> None:
 
 
 @jit
-def _run_group(g: Group, first: int, members: int, report: int) -> None:
+def _start(g: Group, first: int, members: int) -> None:
     sizes = halves_at(g.command + GEOMETRY_AT)
     width, height = types.int64(sizes[0]), types.int64(sizes[1])
     for member in range(members):
         header, row = _header(g, member), (first + member) // width
         header[_X], header[_Y], header[_Z] = (first + member) % width, row % height, row // height
         header[_STATE] = START
+
+
+@jit
+def _run_cooperatively(g: Group, members: int, report: int) -> None:
+    while True:
+        running, site, missing = 0, -1, -1
+        for member in range(members):
+            header, b = _header(g, member), _block(g, member)
+            header[_STATE] = take_turn(b, header[_STATE], report)
+            waiter = -1 if header[_STATE] == DONE else grid_waiter(b)
+            running += header[_STATE] != DONE and waiter < 0
+            site = site if waiter < 0 else b.values[waiter]
+            # On a GPU, a block's first thread arrives for all of it.
+            if missing < 0 and (header[_STATE] == DONE or b.states[0] == DONE):
+                missing = member
+        if running:
+            continue
+        if site < 0:
+            return
+        if missing >= 0 and members > 1:
+            report_missing(_block(g, missing), report, site)
+            return
+        for member in range(members):
+            _header(g, member)[_STATE] = leave_grid_barrier(_block(g, member))
+
+
+@jit
+def _run_group(g: Group, members: int, report: int) -> None:
     looping = members
     while looping:
         looping = 0
@@ -107,6 +146,7 @@ def run_blocks(
     report: int,
     stack: int,
     has_loop: int,
+    is_cooperative: int,
 ) -> None:
     sizes = halves_at(command + GEOMETRY_AT)
     blocks = types.int64(sizes[0]) * types.int64(sizes[1]) * types.int64(sizes[2])
@@ -120,7 +160,7 @@ def run_blocks(
         _GROUP_BYTES // block_bytes,
         blocks // (_GROUPS_PER_CORE * cores),
     )
-    size = max(size * has_loop, 1)
+    size = blocks if is_cooperative else max(size * has_loop, 1)
     # A group belongs to the share that holds its first block.
     begin, end = -(-begin // size) * size, min(-(-end // size) * size, blocks)
     if begin >= end:
@@ -133,5 +173,10 @@ def run_blocks(
     memory = ((heap or stack) + MAX_ALIGNMENT - 1) & -MAX_ALIGNMENT
     group = Group(command, table, threads, memory, block_bytes, frame_bytes, shared_at)
     for first in range(begin, end, size):
-        _run_group(group, first, min(size, end - first), report)
+        members = min(size, end - first)
+        _start(group, first, members)
+        if is_cooperative:
+            _run_cooperatively(group, members, report)
+        else:
+            _run_group(group, members, report)
     free(heap)

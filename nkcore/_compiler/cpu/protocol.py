@@ -18,18 +18,19 @@ class Stop(IntEnum):
     BARRIER_COUNT = 6
     BARRIER_AND = 7
     BARRIER_OR = 8
-    ACTIVE_MASK = 9
-    SYNC_WARP = 10
-    SHUFFLE = 11
-    SHUFFLE_UP = 12
-    SHUFFLE_DOWN = 13
-    SHUFFLE_XOR = 14
-    BALLOT = 15
-    ALL = 16
-    ANY = 17
-    EQUAL = 18
-    MATCH_ANY = 19
-    MATCH_ALL = 20
+    GRID_BARRIER = 9
+    ACTIVE_MASK = 10
+    SYNC_WARP = 11
+    SHUFFLE = 12
+    SHUFFLE_UP = 13
+    SHUFFLE_DOWN = 14
+    SHUFFLE_XOR = 15
+    BALLOT = 16
+    ALL = 17
+    ANY = 18
+    EQUAL = 19
+    MATCH_ANY = 20
+    MATCH_ALL = 21
 
 
 # A thread's state numbers the place where it stopped. Each state has a row in the kernel's table.

@@ -72,7 +72,8 @@ class Regions:
         self._frame_bytes = round_up(self._frame_bytes, MAX_ALIGNMENT)
         most = MAX_ALIGNMENT + protocol.HEADER_BYTES + self._frame_bytes
         most += 1024 * self._local_bytes + MAX_SHARED
-        self.stack_bytes = most if most <= _MAX_STACK_BYTES else 0
+        self.is_cooperative = any(cut.kind is Stop.GRID_BARRIER for cut in self._places.values())
+        self.stack_bytes = 0 if most > _MAX_STACK_BYTES or self.is_cooperative else most
 
     def _all_places(self, first_site: int) -> list[_Cut]:
         start = _Cut(protocol.START, Stop.START, first_site, self._flow.entry)
@@ -249,6 +250,7 @@ class Regions:
             LOCAL_BYTES=self._local_bytes,
             SHARED_BYTES=shared_bytes,
             HAS_LOOP=int(any(place.kind is Stop.LOOP for place in places)),
+            IS_COOPERATIVE=int(self.is_cooperative),
         )
         return "\n".join([*self._threads, *loops, entry])
 

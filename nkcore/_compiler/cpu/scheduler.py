@@ -271,3 +271,49 @@ def advance(b: ThreadBlock, common: int, report: int) -> Any:
         else:
             common = _common_state(b) if _step(b, report) else DONE
     return common
+
+
+@jit
+def grid_waiter(b: ThreadBlock) -> Any:
+    """The first live thread if all are at one barrier of the whole grid, and otherwise -1."""
+    leader = -1
+    for thread in range(b.threads):
+        if b.states[thread] != DONE:
+            leader = thread if leader < 0 else leader
+            if _kind(b, thread) != Stop.GRID_BARRIER or _site(b, thread) != _site(b, leader):
+                return -1
+    return leader
+
+
+@jit
+def take_turn(b: ThreadBlock, common: int, report: int) -> Any:
+    """Run until the block is DONE, waits for the grid, or has polled; return its state."""
+    has_polled = False
+    while common != DONE and not has_polled:
+        kind = Stop.DONE.value if common == MIXED else b.table[ROW * common + KIND]
+        if Stop.START <= kind <= Stop.BARRIER and kind != Stop.LOOP:
+            common, has_polled = run_region(b, common, 0, b.threads, 0), kind == Stop.PAUSE
+        elif grid_waiter(b) >= 0:
+            break
+        else:
+            for thread in range(b.threads):
+                has_polled |= _kind(b, thread) == Stop.PAUSE
+            common = _common_state(b) if _step(b, report) else DONE
+    return common
+
+
+@jit
+def leave_grid_barrier(b: ThreadBlock) -> Any:
+    for thread in range(b.threads):
+        b.ready[thread] = b.states[thread] != DONE
+    _run_ready(b, 0)
+    return _common_state(b)
+
+
+@jit
+def report_missing(b: ThreadBlock, report: int, site: int) -> None:
+    """Names the block's first thread."""
+    if claim((report, site)):
+        words = words_at(report)
+        words[sites.BLOCK], words[sites.BLOCK + 1], words[sites.BLOCK + 2] = b.x, b.y, b.z
+        words[sites.THREAD] = words[sites.THREAD + 1] = words[sites.THREAD + 2] = 0

@@ -22,7 +22,7 @@ _MAY_TALK = ("atomicrmw", "cmpxchg", "fence", "load atomic", "store atomic", "in
 
 def can_wait(library: Any, capability: tuple[int, int]) -> bool:
     """Then the driver may start it early. Linked code cannot be searched for such loads."""
-    if capability < _FIRST_CAPABILITY or library._linking_files:
+    if capability < _FIRST_CAPABILITY or library._linking_files or library.use_cooperative:
         return False
     return not any(_READ_ONLY_LOAD.search(str(module)) for module in set(library.modules))
 

@@ -162,6 +162,7 @@ def _lower(
             f"kernel {function.__name__} links code with a setup_callback or a teardown_callback, "
             "which nkcore cannot call; pass what they set up as an argument"
         )
+    library.needs_cudadevrt = library.use_cooperative
     gaps.drop_counting(library, kernel.module)
     return compiled
 
@@ -187,6 +188,7 @@ def _variants(
         if assumed is not None and assumed.is_short:
             texts = [*map(indexing.with_few_blocks, texts)]
         binary = Binary(b"", name, written, sites=sites, waits_on_entry=waits, apart=apart)
+        binary = replace(binary, is_cooperative=compiled.library.use_cooperative)
         yield _with_code(compiled.library, texts), binary
 
 
@@ -224,10 +226,6 @@ def to_binaries(
 
     with compiling_for(arch, translator, is_builtin(function)) as cc:
         compiled = _lower(function, signature, options, translator, cc)
-        if compiled.library.use_cooperative:
-            raise TypeError(
-                f"kernel {function.__name__} needs a cooperative launch; nkcore has none"
-            )
         variants = list(_variants(compiled, signature, translator, cc, wanted))
         images = linking.to_cubins([library for library, _ in variants], cc)
     return [replace(made, image=image) for (_, made), image in zip(variants, images, strict=True)]
