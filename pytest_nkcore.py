@@ -21,10 +21,28 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("nkcore")
     group.addoption("--nk-device", help="the device to test on; by default, nk.device()")
     group.addoption("--nk-strict", action="store_true", help="run each test in strict ordering")
+    group.addoption("--nk-numba", action="store_true", help="serve numba.cuda with nkcore")
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _replace_numba_cuda(early_config.known_args_namespace)  # A conftest.py may define kernels.
+
+
+def _replace_numba_cuda(options: Any) -> None:
+    if options.nk_numba:
+        import nkcore as nk
+
+        if options.nk_device:
+            os.environ["NKCORE_DEVICE"] = options.nk_device
+        try:
+            nk.interop.replace_numba_cuda()
+        except nk.DeviceError as error:
+            raise pytest.UsageError(str(error)) from None
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: selected only when nkcore's device is a real GPU")
+    _replace_numba_cuda(config.option)  # For when a conftest.py has loaded this plug-in.
     if chosen := config.getoption("--nk-device"):
         os.environ["NKCORE_DEVICE"] = chosen  # Through the environment, so that children agree.
         _device()
@@ -63,6 +81,14 @@ def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
             modes.enter_context(nk.ordering("strict"))
         outcome: Any = yield
     item._nk_passed = outcome.excinfo is None  # type: ignore[attr-defined]
+
+
+@pytest.hookimpl(specname="pytest_runtest_call", trylast=True)
+def pytest_wait_for_numba(item: pytest.Item) -> None:
+    """So that a kernel's failure is its own test's, even if the test never waits for it."""
+    if selection := sys.modules.get("nkcore.interop._numba_cuda.selection"):
+        for device in list(selection.used.values()):
+            device.synchronize()
 
 
 @pytest.fixture

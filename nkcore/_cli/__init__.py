@@ -28,8 +28,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     watch.add_argument("--kinds", help="for example xid,ecc_double,unbind; by default, all")
     watch.add_argument("--timeout", type=float, help="stop after this many seconds")
     watch.add_argument("--json", action="store_true", help="print one JSON object a line")
+    start = commands.add_parser("run", help="run a program with numba.cuda served by nkcore")
+    start.add_argument("--device", help="for example cuda:1 or cpu")
+    start.add_argument("--checked", action="store_true", help="check indices and assertions")
+    start.add_argument("--races", action="store_true", help="check for data races too")
+    start.add_argument("-m", nargs=argparse.REMAINDER, help="a module and its arguments")
+    start.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")
     options = parser.parse_args(arguments)
     try:
+        if options.command == "run":
+            from nkcore._cli import running
+
+            program = options.script if options.m is None else ["-m", *options.m, *options.script]
+            running.run(program, options.device, options.checked, options.races)
         if options.command == "monitor":
             from nkcore._cli import monitor
 

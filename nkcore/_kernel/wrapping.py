@@ -116,6 +116,8 @@ def _declared(name: str, kind: Any) -> ArgType:
         return TupleType(items, getattr(kind, "instance_class", None))
     if isinstance(kind, types.Array):
         return ArrayType(dtype_of(kind.dtype), kind.ndim, kind.layout)
+    if isinstance(kind, types.Record):
+        return ArrayType(dtype_of(kind), 0, "C", is_record=True)
     if isinstance(kind, (types.Number, types.Boolean, types.NPDatetime, types.NPTimedelta)):
         return ScalarType(dtype_of(kind))
     if isinstance(kind, types.IntEnumMember):

@@ -98,7 +98,7 @@ class CpuTranslator(Translator):
 
     def declare(self, dispatcher: Any, signature: Any) -> None:
         result, *arguments = map(self.value, (signature.return_type, *signature.args))
-        dispatcher.compile(result(*arguments))
+        dispatcher.compile(tuple(arguments) if result is None else result(*arguments))
 
     def looks_inside(self, module: ModuleType) -> bool:
         name = module.__name__

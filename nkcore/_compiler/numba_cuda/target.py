@@ -62,7 +62,8 @@ class GpuTranslator(Translator):
     def jit(self, function: FunctionType, options: dict[str, Any]) -> Any:
         kept = ("fastmath", "lineinfo", "inline", "forceinline")
         chosen = {name: options[name] for name in kept if options.get(name)}
-        return numba_cuda().jit(device=True, **chosen)(function)
+        # Not `cuda.jit`, which may be nkcore's own; see interop/_numba_cuda.
+        return numba_cuda().decorators.jit(device=True, **chosen)(function)
 
     def declare(self, dispatcher: Any, signature: Any) -> None:
         dispatcher.compile_device(signature.args, signature.return_type)

@@ -1,0 +1,1 @@
+"""A folder for `PYTHONPATH`, by which `numba.cuda` is served in every Python that inherits it."""
