@@ -29,13 +29,14 @@ FOLDERS = "cudapy", "doc_examples"
 HOST_API = """array_attr cuda_array_slicing cuda_devicerecord cuda_ndarray detect events host_alloc
 managed_alloc pinned profiler select_device streams"""
 # Files that test numba-cuda's compiler passes, debug information, cache files and own warnings.
-INTERNAL_FILES = """analysis byteflow caching compiler copy_propagate debuginfo debuginfo_types
-flow_control gufunc_scheduling inspect ir ir_utils launch_config_sensitive lineinfo tracing typeconv
-typeinfer warning"""
+INTERNAL_FILES = """analysis byteflow caching compiler copy_propagate debug debuginfo
+debuginfo_types flow_control gufunc_scheduling inspect ir ir_utils launch_config_sensitive lineinfo
+tracing typeconv typeinfer warning"""
 # A test is left out, whether or not it passes, if it or a method that it calls has one of these.
 INTERNAL = re.compile(
     r"inspect_(llvm|asm|sass|types|lto)|compile_ptx|cuda\.compile|assertFileCheck|_codelibrary"
     r"|\._(func|dummy|cache|type_annotation|compiler)\b|launchconfig|pipeline_class|rtsys"
+    r"|patch\.object|\.deallocations|\.cooperative\b"
 )
 ERROR_TEXT = re.compile(r"assertRaisesRegex|raises\(.*match=|\.exception\b|assertWarns|catch_warn")
 
@@ -81,7 +82,9 @@ def run_file(path, is_stock):
     for case in ElementTree.parse(report).iter("testcase"):
         name = f"{case.get('classname').rpartition('.')[2]}.{case.get('name')}"
         problems = [*case.iter("failure"), *case.iter("error")]
-        if problems:
+        if problems and "Unexpected success" in problems[0].get("message"):
+            results[name] = ["skipped"]  # numba-cuda fails it, as it expects to.
+        elif problems:
             results[name] = ["failed", problems[0].get("message"), problems[0].text[-3000:]]
         else:
             results.setdefault(name, ["passed" if case.find("skipped") is None else "skipped"])
@@ -126,6 +129,7 @@ def main():
         shutil.copytree(options.checkout / "numba_cuda/numba/cuda/tests", tests)
         shutil.copy(options.checkout / "testing/conftest.py", folder)
         names = [str(path.relative_to(tests)) for path in files_in(tests)]
+        results = {name: results[name] for name in names if name in results}
         names = [name for name in names if name not in results or re.search(options.again, name)]
         with ThreadPoolExecutor(options.j) as pool:
             outcomes = pool.map(lambda name: run_file(tests / name, options.stock), names)

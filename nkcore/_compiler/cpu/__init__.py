@@ -143,10 +143,12 @@ class CpuTranslator(Translator):
             return narrow.bfloat16
         if type(value).__name__ == "ExternFunction":
             return _GpuOnly(f"{value.name}, which is linked CUDA C,")
+        if hasattr(type(value), "__cuda_ndarray__"):
+            return _GpuOnly("a device array as a global")
         if not module.startswith("numba.cuda"):
             # A user's own intrinsic may well be portable; lowering refuses it if it is not.
             return intrinsic(value._defn) if is_cuda_object and hasattr(value, "_defn") else value
-        if isinstance(value, (types.Type, enum.EnumType)):
+        if isinstance(value, (types.Type, enum.EnumType, enum.Enum)):
             return value
         if name in ("literal_unroll", "literally"):
             return getattr(numba, name)

@@ -180,9 +180,8 @@ _BF16_CONVERSION = re.compile(r"__({0})(2|_as_)({0})(?:_r([nzdu]))?".format("|".
 
 
 def from_bf16(name: str) -> Any:
-    """The conversions."""
     if not (match := _BF16_CONVERSION.fullmatch(name)):
-        return None
+        return from_fp16(name.removeprefix("__").removesuffix("_rn"), bfloat16)
     source, target, mode = _C_TYPES[match[1]], _C_TYPES[match[3]], match[4] or "n"
 
     def reinterpret(context: Any, builder: Any, _: Any, values: Any) -> Any:
@@ -239,7 +238,10 @@ def _to_odd(context: Any, builder: Any, source: Any, value: Any) -> Any:
     return builder.select(is_negative, builder.fneg(single), single)
 
 
-_HALF_TESTS = {f"h{name}": getattr(operator, name) for name in ("eq", "ne", "ge", "gt", "le", "lt")}
+_HALF_TESTS = {
+    **{f"h{name}": getattr(operator, name) for name in ("eq", "ge", "gt", "le", "lt")},
+    "hne": jit(lambda x, y: x < y or x > y),  # Unlike `!=`, it is false for a NaN.
+}
 _HALF_BINARY = {
     **{f"h{name}": getattr(operator, name) for name in ("add", "sub", "mul")},
     "hdiv": operator.truediv,
@@ -257,14 +259,14 @@ _HALF_UNARY = {
 }
 
 
-def from_fp16(name: str) -> Any:
+def from_fp16(name: str, half: Any = float16) -> Any:
     """Each is worked out in double precision and rounded once."""
     wide = np.float64
     if name == "hfma":
-        return _formula(name, float16(*[float16] * 3), lambda x, y, z: wide(x) * wide(y) + wide(z))
+        return _formula(name, half(half, half, half), lambda x, y, z: wide(x) * wide(y) + wide(z))
     if unary := _HALF_UNARY.get(name):
-        return _formula(name, float16(float16), lambda x: unary(wide(x)))
+        return _formula(name, half(half), lambda x: unary(wide(x)))
     if binary := (_HALF_TESTS | _HALF_BINARY).get(name):
-        result = types.boolean if name in _HALF_TESTS else float16
-        return _formula(name, result(float16, float16), lambda x, y: binary(wide(x), wide(y)))
+        result = types.boolean if name in _HALF_TESTS else half
+        return _formula(name, result(half, half), lambda x, y: binary(wide(x), wide(y)))
     return None

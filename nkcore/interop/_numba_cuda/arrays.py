@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numba import config, types
+from numba.np import numpy_support
 
 from nkcore._array.array import Array
 from nkcore._array.creation import asarray
@@ -39,6 +41,9 @@ class DevicePointer:
         return self.device_ctypes_pointer.value
 
     handle = device_pointer = device_ctypes_pointer
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DevicePointer) and self.handle.value == other.handle.value
 
 
 class DeviceNDArray(HasView):
@@ -89,6 +94,11 @@ class DeviceNDArray(HasView):
     @property
     def flags(self) -> dict[str, bool]:
         return {"C_CONTIGUOUS": self.is_c_contiguous(), "F_CONTIGUOUS": self.is_f_contiguous()}
+
+    @property
+    def _numba_type_(self) -> Any:
+        order = "C" if self.is_c_contiguous() else "F" if self.is_f_contiguous() else "A"
+        return types.Array(numpy_support.from_dtype(self.dtype), self.ndim, order)
 
     @property
     @translating
@@ -274,6 +284,10 @@ class DeviceRecord:
     def of(cls, whole: DeviceNDArray) -> DeviceRecord:
         return cls(whole.dtype, whole.stream, whole.gpu_data)
 
+    @property
+    def _numba_type_(self) -> Any:
+        return numpy_support.from_dtype(self.dtype)
+
     def _field(self, name: str) -> DeviceNDArray:
         kind, offset = self.dtype.fields[name][:2]
         part = placing.over(asarray(self.whole), Layout(kind.base, kind.shape), offset)
@@ -299,7 +313,7 @@ def is_cuda_array(obj: Any) -> bool:
 def from_cuda_array_interface(desc: Any, owner: object = None, sync: bool = True) -> DeviceNDArray:
     array, handle = placing.described(desc, owner), desc.get("stream")
     made = DeviceNDArray.of(array, streams.external_stream(int(handle)) if handle else 0)
-    if sync and handle:
+    if sync and handle and config.CUDA_ARRAY_INTERFACE_SYNC:
         made.stream.synchronize()
     return made
 

@@ -16,6 +16,7 @@ from numba.cuda.errors import missing_launch_config_msg, normalize_kernel_dimens
 from numba.np import numpy_support
 
 from nkcore._compiler.frontend.numba_types import to_numba
+from nkcore._compiler.numba_cuda import target
 from nkcore._compiler.references import jitted_source
 from nkcore._kernel.arguments import Arguments
 from nkcore._kernel.core import Kernel, kernel
@@ -26,7 +27,7 @@ from nkcore.interop._numba_cuda.launches import NumbaLaunch
 from nkcore.interop._numba_cuda.overloads import NumbaOverload
 
 _LAUNCHES_KEPT = 128
-_NOT_PICKLED = "_kernel", "_real", "_numba_type_", "__wrapped__"
+_NOT_PICKLED = "kernel", "_real", "_numba_type_", "__wrapped__"
 _POSITIONAL = "device", "inline", "forceinline", "link", "debug", "opt", "lineinfo", "cache"
 # numba-cuda's also knows the names of its own types.
 _parser = importlib.import_module("numba.cuda.core.sigutils") if hasattr(cuda, "core") else sigutils
@@ -79,7 +80,9 @@ class CUDADispatcher:
         if source is None:
             raise TypeError(f"cuda.jit takes a function or a signature, not {function!r}")
         functools.update_wrapper(self, source)
-        self.py_func, self.targetoptions, self.specialized = source, targetoptions, specialized
+        self.py_func, self.specialized = source, specialized
+        self.extensions = list(targetoptions.get("extensions", ()))  # A program may add to it.
+        self.targetoptions = targetoptions | {"extensions": self.extensions}
         self.nopython_signatures, self._can_compile = list(signatures), not signatures
         self.specializations: dict[Any, CUDADispatcher] = {}
         self._launches: dict[Any, NumbaLaunch] = {}
@@ -100,8 +103,11 @@ class CUDADispatcher:
                 raise
 
     @functools.cached_property
-    def _kernel(self) -> Kernel:
-        return kernel(self)
+    def kernel(self) -> Kernel:
+        if self.targetoptions.get("device"):
+            raise RuntimeError(f"Cannot compile a device function as a kernel: {self.__name__}")
+        options = self.targetoptions | {"extensions": ()}  # A launch applies those itself.
+        return kernel(CUDADispatcher(self.py_func, options, self.nopython_signatures))
 
     def __getitem__(self, config: Any) -> NumbaLaunch:
         try:
@@ -122,17 +128,14 @@ class CUDADispatcher:
         self, griddim: Any, blockdim: Any, stream: Any = 0, sharedmem: int = 0
     ) -> NumbaLaunch:
         grid, block = normalize_kernel_dimensions(griddim, blockdim)
-        return self._launch(stream, lambda inner: self._kernel[grid, block, inner, sharedmem])
+        return NumbaLaunch(self, grid, block, stream, sharedmem)
 
     def forall(self, ntasks: int, tpb: int = 0, stream: Any = 0, sharedmem: int = 0) -> Any:
         if ntasks < 0:
             raise ValueError(f"Can't create ForAll with negative task count: {ntasks}")
         if not ntasks:
             return lambda *args: None
-        return self._launch(stream, lambda to: self._kernel.forall(ntasks, tpb, to, sharedmem))
-
-    def _launch(self, stream: Any, configure: Any) -> NumbaLaunch:
-        return NumbaLaunch(self._kernel, bool(self.targetoptions.get("debug")), stream, configure)
+        return NumbaLaunch(self, ntasks, tpb, stream, sharedmem)
 
     def __call__(self, *args: Any, **named: Any) -> NoReturn:
         raise ValueError(missing_launch_config_msg)
@@ -143,7 +146,7 @@ class CUDADispatcher:
     def specialize(self, *args: Any) -> CUDADispatcher:
         if self.specialized:
             raise RuntimeError("Dispatcher already specialized")
-        kinds = _numba_types(Arguments([*map(str, range(len(args)))], args, None).signature)
+        kinds = tuple(map(_numba_type, args))
         if kinds not in self.specializations:
             made = CUDADispatcher(self.py_func, self.targetoptions, [types.void(*kinds)], True)
             made.compile_declared()
@@ -151,7 +154,7 @@ class CUDADispatcher:
         return self.specializations[kinds]
 
     def compile(self, sig: Any) -> NumbaOverload:
-        (overload := NumbaOverload(self._kernel, kinds := _signature(sig).args)).info()
+        (overload := NumbaOverload(self.kernel, kinds := _signature(sig).args)).info()
         self._compiled.append(kinds)
         return overload
 
@@ -159,18 +162,14 @@ class CUDADispatcher:
     def signatures(self) -> list[tuple[Any, ...]]:
         if self.nopython_signatures:
             return [each.args for each in self.nopython_signatures]
-        launched = [_numba_types(signature) for _, signature in self._kernel._variants]
+        launched = [_numba_types(signature) for _, signature in self.kernel._variants]
         return list(dict.fromkeys([*self._compiled, *launched]))
 
     @property
     def overloads(self) -> dict[tuple[Any, ...], NumbaOverload]:
         if self.targetoptions.get("device"):
             raise not_served("the overloads of a device function")
-        return {kinds: NumbaOverload(self._kernel, kinds) for kinds in self.signatures}
-
-    @property
-    def extensions(self) -> Any:
-        return self.targetoptions.get("extensions", [])
+        return {kinds: NumbaOverload(self.kernel, kinds) for kinds in self.signatures}
 
     def _ask(self, name: str, signature: Any = None) -> Any:
         overloads = self.overloads
@@ -193,6 +192,7 @@ class CUDADispatcher:
     @functools.cached_property
     def _numba_type_(self) -> Any:
         """For numba-cuda's compiler, in `compile_ptx` and for a kernel's inner functions."""
+        target.prepare()
         self._real = cuda.decorators.jit(**self.targetoptions | {"device": True})(self.py_func)
         for each in self.nopython_signatures:
             self._real.compile_device(each.args, each.return_type)
@@ -225,6 +225,12 @@ def _by_value(dispatcher: CUDADispatcher) -> bytes:
 
     Pickler(file := io.BytesIO()).dump(dispatcher)
     return file.getvalue()
+
+
+def _numba_type(value: Any) -> Any:
+    if isinstance(value, types.Type):
+        return value
+    return _numba_types(Arguments(["to specialize"], [value], None).signature)[0]
 
 
 def _numba_types(signature: Any) -> tuple[Any, ...]:

@@ -1,32 +1,39 @@
 """`kernel[grid, block, stream, sharedmem]`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import numba
 import numpy as np
+from numba import cuda, types
 from numba.cuda import args as hints
 
 from nkcore._base import KernelError
-from nkcore._kernel.core import Kernel, Launch
+from nkcore._kernel.core import Launch
 from nkcore._memory.view import HasView
 from nkcore.interop._numba_cuda import placing, selection, streams
 from nkcore.interop._numba_cuda.arrays import DeviceRecord, is_cuda_array, on_device
 from nkcore.interop._numba_cuda.errors import invalid, raised_by_kernel, translated
 
+Afterwards = list[Callable[[], object]]  # what is to be done when the kernel has finished
+
 
 class NumbaLaunch:
     """Most arguments go to nkcore as they are. Only when it refuses one are they looked at."""
 
-    __slots__ = ("_is_debug", "_is_plain", "_kernel", "_launch", "_stream", "device")
+    __slots__ = ("_is_plain", "_launch", "_sizes", "_stream", "device", "dispatcher")
 
-    def __init__(
-        self, kernel: Kernel, is_debug: bool, stream: Any, configure: Callable[[Any], Launch]
-    ) -> None:
-        self.device = selection.current()
-        self._stream = streams.given_or_default(stream, self.device)
-        self._kernel, self._is_debug, self._is_plain = kernel, is_debug, not is_debug
+    def __init__(self, dispatcher: Any, first: Any, second: Any, stream: Any, shared: int) -> None:
+        """The sizes are a grid and a block as tuples, or else `forall`'s two numbers."""
+        self.dispatcher, self.device = dispatcher, selection.current()
+        self._sizes, self._stream = (first, second, shared), streams.given_or_default(stream)
+        self._is_plain = not (dispatcher.targetoptions.get("debug") or dispatcher.extensions)
+        kernel, config = dispatcher.kernel, (first, second, self._stream.inner, shared)
         try:
-            self._launch = configure(self._stream.inner)
+            self._launch: Launch = (
+                kernel[config] if type(first) is tuple else kernel.forall(*config)
+            )
         except ValueError as error:
             raise invalid(error) from None
 
@@ -45,34 +52,49 @@ class NumbaLaunch:
             raise self._explained(error) from None
 
     def _convert_and_launch(self, args: tuple[Any, ...]) -> None:
-        records: list[tuple[DeviceRecord, Any]] = []
-        converted = [self._convert(each, records) for each in args]
+        afterwards: Afterwards = []
+        converted = [self._convert(self._extended(each, afterwards), afterwards) for each in args]
         self._launch(*converted)
-        for record, value in records:
-            record.copy_to_device(value, self._stream)
         # numba-cuda copies every host array back, and looks at once whether a debug kernel raised.
-        if self._is_debug or any(isinstance(each, np.ndarray) for each in converted):
+        is_debug = self.dispatcher.targetoptions.get("debug")
+        if afterwards or is_debug or any(isinstance(each, np.ndarray) for each in converted):
             self._stream.inner.synchronize()
+        for finish in afterwards:
+            finish()
 
-    def _convert(self, value: Any, records: list[tuple[DeviceRecord, Any]]) -> Any:
+    def _extended(self, value: Any, afterwards: Afterwards) -> Any:
+        if not self.dispatcher.extensions:
+            return value
+        kind = (cuda.typing.typeof if hasattr(cuda, "typing") else numba).typeof(value)
+        for each in reversed(self.dispatcher.extensions):
+            kind, value = each.prepare_args(kind, value, stream=self._stream, retr=afterwards)
+        return np.dtype(str(kind)).type(value) if isinstance(kind, types.Number) else value
+
+    def _convert(self, value: Any, afterwards: Afterwards) -> Any:
         if not _needs_converting(value):
             return value
         if isinstance(value, tuple):
-            items = [self._convert(item, records) for item in value]
+            items = [self._convert(item, afterwards) for item in value]
             return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
         if isinstance(value, hints.ArgHint):
-            inner = self._convert(value.value, records)
-            is_kept = isinstance(value, hints.In) and isinstance(inner, (np.ndarray, np.void))
-            return inner.copy("A") if is_kept else inner
+            is_kept = isinstance(value, hints.In) and not is_cuda_array(value.value)
+            inner = self._convert(value.value, afterwards)
+            return inner.copy("A") if is_kept and hasattr(inner, "flags") else inner
         if isinstance(value, DeviceRecord):
-            records.append((value, host := value.copy_to_host(stream=self._stream)))
+            host = value.copy_to_host(stream=self._stream)
+            afterwards.append(functools.partial(value.copy_to_device, host, self._stream))
             return host[()]
         return on_device(value)
 
     def _explained(self, error: Exception) -> Exception:
-        if isinstance(error, KernelError) and self._is_debug:
-            return raised_by_kernel(error, self._kernel.py_func.__globals__) or translated(error)
+        if isinstance(error, KernelError) and self.dispatcher.targetoptions.get("debug"):
+            return raised_by_kernel(error, self.dispatcher.py_func.__globals__) or translated(error)
         return invalid(error) if type(error) is ValueError else translated(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        first, second, shared = self._sizes
+        stream = 0 if isinstance(self._stream, streams.DefaultStream) else self._stream
+        return NumbaLaunch, (self.dispatcher, first, second, stream, shared)
 
 
 def _needs_converting(value: Any) -> bool:

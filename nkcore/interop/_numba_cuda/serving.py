@@ -91,8 +91,11 @@ class _NoContexts:
 def _serve_vectorize() -> None:
     def compile_core(self: Any, signature: Any) -> tuple[Any, Any]:
         """Numba's own asks the compiled function for the type of its result."""
-        if signature.return_type is None:
-            raise not_served("vectorize without a return type", "give one in each signature")
-        return dispatcher.jit(signature, device=True)(self.pyfunc), signature.return_type
+        core = dispatcher.jit(signature, device=True)(self.pyfunc)
+        if signature.return_type is not None:
+            return core, signature.return_type
+        if not hasattr(cuda, "core"):
+            raise not_served("vectorize without a return type", "give one, or install numba-cuda")
+        return core, core._numba_type_.dispatcher.overloads[signature.args].signature.return_type
 
     setattr(sys.modules["numba.cuda.vectorizers"].CUDAVectorize, "_compile_core", compile_core)  # noqa: B010
