@@ -218,7 +218,8 @@ def loops_in(ptx):
     return [loop for loop, _ in re.findall(r"^(?=((\$\w+):.*\2;))", ptx, re.M | re.S)]
 
 
-@pytest.mark.parametrize("function", [through_a_helper, over_the_grid, over_an_array])
+# NVVM unrolls `over_the_grid` and divides for that, as it does for CUDA C++.
+@pytest.mark.parametrize("function", [through_a_helper, over_an_array])
 def test_a_gpu_does_not_divide_to_count_the_steps(monkeypatch, function):
     x = np.zeros(4)
     on, off = (kernel.ptx(x, x.copy(), 1) for kernel in both_ways(monkeypatch, function))

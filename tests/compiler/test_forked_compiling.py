@@ -29,14 +29,15 @@ def test_the_first_latch_has_children_compile_the_builtins(tmp_path):
 def test_compare_is_the_same_code_when_children_compile_its_parts():
     script = """
         from nkcore import _compiler
-        from nkcore._compiler.numba_cuda import target
+        from nkcore._compiler.numba_cuda import entry, target
 
         def watched(*arguments, lower=target._lower):
-            compiled, waits = lower(*arguments)
+            compiled = lower(*arguments)
+            waits = entry.can_wait(compiled.library, (9, 0))
             lines = compiled.library.get_asm_str((9, 0)).splitlines()
             opcodes.append(sorted(line.split()[0] for line in lines if line[:1] == "\\t"))
             print("nk_judge" in compiled.library.get_llvm_str(), waits)
-            return compiled, waits
+            return compiled
 
         target._lower, opcodes, _compiler._cached = watched, [], lambda build, *_: build()
         for in_parts in (True, False):

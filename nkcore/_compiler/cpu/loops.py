@@ -15,7 +15,7 @@ _POLL = re.compile(
 _STEP = re.compile(r"= (add|sub) ((?:nuw |nsw )*)i\d+ ([^\s,]+), ([^\s,]+)")
 
 
-class _Counter(NamedTuple):
+class _Induction(NamedTuple):
     start: str
     operation: str
     step: str
@@ -86,7 +86,7 @@ def _pause_before_repeating(flow: Flow, loop: Loop) -> None:
     latch[-1] = re.sub(rf"%{loop.header}(?![\w.])", f"%{pause}", latch[-1])
 
 
-def _counters(flow: Flow, loop: Loop, definitions: dict[str, str]) -> dict[str, _Counter]:
+def _counters(flow: Flow, loop: Loop, definitions: dict[str, str]) -> dict[str, _Induction]:
     """The variables that change by a fixed amount."""
     inside = {defined_by(line) for block in loop.body for line in flow.blocks[block]}
     found = {}
@@ -97,7 +97,7 @@ def _counters(flow: Flow, loop: Loop, definitions: dict[str, str]) -> dict[str, 
             if match and (name == match[3] or (name == match[4] and match[1] == "add")):
                 step = match[4] if match[3] == name else match[3]
                 if step not in inside and flow.types[name] in ("i32", "i64"):
-                    found[name] = _Counter(incoming.popitem()[1], match[1], step, match[2])
+                    found[name] = _Induction(incoming.popitem()[1], match[1], step, match[2])
     return found
 
 
@@ -108,7 +108,7 @@ def _spans_grid(step: str, invariants: dict[str, str]) -> bool:
     return "%gridDim.x" in text and "%blockDim.x" in text
 
 
-def _run_in_step(flow: Flow, loop: Loop, counters: dict[str, _Counter]) -> None:
+def _run_in_step(flow: Flow, loop: Loop, counters: dict[str, _Induction]) -> None:
     """One thread alone would stride through memory; one iteration of a block is contiguous.
 
     The scheduler counts the iterations, so counters need no saving and LLVM can see that

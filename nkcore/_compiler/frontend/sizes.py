@@ -144,6 +144,7 @@ class ConstantSizes:
 
     func_ir: Any
     typevars: Any
+    _skip_recursion: bool
 
     def build_constraint(self) -> None:
         code, ir = self.func_ir, ir_module(self.func_ir)
@@ -161,7 +162,8 @@ class ConstantSizes:
                     continue  # Its type may yet be a literal.
             elif count := constants.count_in(statement.value):
                 found.append((block, statement, count[0], (max(count[1], 0),)))
-        for block, statement, size, shape in found:
+        # A recursive call is typed by a copy, which must leave the original's code as it is.
+        for block, statement, size, shape in () if self._skip_recursion else found:
             call, loc = statement.value, statement.loc
             if min(shape, default=0) < 0:
                 raise TypingError(f"a shared or local array cannot have the shape {shape}", loc)

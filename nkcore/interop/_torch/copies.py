@@ -57,12 +57,12 @@ def _guard_written_inputs(graph: Graph) -> None:
         if is_reader and torch.Tag.pointwise not in (tags or ()):
             exposed.add(node)
         if tags is not None and not _is_view(node) and node not in writes:
-            vars(node)["replace_all_uses_with"] = functools.partial(_replace, exposed, node)
+            vars(node)["replace_all_uses_with"] = functools.partial(_replace_uses, exposed, node)
         if is_reader and node.op == "call_function" and not _is_view(node) and node not in writes:
             _keep_in_forward(node)
 
 
-def _replace(exposed: Collection[Any], old: Node, new: Any, *args: Any, **kwargs: Any) -> Any:
+def _replace_uses(exposed: Collection[Any], old: Node, new: Any, *args: Any, **kwargs: Any) -> Any:
     base = new
     while base not in exposed and _is_view(base):
         base = base.args[0]
