@@ -5,6 +5,7 @@ import types
 
 import numpy as np
 import pytest
+from numba import cuda
 from targets import ARCHES, binary_for, define
 
 import nkcore as nk
@@ -82,21 +83,22 @@ def test_both_devices_say_the_same_of_a_bad_size(lines, words):
     assert len(messages) == 1
 
 
+@cuda.jit(device=True)
+def triangle(n):
+    if n == 0:
+        return 0
+    own = cuda.local.array(config.TILE + 1, np.int64)
+    own[config.TILE] = n
+    return triangle(n - 1) + own[config.TILE]
+
+
 @pytest.mark.parametrize("arch", ARCHES)
 def test_a_recursive_function_may_have_a_local_array(arch):
-    source = """
-        @cuda.jit(device=True)
-        def triangle(n):
-            if n == 0:
-                return 0
-            own = cuda.local.array(T + 1, np.int64)
-            own[T] = n
-            return triangle(n - 1) + own[T]
+    @nk.kernel
+    def kernel(out):
+        out[0] = triangle(out.size)
 
-        def k(out):
-            out[0] = triangle(out.size)
-    """
-    kernel, out = nk.kernel(define(source, T=4)["k"]), np.zeros(5, np.int64)
+    out = np.zeros(5, np.int64)
     assert binary_for(arch, kernel, out).written == (0,)
     kernel[1, 1](out)
     assert out[0] == 15
