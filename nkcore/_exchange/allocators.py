@@ -45,10 +45,10 @@ def _recordable(gpu: int, handle: int) -> Any:
 
 def is_on_current_stream(memory: Any, handle: int, allocation: Allocation) -> bool:
     """For the memory under a CuPy array. CuPy has no `record_stream`."""
-    if type(memory).__name__ != "PooledMemory":
+    if (pool := getattr(memory, "pool", None)) is None:
         is_whole = type(memory).__name__ == "UnownedMemory" and memory.size == allocation.nbytes
         return is_ours(allocation) or (is_whole and allocation.library == "CuPy")
-    arenas = (_arenas.get(id(memory.pool)) or _find_arenas(memory))[1]
+    arenas = (_arenas.get(id(pool)) or _find_arenas(memory))[1]
     if (arena := arenas.get(handle)) is None:
         return False
     if len(arenas) == 1:
@@ -60,7 +60,8 @@ def is_on_current_stream(memory: Any, handle: int, allocation: Allocation) -> bo
 def _find_arenas(memory: Any) -> tuple[object, dict[int, Any]]:
     """Nothing public says which stream a block belongs to, so only a known layout is read."""
     words = (ctypes.c_size_t * (type(memory).__basicsize__ // _WORD)).from_address(id(memory))
-    is_known = sys.modules["cupy"].__version__.startswith("14.") and memory.identity == "Memory"
+    is_known = sys.modules["cupy"].__version__.startswith("14.")
+    is_known = is_known and type(memory).__name__ == "PooledMemory" and memory.identity == "Memory"
     is_known = is_known and words[-4:-2] == [id(memory.pool), id(memory.identity)]
     found: dict[int, Any] = {}
     for held in gc.get_referents(memory.pool()) if is_known else ():

@@ -22,10 +22,11 @@ from nkcore._compiler.signature import (
     TupleType,
     constant_key,
 )
-from nkcore._exchange import allocators, inbound, libraries, tensor_reader
+from nkcore._exchange import allocators, inbound, libraries
+from nkcore._kernel import packing
 from nkcore._kernel.geometry import MAX_THREADS
 from nkcore._kernel.variant import Variant
-from nkcore._memory.allocation import ForeignAllocation, exported
+from nkcore._memory.allocation import ForeignAllocation, Span, exported
 from nkcore._memory.view import HasView, View
 from nkcore._ordering import rule
 from nkcore._ordering.submit import enqueue
@@ -46,9 +47,9 @@ def _place(array: Any) -> Context:
     return _places.setdefault(array, view.allocation().context)
 
 
-def _keep(stream: StreamState, owner: object, nbytes: int, key: object) -> None:
+def _keep(stream: StreamState, owner: object, span: Span, key: object) -> None:
     with process.lock:
-        stream.keep(owner, nbytes, key)
+        stream.keep(owner, span[1] - span[0], key)
     stream.release_kept(is_held=bool(blockers.listed))
 
 
@@ -67,7 +68,7 @@ class _Unsupported(Exception):
 
 
 class _LauncherSource:
-    """Array `a` has the address `a_at`, the extents `a_n0`... and the strides `a_s0`..."""
+    """Array `a` has `a_bytes`, `a_span` and `a_size`, as `packing` gives them."""
 
     def __init__(self, variant: Variant) -> None:
         self.variant, context = variant, variant.context
@@ -76,7 +77,6 @@ class _LauncherSource:
         self.format = COMMAND_HEAD
         self.accesses: list[str] = []
         self.arrays: dict[str, bool] = {}  # and whether each is written
-        self.places: list[tuple[str, str]] = []  # each array's size, and its `Placement`
         self.refs: list[str] = []  # of nkcore's arrays
         self.current: dict[str, str] = {}  # how each library's current stream is found
         self.unseen: list[str] = []  # the streams of Numba's arrays
@@ -153,6 +153,9 @@ class _LauncherSource:
 
     def _add_array(self, a: str, sample: Any, kind: ArrayType, is_written: bool) -> None:
         self.arrays[a] = is_written
+        self.format += f"0q{struct.calcsize(kind.format)}s"
+        self.values.append(f"{a}_bytes")
+        self.names[f"{a}_pack"] = packing.for_arrays(kind)
         if isinstance(sample, HasView):
             self._add_ours(a, kind)
             return
@@ -164,59 +167,32 @@ class _LauncherSource:
             self._read_numba(a, kind)
         else:
             raise _Unsupported
-        self.format += kind.format
-        self.values.append(_parameters(a, kind))
-        extents, strides = ("".join(f"{n}, " for n in _named(f"{a}_{p}", kind)) for p in "ns")
-        place = f"({a}_size, {a}_at, {a}_low, {a}_high, ({extents}), ({strides}))"
-        self.places.append((f"{a}_size", place))
         # Memory of ours that comes back has its own history.
-        self.checks.append(f"{a}_memory = exported and covering({a}_low, {a}_high) or foreign")
-        self.accesses.append(f"({a}_memory, ({a}_low, {a}_high), {is_written})")
+        self.checks.append(f"{a}_memory = exported and covering(*{a}_span) or foreign")
+        self.accesses.append(f"({a}_memory, {a}_span, {is_written})")
 
-    def _check_layout(self, a: str, kind: ArrayType) -> None:
-        itemsize, mask = kind.dtype.itemsize, kind.dtype.alignment - 1
-        axes = list(zip(_named(f"{a}_n", kind), _named(f"{a}_s", kind), strict=True))
-        self.checks.append(f"{a}_size = {' * '.join(n for n, _ in axes) or 1}")
-        has_gaps = {"C": _has_gaps(axes[::-1], itemsize), "F": _has_gaps(axes, itemsize)}
-        # A kernel for any layout would be right for a dense array too, but slower.
-        better = {"C": "", "F": "C", "A": "CF"}[kind.order]
-        steps = [s for _, s in axes] * (kind.order == "A")
-        self.refuse_if(
-            f"not {a}_size",
-            f"({' | '.join([f'{a}_at', *steps])}) & {mask}" * bool(mask),
-            has_gaps.get(kind.order, ""),
-            *(f"not ({has_gaps[order] or False})" for order in better),
-        )
-        if kind.order == "A":
-            self.checks.append(f"{a}_low = {a}_at; {a}_high = {a}_at + {itemsize}")
-            for n, s in axes:
-                self.checks.append(f"if {s} < 0: {a}_low += ({n} - 1) * {s}")
-                self.checks.append(f"else: {a}_high += ({n} - 1) * {s}")
-        else:
-            self.checks.append(f"{a}_low = {a}_at; {a}_high = {a}_at + {a}_size * {itemsize}")
+    def _pack(self, a: str, *given: str) -> None:
+        self.checks.append(f"{a}_bytes, {a}_span, {a}_size = {a}_pack({', '.join(given)})")
 
-    def _read_layout(self, a: str, holder: str, kind: ArrayType) -> None:
+    def _read_layout(self, a: str, address: str, holder: str, kind: ArrayType) -> None:
         self._check_dtype(a, f"{holder}.dtype", kind)
-        extents, strides = (", ".join(_named(f"{a}_{part}", kind)) for part in "ns")
-        self.checks.append(f"[{extents}] = {holder}.shape; [{strides}] = {holder}.strides")
-        self._check_layout(a, kind)
+        self._pack(a, address, f"{holder}.shape", f"{holder}.strides")
 
     def _add_ours(self, a: str, kind: ArrayType) -> None:
         """A view never changes, so it keeps what its first launch has worked out."""
-        parameters = struct.Struct("@" + kind.format)
-        self.names |= {f"{a}_kind": _interned(kind), f"{a}_pack": parameters.pack}
+        kept = f"{a}_bytes, {a}_span, {a}_size, {a}_read, {a}_write"
         self.checks += (
             f"view = {a}._view; {a}_ref = view.ref",  # This keeps the memory against a `close`.
-            f"if ({a}_packed := view.packed)[0] is not {a}_kind:",
+            f"if (packed := view.packed)[0] is {a}_pack: _, {kept} = packed",
+            "else:",
         )
         start = len(self.checks)
-        self.checks.append(f"layout = view.layout; {a}_at = view.ptr")
-        self._read_layout(a, "layout", kind)
+        self.checks.append("layout = view.layout")
+        self._read_layout(a, "view.ptr", "layout", kind)
         self.checks += (
-            f"memory = {a}_ref.allocation; span = {a}_low, {a}_high",
-            f"{a}_packed = view.packed = ({a}_kind, {a}_pack({_parameters(a, kind)}),",
-            f"  (memory, span, False), (memory, span, True), {a}_size,",
-            f"  ({a}_size, {a}_at, {a}_low, {a}_high, layout.shape, layout.strides))",
+            f"memory = {a}_ref.allocation",
+            f"{a}_read = memory, {a}_span, False; {a}_write = memory, {a}_span, True",
+            f"view.packed = {a}_pack, {kept}",
         )
         self.checks[start:] = [f"  {line}" for line in self.checks[start:]]
         is_first = len(self.arrays) == 1  # It chooses the device.
@@ -225,18 +201,14 @@ class _LauncherSource:
             f"({a}_ref.allocation.context is not context and launch._stream is None)" * is_first,
         )
         self.refs.append(f"{a}_ref")
-        self.format += f"0q{parameters.size}s"
-        self.values.append(f"{a}_packed[1]")
-        self.accesses.append(f"{a}_packed[{2 + self.arrays[a]}]")
-        self.places.append((f"{a}_packed[4]", f"{a}_packed[5]"))
+        self.accesses.append(f"{a}_write" if self.arrays[a] else f"{a}_read")
 
     def _read_tensor(self, a: str, sample: Any, kind: ArrayType) -> None:
-        torch, read, gpu = sys.modules["torch"], tensor_reader.reader(), self.variant.context.index
+        torch, gpu = sys.modules["torch"], self.variant.context.index
         if sample.get_device() != gpu:
             raise _Unsupported
         self.names |= {
-            "read_tensor": read,
-            f"{a}_kind": read(sample)[0],
+            f"{a}_pack": packing.for_tensors(kind, sample),
             "grad_enabled": torch.is_grad_enabled,
             "torch_stream": torch._C._cuda_getCurrentRawStream,
             "record": allocators.record_tensor,
@@ -244,21 +216,18 @@ class _LauncherSource:
         }
         found = f"(on_torch := torch_stream({gpu}))"
         self.current["torch"] = f"stream_for(on_torch) if {found} else default"
-        layout = ", ".join([*_named(f"{a}_n", kind), *_named(f"{a}_s", kind)])
-        self.checks.append(f"kind, {a}_at, {layout} = read_tensor({a})")
-        self._check_layout(a, kind)
+        self._pack(a, a)
         self.refuse_if(
-            f"kind != {a}_kind",
             f"{a}.is_neg()",
             f"{a}.is_conj()" * (kind.dtype.kind == "c"),
             f"({a}.requires_grad and grad_enabled())",
         )
         self.checks += f"{a}_storage = {a}.untyped_storage()", f"{a}_start = {a}_storage.data_ptr()"
-        self.refuse_if(f"not {a}_start", f"{a}_high > {a}_start + {a}_storage.nbytes()")
+        self.refuse_if(f"not {a}_start", f"{a}_span[1] > {a}_start + {a}_storage.nbytes()")
         self.afterwards += (
             f"if getattr({a}_storage, {allocators.RECORDED!r}, None) != (on_torch, {a}_start):",
             f"  if not (record({a}, {a}_storage, {gpu}, on_torch) or is_ours({a}_memory)):",
-            f"    keep(stream, ({a}, {a}_storage), {a}_high - {a}_low, (id({a}), {a}_at))",
+            f"    keep(stream, ({a}, {a}_storage), {a}_span, (id({a}), {a}_span))",
         )
         self.bumped += [a] * self.arrays[a]
 
@@ -268,29 +237,27 @@ class _LauncherSource:
         self.names["is_on_current"] = allocators.is_on_current_stream
         found = f"(on_cupy := (its := cupy_stream({gpu})).ptr)"
         self.current["cupy"] = f"stream_for(on_cupy, its) if {found} else default"
-        self.checks.append(f"{a}_data = {a}.data; {a}_at = {a}_data.ptr")
-        self.refuse_if(f"{a}_data.device_id != {gpu}")
-        self._read_layout(a, a, kind)
+        self.refuse_if(f"({a}_data := {a}.data).device_id != {gpu}")
+        self._read_layout(a, f"{a}_data.ptr", a, kind)
         self.afterwards += (
             f"if not is_on_current({a}_data.mem, on_cupy, {a}_memory):",
-            f"  keep(stream, {a}, {a}_high - {a}_low, (id({a}), {a}_at))",
+            f"  keep(stream, {a}, {a}_span, (id({a}), {a}_span))",
         )
 
     def _read_numba(self, a: str, kind: ArrayType) -> None:
         self.names |= {"places": _places, "place": _place}
         self.refuse_if(f"(places.get({a}) or place({a})) is not context")
-        self.checks.append(f"{a}_at = {a}.device_ctypes_pointer.value or 0")
-        self._read_layout(a, a, kind)
+        self._read_layout(a, f"{a}.device_ctypes_pointer.value or 0", a, kind)
         self.unseen.append(f"stream_for(int({a}.stream)) if {a}.stream else default")
-        self.afterwards.append(f"keep(stream, {a}, {a}_high - {a}_low, None)")
+        self.afterwards.append(f"keep(stream, {a}, {a}_span, None)")
 
     def _choice(self) -> list[str]:
         if (special := self.variant.specializations) is None:
             return []
         least = 1 << special.policy.least_bits
-        places = ", ".join(place for _, place in self.places)
+        places = ", ".join(f"{a}_bytes, {a}_span" for a in self.arrays)
         return [
-            f"    if {' or '.join(f'{size} >= {least}' for size, _ in self.places)}:",
+            f"    if {' or '.join(f'{a}_size >= {least}' for a in self.arrays)}:",
             f"      chosen = special.choose(launch._geometry, launch._threads, {places})",
             "      if chosen is None: return True",
         ]
@@ -334,28 +301,6 @@ class _LauncherSource:
             *(f"  {line}" for line in self.afterwards),
             *[f"  bump(({', '.join(self.bumped)},))"] * bool(self.bumped),
         ]
-
-
-def _named(prefix: str, kind: ArrayType) -> list[str]:
-    return [f"{prefix}{axis}" for axis in range(kind.ndim)]
-
-
-def _parameters(a: str, kind: ArrayType) -> str:
-    layout = *_named(f"{a}_n", kind), *_named(f"{a}_s", kind)
-    return ", ".join([f"{a}_size", str(kind.dtype.itemsize), f"{a}_at", *layout])
-
-
-@functools.cache
-def _interned(kind: ArrayType) -> ArrayType:
-    return kind
-
-
-def _has_gaps(inner_first: list[tuple[str, str]], itemsize: int) -> str:
-    tests, expected = [], str(itemsize)
-    for extent, stride in inner_first:
-        tests.append(f"({stride} != {expected} and {extent} != 1)")
-        expected += f" * {extent}"
-    return " or ".join(tests)
 
 
 def generate(variant: Variant, function: Any, given: Sequence[Any]) -> Launcher | None:

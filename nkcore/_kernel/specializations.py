@@ -46,6 +46,12 @@ def _places(views: Sequence[View]) -> list[Placement]:
     ]
 
 
+def _parameters(view: View) -> bytes:
+    layout = view.layout
+    numbers = layout.size, layout.dtype.itemsize, view.ptr, *layout.shape, *layout.strides
+    return struct.pack(f"@16x{len(numbers)}q", *numbers)
+
+
 class Policy:
     """What one kernel's code should assume for one signature."""
 
@@ -53,10 +59,10 @@ class Policy:
         self, function: FunctionType, signature: Signature, options: Options, arch: str
     ) -> None:
         self.function, self.signature, self.options, self.arch = function, signature, options, arch
-        self._kinds = [kind for _, kind in arrays_in(signature)]
+        self.kinds = [kind for _, kind in arrays_in(signature)]
         self.least_bits = 0 if options.specialize else LARGE_BITS
         self.is_on = (
-            options.optimize and options.jit.opt and not options.checked and any(self._kinds)
+            options.optimize and options.jit.opt and not options.checked and any(self.kinds)
         )
         if self.is_on and not options.specialize:
             # Linked code may hold state, and what is opaque may compile differently next time.
@@ -79,7 +85,7 @@ class Policy:
         if self.options.specialize:
             return exact
         if not earlier:
-            return exact.likely_to_last(self._kinds)
+            return exact.likely_to_last(self.kinds)
         common = earlier[-1].shared_with(exact)
         return common if len(earlier) + 1 < _MOST_AUTOMATIC else common.without_layouts()
 
@@ -89,7 +95,10 @@ class Policy:
 
 
 class Specializations:
-    """`choose(geometry, threads, *places)` gives the code to run, or `None` if more is wanted."""
+    """`choose` gives the code to run, or `None` if more is wanted.
+
+    It takes the geometry, a block's threads, and each array's parameters and span.
+    """
 
     choose: Callable[..., Function | None]
 
@@ -114,7 +123,7 @@ class Specializations:
     def function_for(self, views: Sequence[View], geometry: bytes, threads: int) -> Function:
         if not self.policy.suits(views):
             return self._general
-        places = _places(views)
+        places = [part for view in views for part in (_parameters(view), view.span())]
         if (found := self.choose(geometry, threads, *places)) is None:
             self._grow(self.policy.next(views, geometry, list(self._loaded)))
         return found or self.choose(geometry, threads, *places) or self._general
@@ -159,10 +168,13 @@ class Specializations:
 
     def _generate(self) -> None:
         written = written_arrays(self.policy.signature, self._binary.written)
-        arrays = range(len(written))
         names: dict[str, Any] = {"general": self._general, "read_blocks": _read_blocks}
-        lines = [f"def choose(geometry, threads, {', '.join(f'a{i}' for i in arrays)}):"]
-        lines += (f"  size{i}, at{i}, low{i}, high{i}, shape{i}, strides{i} = a{i}" for i in arrays)
+        parameters = ", ".join(f"a{i}, span{i}" for i in range(len(written)))
+        lines = [f"def choose(geometry, threads, {parameters}):"]
+        for i, kind in enumerate(self.policy.kinds):
+            names[f"read{i}"] = struct.Struct(f"@16xq8x{1 + 2 * kind.ndim}q").unpack
+            axes = (f"{name}{i}_{a}" for name in ("shape", "strides") for a in range(kind.ndim))
+            lines.append(f"  size{i}, at{i}, {', '.join(axes)} = read{i}(a{i})")
         for n, (assumed, (binary, function)) in enumerate(list(self._loaded.items())):
             names[f"f{n}"] = function
             fits = f" and f{n}.fits(geometry)" * binary.is_cooperative
@@ -179,10 +191,7 @@ def _conditions(assumed: Assumptions, apart: Sequence[int], written: list[bool])
     """For arrays that are not empty, so that no extent is greater than the size."""
     for name, tuples in ("shape", assumed.shapes), ("strides", assumed.strides):
         for i, known in enumerate(tuples):
-            if None in known:
-                yield from (f"{name}{i}[{a}] == {n}" for a, n in enumerate(known) if n is not None)
-            elif known:
-                yield f"{name}{i} == {known}"
+            yield from (f"{name}{i}_{a} == {n}" for a, n in enumerate(known) if n is not None)
     if aligned := [f"at{i}" for i, is_aligned in enumerate(assumed.aligned) if is_aligned]:
         yield f"not ({' | '.join(aligned)}) & {ALIGNMENT - 1}"
     if assumed.is_short:
@@ -191,4 +200,4 @@ def _conditions(assumed: Assumptions, apart: Sequence[int], written: list[bool])
     for j in range(len(written)):
         for i in range(j):
             if (i in apart or j in apart) and (written[i] or written[j]):
-                yield f"(high{i} <= low{j} or high{j} <= low{i})"
+                yield f"(span{i}[1] <= span{j}[0] or span{j}[1] <= span{i}[0])"

@@ -51,6 +51,9 @@ def test_every_value_and_rounding_edge(dtype):
         values = codes.astype("f4")
         singles, doubles = edges(values, "f4"), edges(values, "f8")
         expected = singles.astype(dtype), rounded_to_odd(doubles).astype(dtype)
+        if dtype.name == "float8_e8m0fnu":  # Before 0.7, ml_dtypes rounded some of these up.
+            for source, theirs in zip((singles, doubles), expected, strict=True):
+                theirs.view("u1")[(source > 0) & (source < 1.5 * 2.0**-127)] = 0
     decoded, copied = np.zeros(256, "f4"), np.zeros(256, dtype)
     found = np.zeros(singles.size, dtype), np.zeros(doubles.size, dtype)
     arguments = decoded, copied, codes, found[0], singles, found[1], doubles

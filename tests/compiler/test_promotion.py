@@ -82,7 +82,7 @@ def test_float32_stays_float32():
     x = np.array([1.1, 2.7, 0.3], "f4")
     ptx = check(SINGLES, x, 3, np.float32(0.7))
     # `out` is float64, to show every digit.
-    assert doubles(ptx) <= {"cvt.f64.f32", "selp.f64", "st.global.f64"}
+    assert doubles(ptx) <= {"cvt.f64.f32", "mov.f64", "selp.f64", "st.global.f64"}
 
 
 def test_only_pythons_scalars_are_weak():

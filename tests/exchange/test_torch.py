@@ -11,7 +11,6 @@ from internals import (
 from support import PATIENCE, assert_waiting, assign, increase
 
 import nkcore as nk
-from nkcore._exchange import tensor_reader
 
 
 @pytest.fixture
@@ -195,20 +194,6 @@ def test_repeated_launches_on_our_tensor_under_another_stream_are_seen():
             for _ in range(10):
                 increase.forall(a.size)(tensor, 1.0)
         assert a[-1].item() == total
-
-
-@pytest.mark.parametrize("is_native", [True, False])
-def test_the_launchers_reader_gives_a_tensors_layout(where, is_native):
-    read = tensor_reader.reader() if is_native else tensor_reader._in_python
-    base = torch.zeros(4, 6, device=where)
-    kind, start = read(base)[0], base.data_ptr()
-    assert read(base) == (kind, start, 4, 6, 24, 4)
-    assert read(base[1:].T) == (kind, start + 24, 6, 3, 4, 24)
-    assert read(base[:, 2]) == (kind, start + 8, 4, 24)
-    assert read(base[1, 1]) == (kind, start + 28)
-    assert read(base.view(torch.complex64))[2:] == (4, 3, 24, 8)
-    assert read(base.view(torch.int32))[0] != kind
-    assert (read(base.cpu())[0] == kind) == (where == "cpu")
 
 
 def test_a_repeated_launch_notices_another_kind_of_tensor(where):

@@ -146,11 +146,10 @@ def test_a_launch_does_not_wait_to_load_for_a_kernel_that_waits_for_it(
     (variant,) = kernel._variants.values()
     assert (on_host[1] < patience, len(variant.specializations._loaded)) == (True, 1)
     assert nk.compare(out, narrow.to_numpy().sum(1))
-    check_sums(kernel, narrow)
-    assert (len(compiled), len(variant.specializations._loaded)) == (
-        3,
-        2,
-    )  # One is `wait_for_host`.
+    device.synchronize()
+    kernel.forall(WIDTH)(out, narrow)
+    assert nk.compare(out, 2 * narrow.to_numpy().sum(1))
+    assert (len(compiled), len(variant.specializations._loaded)) == (3, 2)  # with `wait_for_host`
 
 
 def test_other_arrays_do_not_bring_in_a_changed_global():
@@ -196,8 +195,9 @@ def test_code_is_chosen_only_where_all_that_it_assumes_is_true(one, other, launc
         names = {"read_blocks": specializations._read_blocks}
         names["geometry"] = geometry.pack(blocks, 1, 0)[0]
         for i, place in enumerate(places):
-            parts = ["size", "at", "low", "high", "shape", "strides"]
-            names |= {f"{part}{i}": value for part, value in zip(parts, place, strict=True)}
+            names |= {f"size{i}": place.size, f"at{i}": place.address, f"span{i}": place[2:4]}
+            for part in "shape", "strides":
+                names |= {f"{part}{i}_{axis}": n for axis, n in enumerate(getattr(place, part))}
         return eval(test, names)
 
     assert is_chosen(*one)
