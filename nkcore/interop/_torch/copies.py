@@ -95,7 +95,7 @@ def _separate_arguments(graph: Graph) -> None:
         if _is_ours(operator := node.args[0]):
             given = map_arg(node.kwargs, lambda argument: argument.meta["val"])
             if _writes_what_it_reads(operator, given):
-                node.meta.pop("only_clone_these_tensors", None)  # It then writes to copies.
+                node.meta["only_clone_these_tensors"] = [*range(len(given["_all_bases"]))]
 
 
 def _writes_what_it_reads(operator: Any, given: Any) -> bool:
