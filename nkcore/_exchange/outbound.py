@@ -159,6 +159,8 @@ def to_torch(view: View) -> Any:
 
 def to_cupy(view: View) -> Any:
     allocation, layout = view.allocation(), view.layout
+    if is_float8(layout.dtype):
+        raise TypeError(f"CuPy has no dtype {layout.dtype}; convert .view('uint8') instead")
     if allocation.context.backend.is_host:
         raise TypeError(
             f"CuPy cannot use memory on {allocation.context.name}; numpy.asarray(a) gives a view"

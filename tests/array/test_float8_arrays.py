@@ -109,3 +109,8 @@ def test_tensors(dtype):
 def test_a_type_that_pytorch_lacks():
     with pytest.raises(TypeError, match="PyTorch has no dtype float8_e3m4"):
         nk.empty(1, ml_dtypes.float8_e3m4).to_torch()
+
+
+def test_cupy_has_none():
+    with pytest.raises(TypeError, match=r"CuPy has no dtype float8_e5m2.*view\('uint8'\)"):
+        nk.empty(1, ml_dtypes.float8_e5m2).to_cupy()
