@@ -213,3 +213,15 @@ def test_bad_input():
     for compile_it in (kernel.compile, kernel.ptx):
         with pytest.raises(TypeError, match=r"(?s):\d+: .*300 does not fit the uint8.*np\.int64"):
             compile_it(x, x, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("lines", "p"),
+    [
+        (["0.1 * p", "p == 2.7", "-p * 0.1", "r = 0.1\nr *= p"], np.array(2.7, "f4")),
+        (["(p - 5) % 8", "0 if p is None else 1"], np.array(2**60 + 1, "u8")),
+    ],
+    ids=["f4", "u8"],
+)
+def test_a_0d_array_is_promoted_as_its_element_is(lines, p):
+    check(lines, np.ones(2, p.dtype), p, 0)

@@ -154,6 +154,19 @@ def test_a_0d_array_is_a_number_that_changes_between_a_graphs_launches(first):
         assert nk.compare(out, np.array(expected), rtol=1e-12)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_0d_array_is_a_number_in_any_operator(dtype):
+    @nk.kernel
+    def update(out, step):
+        out[0] += step
+        out[1] = out[1] * -step
+
+    out, step = nk.full(2, 3, "f4"), nk.full((), 2, dtype)
+    assert writes_on_both(update, out, step) == {0}
+    update[1, 1](out, step)
+    assert nk.compare(out, [5, -6])
+
+
 def reverse(out, x, T: nk.Const, dtype: "nk.Const" = f4):
     tile = cuda.shared.array((T, T + 1), dtype)
     i = cuda.threadIdx.x

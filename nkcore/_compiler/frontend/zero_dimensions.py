@@ -1,7 +1,8 @@
-"""Reads a 0-d array where Numba wants a number. Its operators already take one."""
+"""Reads a 0-d array where Numba wants a number."""
 
 import contextlib
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,16 @@ from numba import types
 
 from nkcore._compiler.frontend.bindings import add_before, only_element
 from nkcore._compiler.frontend.definitions import definitions, operation
+from nkcore._compiler.frontend.promotion import is_16_bit_float
 from nkcore._compiler.frontend.translate import translator_of
+from nkcore._compiler.frontend.weak_typing import has_weak_numbers
 
 _OF_NUMBERS = (
     *(abs, bool, complex, divmod, float, int, max, min, pow, range, round),
     *filter(callable, vars(math).values()),
     *(np.dtype(code).type for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"]),
 )
+_OF_OBJECTS = operator.is_, operator.is_not, operator.contains
 
 
 class ZeroDimensions:
@@ -36,16 +40,32 @@ class ZeroDimensions:
 
     def _read_numbers(self, block: Any, statement: Any) -> None:
         def as_number(variable: Any) -> Any:
-            node = self._source(variable)
-            if operation(node) != "Arg" or not _is_0d(self.typevars[f"arg.{node.name}"].type):
+            if self._dtype_if_0d(variable) is None:
                 return variable
             return add_before(block, statement, only_element(block, statement, variable))
+
+        def as_operand(variable: Any) -> Any:
+            """Numba's operators take the array too, by its rules for arrays and for its dtypes."""
+            is_weak = has_weak_numbers(self.func_ir.func_id.func)
+            must_read = is_weak or is_16_bit_float(self._dtype_if_0d(variable))
+            return as_number(variable) if must_read else variable
 
         node = statement.value if operation(statement) == "Assign" else statement
         if operation(statement) in ("SetItem", "StaticSetItem", "SetAttr"):
             statement.value = as_number(statement.value)
         elif operation(node) == "call" and self._takes_numbers(node.func):
             node.args = list(map(as_number, node.args))
+        elif operation(node) == "inplace_binop":
+            node.rhs = as_number(node.rhs)
+        elif operation(node) == "binop" and node.fn not in _OF_OBJECTS:
+            node.lhs, node.rhs = as_operand(node.lhs), as_operand(node.rhs)
+        elif operation(node) == "unary":
+            node.value = as_operand(node.value)
+
+    def _dtype_if_0d(self, variable: Any) -> Any:
+        node = self._source(variable)
+        kind: Any = self.typevars[f"arg.{node.name}"].type if operation(node) == "Arg" else None
+        return kind.dtype if _is_0d(kind) else None
 
     def _source(self, variable: Any) -> Any:
         """The one expression that it holds, through copies and `a, b = c, d`."""
