@@ -225,3 +225,16 @@ def test_bad_input():
 )
 def test_a_0d_array_is_promoted_as_its_element_is(lines, p):
     check(lines, np.ones(2, p.dtype), p, 0)
+
+
+@pytest.mark.parametrize(("dtype", "p"), [("u4", -1), ("i4", 2**33 + 5)])
+def test_min_and_max_do_not_wrap_pythons_integers(dtype, p):
+    check(["min(a, p)", "max(a, p)", "max(p, a, b)"], np.array([7, 9], dtype), p, 0, "i8")
+
+
+@pytest.mark.parametrize("line", ["max(a, -1)", "r = -1\nif p: r = a"])
+def test_a_negative_literal_does_not_become_a_uint64(line):
+    kernel, x = sources([line])[0], np.zeros(2, "u8")
+    for compile_it in (kernel.compile, kernel.ptx):
+        with pytest.raises(TypeError, match=r"(?s):\d+: .*-1 does not fit the uint64"):
+            compile_it(x, x, 0, 0)

@@ -74,7 +74,7 @@ def plan(key: Any, kinds: Sequence[Any]) -> Conversions | None:
     name = getattr(key, "__name__", "")
     if key in (min, max) or name == "selp":
         first = int(name == "selp")
-        common = _either(kinds[first:])
+        common = _either(kinds[first:]) if first else _extreme(kinds)
         operands = [*map(plain, kinds[:first]), *[common] * (len(kinds) - first)]
         return Conversions(operands, [*map(_widened, operands)], common)
     if name in _MATH and (reals := [kind for kind in kinds if _is_inexact(kind)]):
@@ -145,7 +145,26 @@ def _either(kinds: Sequence[Any]) -> Any:
         for kind in kinds:
             if _overflows(kind, common) or (isinstance(kind, weak.Weak) and common.bitwidth < 32):
                 return types.int64
+    for kind in kinds:
+        _require_fit(kind, common)
     return common
+
+
+def _extreme(kinds: Sequence[Any]) -> Any:
+    """`min` and `max` compare, so a number that wrapped would make them choose the wrong one."""
+    common = _either(kinds)
+    if isinstance(common, types.Integer) and common.bitwidth < 64:
+        is_cut = any(isinstance(kind, weak.Weak) and plain(kind) != common for kind in kinds)
+        return types.int64 if is_cut else common
+    return common
+
+
+def _require_fit(kind: Any, target: Any) -> None:
+    if _overflows(kind, target):
+        raise TypingError(
+            f"{kind.literal_value} does not fit the {target} that it meets, as "
+            'promotion="numpy" needs; convert one of them, as in np.int64(x)'
+        )
 
 
 def _overflows(kind: Any, target: Any) -> bool:
@@ -168,11 +187,7 @@ def _as_ufunc(ufunc: np.ufunc, kinds: Sequence[Any]) -> Conversions | None:
     found = [_from_numpy(dtype, kinds) for dtype in dtypes]
     operands, results = found[: ufunc.nin], found[ufunc.nin :]
     for kind, target in zip(kinds, operands, strict=True):
-        if _overflows(kind, target):
-            raise TypingError(
-                f"{kind.literal_value} does not fit the {target} that it meets, as "
-                'promotion="numpy" needs; convert one of them, as in np.int64(x)'
-            )
+        _require_fit(kind, target)
     computed = list(operands if ufunc in _NATIVE_IN_16_BITS else map(_widened, operands))
     return Conversions(operands, computed, types.Tuple(results) if results[1:] else results[0])
 
