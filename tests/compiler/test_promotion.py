@@ -238,3 +238,12 @@ def test_a_negative_literal_does_not_become_a_uint64(line):
     for compile_it in (kernel.compile, kernel.ptx):
         with pytest.raises(TypeError, match=r"(?s):\d+: .*-1 does not fit the uint64"):
             compile_it(x, x, 0, 0)
+
+
+def test_sum_adds_as_plus_does():
+    lines = [
+        *("sum(x) * 0.1", "sum((a, b)) * 0.1", "sum((a, b), 0.3)", "sum(TAPS) * a"),
+        "sum(x, start=q) * 0.1",
+    ]
+    ptx = check(lines, np.array([1.1, 2.7], "f4"), 0, np.float32(0.7))
+    assert doubles(ptx) <= {"cvt.f64.f32", "st.global.f64"}

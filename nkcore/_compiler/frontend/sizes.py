@@ -43,6 +43,7 @@ class _Constants:
     def __init__(self, code: Any, translator: Translator, typevars: Any) -> None:
         self._assigned, self._typevars = definitions(code), typevars
         self._pure = {id(translator.stand_in(function)): function for function in _PURE}
+        self._pure[id(translator.builtin("sum") or sum)] = sum
         self._allocators = [translator.stand_in(s.array) for s in (cuda.shared, cuda.local)]
         self._open: set[str] = set()
 

@@ -25,6 +25,7 @@ from nkcore._compiler.references import (
     uses_in,
 )
 from nkcore._compiler.sites import ReportSite
+from nkcore.kernels import python_builtins
 
 _OWNER = "__nkcore_translator__"
 _LOCALS = "__nkcore_locals__"
@@ -75,6 +76,11 @@ class Translator:
     def stand_in(self, function: Any) -> Any:
         """What compiled code calls in place of a library's function."""
         return function
+
+    def builtin(self, name: str) -> Any:
+        """What the user's code calls in place of one of Python's functions, or else `None`."""
+        is_replaced = name == "sum" and self.options.promotion == "numpy"
+        return self.value(python_builtins.sum) if is_replaced else None
 
     def as_on_gpu(self, kind: Any) -> Any:
         return kind
@@ -143,6 +149,8 @@ class Translator:
         for name, *_ in uses_in(copy.__code__)[0]:
             if name in function.__globals__:
                 copy.__globals__[name] = self.value(function.__globals__[name])
+            elif not is_library(function.__module__) and (ours := self.builtin(name)):
+                copy.__globals__[name] = ours
         for new, old in zip(copy.__closure__ or (), function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # Numba says which one is not set yet.
                 new.cell_contents = self.value(old.cell_contents)
