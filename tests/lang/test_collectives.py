@@ -112,3 +112,36 @@ def test_numbers_widen_and_tuples_add_by_item_and_compare_as_in_python():
     of_each_kind[1, small.size](out, small, half, brain, z)
     assert (out == [15, total, total, total, total * (1 + 2j), 27, 255, 4, 229, 255]).all()
     assert writes_on_both(of_each_kind, out, small, half, brain, z) == {0}
+
+
+@pytest.mark.parametrize("name", ["block_reduce", "block_scan", "warp_reduce", "warp_scan"])
+def test_a_call_that_some_threads_miss_names_its_own_line(name):
+    collective = getattr(lang, name)
+
+    @nk.kernel
+    def diverge(out):
+        i = cuda.threadIdx.x
+        out[i] = collective(out[i], operator.add)
+        if i < 4:
+            out[i] = collective(out[i], operator.add)
+        cuda.syncthreads()
+
+    with pytest.raises(nk.KernelError, match=rf"waits at lang.{name}\(\) for thread") as raised:
+        diverge[1, 8](out := nk.zeros(8, device="cpu"))
+        out.synchronize()
+    first = diverge.py_func.__code__.co_firstlineno
+    assert (raised.value.filename, raised.value.line) == (__file__, first + 5)
+
+
+def test_threads_in_two_different_block_reductions_are_an_error():
+    @nk.kernel
+    def diverge(out):
+        i = cuda.threadIdx.x
+        if i < 4:
+            out[i] = lang.block_reduce(out[i], operator.add)
+        else:
+            out[i] = 2 * lang.block_reduce(out[i], operator.add)
+
+    with pytest.raises(nk.KernelError, match=r"which waits at lang.block_reduce\(\) on "):
+        diverge[1, 8](out := nk.zeros(8, device="cpu"))
+        out.synchronize()

@@ -37,6 +37,7 @@ class Checks:
     fndesc: Any
     func_ir: Any
     loc: Any
+    _collective: str | None = None  # The call of `lang` that threads are being stopped for.
 
     def report_address(self) -> Any:
         raise NotImplementedError
@@ -54,12 +55,15 @@ class Checks:
 
     def site(self, kind: str, text: str, codes: str = "") -> int:
         assert self.translator is not None
+        text = f"lang.{self._collective}()" if self._collective else text
         return self.translator.number(
             sites.ReportSite(kind, self.loc.filename, self.loc.line, text, codes)
         )
 
     def lower_inst(self, inst: Any) -> None:
         translator, kind = self.translator, type(inst).__name__
+        if translator is not None and translator.target == "cpu" and kind == "Assign":
+            self._meet_before_collective(inst.value)
         if translator is not None and kind == "Print":
             self._print(inst)
         elif translator is not None and kind in _RAISES and inst.exc_class is not None:
@@ -78,6 +82,15 @@ class Checks:
                     self._fail_before_leaving(block)
         else:
             self._base.lower_inst(inst)
+
+    def _meet_before_collective(self, call: Any) -> None:
+        """All calls share the barriers inside, so those could not say where a thread is missing."""
+        if type(call).__name__ != "Expr" or call.op != "call":
+            return
+        self._collective = lang.collective_in(self._base.typeof(call.func.name))
+        if self._collective:
+            lang.meet(self.context, self.builder, self.translator, self._collective)
+            self._collective = None
 
     def _stop(self, exception: type[BaseException]) -> None:
         self._base.return_exception(exception, None, loc=self.loc)
