@@ -143,6 +143,21 @@ class Level(enum.IntEnum):
     HIGH = 3
 
 
+def test_sizes_that_depend_on_data(ramp, whole, backend):
+    def step(x):
+        chosen = x[x > 2]
+        out, rows = torch.empty_like(chosen), torch.stack([chosen, chosen], 1)
+        multiply.forall(len(chosen))(out, chosen, rows[:, 1])
+        increase.forall(len(chosen))(rows[:, 0], 1.0)
+        chain[1, 1](out[1:], out)
+        return out, rows
+
+    compiled = whole(step)
+    for shift in (0, 3, -4, -9):
+        assert_as_eager(step, compiled, lambda shift=shift: [ramp() + shift])
+    assert backend.frame_count == 1
+
+
 def test_tuples_defaults_and_constants(ramp, whole):
     @nk.kernel
     def mixed(pair, rest, offset=0.5):

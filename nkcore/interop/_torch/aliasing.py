@@ -10,6 +10,7 @@ import torch
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 
 def with_aliases(
@@ -47,7 +48,8 @@ def may_overlap(one: Any, other: Any) -> bool:
     if one.untyped_storage()._cdata != other.untyped_storage()._cdata:
         return False
     (low, high), (other_low, other_high) = _span(one), _span(other)
-    return bool(low < other_high and other_low < high)
+    # A size that depends on data has no value yet, and then they may.
+    return bool(guard_or_true(low < other_high) and guard_or_true(other_low < high))
 
 
 def _span(tensor: Any) -> tuple[int, int]:

@@ -10,6 +10,7 @@ import torch
 from torch._dynamo import exc, guards, variables
 from torch._dynamo.source import NumpyTensorSource
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._prims_common import is_contiguous_or_false
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy.symbol import SymT, symbol_is_type
@@ -187,8 +188,8 @@ def _stand_in(fake: Any, kind: type) -> Any:
     if not is_plain or is_wrapped or fake.is_nested or fake.is_conj() or fake.is_neg():
         raise TypeError("it is given a tensor that is not a plain, dense one")
     shape, strides = [1] * fake.ndim, [1] * fake.ndim
-    if not fake.is_contiguous():
-        if fake.permute(*reversed(range(fake.ndim))).is_contiguous():
+    if not is_contiguous_or_false(fake):  # Its sizes may depend on data.
+        if is_contiguous_or_false(fake.permute(*reversed(range(fake.ndim)))):
             shape[:2], strides[:2] = (2, 2), (1, 2)
         else:
             shape[0] = strides[0] = 2
