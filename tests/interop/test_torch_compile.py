@@ -278,6 +278,19 @@ def test_inductor_keeps_a_written_copy_apart_from_its_source(ramp):
     assert_as_eager(step, by_inductor(step), lambda: (ramp(),))
 
 
+def test_inductor_passes_a_bool_that_is_computed_from_shapes(ramp):
+    @nk.kernel
+    def negate(out, flag):
+        out[0] = ~flag  # -1 or -2 for an integer
+
+    def step(x):
+        negate[1, 1](x, len(x) > 5)
+
+    compiled = by_inductor(step)
+    for n in (4, 7, 3):
+        assert_as_eager(step, compiled, lambda n=n: [ramp(n)])
+
+
 def test_inductor_writes_an_input_in_place(ramp):
     def step(x):
         chain[1, 1](x[:4], x[6:])

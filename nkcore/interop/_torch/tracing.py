@@ -134,7 +134,8 @@ class _TracedCall:
         if isinstance(symbol, int | torch.SymInt) and not isinstance(symbol, bool):
             return self._add_slot(proxy, INTEGER, 1)
         if isinstance(symbol, bool | torch.SymBool):
-            return self._add_slot(proxy, NUMBER, True)
+            bit = self._add_node(torch.sym_ite, proxy, 1, 0)  # Inductor cannot pass a bool.
+            return f"bool({self._add_slot(bit, INTEGER, 1)})"
         if not any(symbol_is_type(one, SymT.FLOAT) for one in free_symbols(symbol)):
             return self._add_slot(proxy, NUMBER, 1.0)
         # PyTorch compiles again for each value of a float, unless it is used in tensor arithmetic.
