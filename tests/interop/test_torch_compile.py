@@ -291,6 +291,30 @@ def test_inductor_passes_a_bool_that_is_computed_from_shapes(ramp):
         assert_as_eager(step, compiled, lambda n=n: [ramp(n)])
 
 
+def test_inductor_writes_through_a_view_with_another_dtype(ramp):
+    def step(x):
+        y, z = x + 1, (x + 2).view(2, 4).t()
+        before = 2 * y
+        increase[1, 8](y.view(torch.int32), 1)
+        increase[1, 8](z[1].view(torch.int32), 1)
+        old, copy = x.clone(), x.clone()
+        increase[1, 8](copy.view(torch.int32), 2)
+        increase[1, 8](x.view(torch.int32), 3)
+        return before, y, z, old, copy
+
+    assert_as_eager(step, by_inductor(step), lambda: [ramp()])
+
+
+def test_inductor_leaves_an_input_alone_when_its_copy_is_written_as_another_dtype(ramp):
+    def step(x):
+        copy, bits = x.clone(), x.view(torch.int32).clone()
+        increase[1, 8](copy.view(torch.int32), 1)
+        increase[1, 8](bits, 2)
+        return copy, bits
+
+    assert_as_eager(step, by_inductor(step), lambda: [ramp()])
+
+
 def test_inductor_writes_an_input_in_place(ramp):
     def step(x):
         chain[1, 1](x[:4], x[6:])
@@ -477,6 +501,7 @@ BREAKS = {
     "a stream": lambda x, ours, host, stream, look_up: increase[1, 8, stream](x, 1.0),
     "the default of table": lambda x, ours, host, stream, look_up: look_up[1, 1](x),
     "views of one tensor": lambda x, *_: chain[1, 1](x.detach()[1:], x),
+    "make that call last": lambda x, *_: increase[1, 8](x.view(torch.int32)[1:], 1),
     "only a kernel's launch": lambda x, *_: nk.fill(x, 3),
     "can be part of a graph": lambda x, *_: increase[1, 8].bind(x, 1.0),
 }
@@ -497,7 +522,7 @@ def test_what_cannot_be_an_operator_is_one_graph_break(ramp, first, whole, backe
     torch._dynamo.reset()
     assert_as_eager(step, torch.compile(step, backend=backend), lambda: (ramp(),))
     # The views that the call makes are a graph of their own.
-    assert backend.frame_count == 2 + (reason == "views of one tensor")
+    assert backend.frame_count == 2 + (reason in ("views of one tensor", "make that call last"))
 
 
 def test_no_frame_of_nkcore_or_numba_is_traced(ramp, backend):

@@ -29,7 +29,8 @@ def with_aliases(
             if _base(fake) is not base and may_overlap(_base(fake), base):
                 raise ValueError(
                     "it writes to memory that two arguments share, and PyTorch does not know them "
-                    "as views of one tensor; call .detach() or .view(dtype) once, and slice that"
+                    "as views of one tensor; call .detach() once and slice that, or call "
+                    ".view(dtype) last"
                 )
             if may_overlap(fake, target):
                 found.add(slot)
@@ -38,14 +39,29 @@ def with_aliases(
     return found
 
 
+def require_own_dtype(written: Any, traced: Sequence[Any]) -> None:
+    """`traced` has the graph's tensors in order, so a storage's first is the one that owns it."""
+    sharing = [one for one in traced if _shares_storage(written, one)]
+    is_retyped = any(one.dtype != written.dtype for one in sharing)
+    if is_retyped and _base(written) is not _base(sharing[0]):
+        raise ValueError(
+            "it writes to a tensor that came from .view(dtype); make that call last, in the "
+            "launch's arguments and on a tensor that does not require grad"
+        )
+
+
 def _base(tensor: Any) -> Any:
     return tensor if tensor._base is None else tensor._base
 
 
-def may_overlap(one: Any, other: Any) -> bool:
+def _shares_storage(one: Any, other: Any) -> bool:
     if other.layout is not torch.strided or other.is_nested:
         return False
-    if one.untyped_storage()._cdata != other.untyped_storage()._cdata:
+    return bool(one.untyped_storage()._cdata == other.untyped_storage()._cdata)
+
+
+def may_overlap(one: Any, other: Any) -> bool:
+    if not _shares_storage(one, other):
         return False
     (low, high), (other_low, other_high) = _span(one), _span(other)
     # A size that depends on data has no value yet, and then they may.

@@ -89,13 +89,26 @@ def _is_view(node: Any) -> bool:
 
 
 def _separate_arguments(graph: Graph) -> None:
-    """No read tensor overlapped a written one in the traced launch, so none may now."""
+    """No written tensor overlapped a read one in the traced launch, or an input that stays."""
     functional = torch.ops.higher_order.auto_functionalized_v2
     for node in graph.find_nodes(op="call_function", target=functional):
         if _is_ours(operator := node.args[0]):
             given = map_arg(node.kwargs, lambda argument: argument.meta["val"])
-            if _writes_what_it_reads(operator, given):
+            if _writes_what_it_reads(operator, given) or _writes_kept_input(graph, given):
                 node.meta.pop("only_clone_these_tensors", None)  # It then writes to copies.
+
+
+def _writes_kept_input(graph: Graph, given: Any) -> bool:
+    """Inductor writes in place to any view of an input that has another dtype, even a copy's."""
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    kept = {*graph.find_nodes(op="placeholder")} - {write.args[0] for write in writes}
+    return any(
+        isinstance(tensor := node.meta.get("val"), torch.Tensor)
+        and tensor.dtype != base.dtype
+        and aliasing.may_overlap(base, tensor)
+        for node in kept
+        for base in given["_all_bases"]
+    )
 
 
 def _writes_what_it_reads(operator: Any, given: Any) -> bool:

@@ -68,13 +68,15 @@ class _TracedCall:
                 raise TypeError(f"the default of {name} is an array; pass it as an argument")
         written = {slot for name in writes for slot in bound.get(name, ("", ()))[1]}
         for slot in aliasing.with_aliases(self._tensors, written, self._inputs()):
+            aliasing.require_own_dtype(self._tensors[slot], self._traced_tensors())
             self._pattern[slot] = WRITTEN
         self._add_launch(launch + arguments, written)
 
     def _inputs(self) -> list[Any]:
-        nodes = self._tx.output.root_tracer.graph.find_nodes(op="placeholder")
-        values = (node.meta.get("example_value") for node in nodes)
-        return [value for value in values if isinstance(value, FakeTensor)]
+        return _fakes(self._tx.output.root_tracer.graph.find_nodes(op="placeholder"))
+
+    def _traced_tensors(self) -> list[Any]:
+        return _fakes(node for tracer in self._tx.output.tracers for node in tracer.graph.nodes)
 
     def _add_launch(self, source: str, written: set[int]) -> None:
         # A replay of a CUDA graph would neither read the host's memory nor report to it.
@@ -113,8 +115,7 @@ class _TracedCall:
             return self._spell_symbol(value.as_proxy(), value.sym_num)
         kind = value.python_type()
         if isinstance(value, variables.TensorVariable):
-            fake = self._tensors[len(self._proxies)] = _fake(value.as_proxy())
-            return self._add_slot(value.as_proxy(), READ, _stand_in(fake, kind))
+            return self._spell_tensor(value.as_proxy(), kind)
         if issubclass(kind, tuple | list):
             items = "".join(
                 f"{self._spell(item, is_fixed)}, " for item in value.unpack_var_sequence(self._tx)
@@ -129,6 +130,17 @@ class _TracedCall:
             f"it is given {library}'s {kind.__name__}, and a graph has only tensors and numbers; "
             "make it a tensor outside the compiled function"
         )
+
+    def _spell_tensor(self, proxy: Any, kind: type) -> str:
+        """The operator does a `.view(dtype)` itself, because Inductor miscompiles writes to one."""
+        fake, node, cast = _fake(proxy), proxy.node, ""
+        if _is_view_call(node) and proxy.tracer is self._tx.output.current_tracer:
+            source = _fake(viewed := torch.fx.Proxy(node.args[0], proxy.tracer))
+            is_tracked = source.requires_grad and torch.is_grad_enabled()
+            if source.dtype != fake.dtype and not is_tracked:
+                proxy, cast = viewed, f".view({name_of(fake.dtype)})"
+        self._tensors[len(self._proxies)] = _fake(proxy)
+        return self._add_slot(proxy, READ, _stand_in(fake, kind)) + cast
 
     def _spell_symbol(self, proxy: Any, symbol: Any) -> str:
         if isinstance(symbol, int | torch.SymInt) and not isinstance(symbol, bool):
@@ -180,6 +192,19 @@ class _TracedCall:
 
 def _fake(proxy: Any) -> Any:
     return proxy.node.meta["example_value"]
+
+
+def _fakes(nodes: Any) -> list[Any]:
+    values = (node.meta.get("example_value") for node in nodes)
+    return [value for value in values if isinstance(value, FakeTensor)]
+
+
+def _is_view_call(node: Any) -> bool:
+    """Of `x.view(...)`, if no method such as `t_` can have changed either tensor's layout since."""
+    if (node.op, node.target) != ("call_method", "view"):
+        return False
+    users = *node.users, *node.args[0].users
+    return not any(user > node and str(user.target).endswith("_") for user in users)
 
 
 def _stand_in(fake: Any, kind: type) -> Any:
