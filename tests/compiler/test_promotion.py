@@ -11,7 +11,7 @@ from numba import cuda
 from numba.cuda.random import xoroshiro128p_uniform_float32
 from numba.extending import overload
 from support import BFLOAT16
-from targets import binary_for, define
+from targets import binary_for, define, writes_on_both
 
 import nkcore as nk
 
@@ -243,7 +243,8 @@ def test_a_negative_literal_does_not_become_a_uint64(line):
 def test_sum_adds_as_plus_does():
     lines = [
         *("sum(x) * 0.1", "sum((a, b)) * 0.1", "sum((a, b), 0.3)", "sum(TAPS) * a"),
-        "sum(x, start=q) * 0.1",
+        *("sum(x, start=q) * 0.1", "sum((a, np.int16(2))) * 0.1"),
     ]
     ptx = check(lines, np.array([1.1, 2.7], "f4"), 0, np.float32(0.7))
     assert doubles(ptx) <= {"cvt.f64.f32", "st.global.f64"}
+    assert writes_on_both(sources(["sum(x)"])[0], np.zeros(1), np.zeros(2), 0, 0) == {0}

@@ -32,6 +32,7 @@ _READERS = {
     "numba.misc.special": "literal_unroll",
     "numba.cuda.misc.special": "literal_unroll",
     "numba.cuda.cache_hints": "ldca ldcg ldcs ldcv ldlu",
+    "nkcore.kernels.python_builtins": "of_one_type",
 }
 _READERS_OF_THE_FIRST = {"numpy": "min max sum ndenumerate"}  # A later argument may be `out`.
 _READING_METHODS = {
