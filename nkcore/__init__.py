@@ -53,6 +53,7 @@ from nkcore._sharing.named import attach, share
 from nkcore._sharing.spawn import spawn
 from nkcore._tools.timeit import timeit
 from nkcore._tools.trace import trace
+from nkcore._tuning.tuned import autotune
 from nkcore.interop._torch import prepare_for_dynamo as _prepare_for_dynamo
 
 __version__ = "0.1.0"
@@ -98,6 +99,7 @@ __all__ = [
     "Stream",
     "asarray",
     "attach",
+    "autotune",
     "capture",
     "compare",
     "copy",

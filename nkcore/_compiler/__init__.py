@@ -56,15 +56,21 @@ def compile_variants(
     arch: str,
     use_cache: bool,
     wanted: Sequence[Assumptions | None],
+    only_cached: bool = False,
 ) -> list[Binary]:
-    """The general variant, one with assumptions, or both in that order, from one run of Numba."""
+    """The general variant, one with assumptions, or both in that order, from one run of Numba.
+
+    With `only_cached` there are none unless the cache has them all.
+    """
 
     def source(with_lines: bool) -> str | None:
         is_kept = use_cache and not options.jit.link
         return fingerprint(function, with_lines, constants_in(signature)) if is_kept else None
 
     def key(source: str, assumed: Assumptions | None) -> str:
-        return _key(arch, source, *map(repr, (signature, options, assumed)), *map(str, signature))
+        return cache_key(
+            arch, source, *map(repr, (signature, options, assumed)), *map(str, signature)
+        )
 
     def read_missing(source: str | None) -> list[Assumptions | None]:
         for assumed in wanted:
@@ -76,6 +82,8 @@ def compile_variants(
     # Code that moves within its file stays cached, unless it can name its own lines.
     anywhere = source(options.lineinfo)
     if read_missing(anywhere) and (missing := read_missing(in_place := source(with_lines=True))):
+        if only_cached:
+            return []
         with _reporting(function, signature, options, arch):
             found |= zip(missing, _build(function, signature, options, arch, missing), strict=True)
         # Compiling loads Numba's plug-ins, and gives other threads time to change a global.
@@ -147,16 +155,21 @@ def compile_builtin(name: str, arch: str, in_parts: bool = False) -> Binary:
 
 def compile_builtins_at_once(names: list[str], arch: str) -> dict[str, Binary]:
     """Some of those that the cache lacks, if there are the cores to compile them side by side."""
-    keys = {name: _key(arch, name, _source_digest("kernels")) for name in names}
+    keys = {name: cache_key(arch, name, _source_digest("kernels")) for name in names}
     missing = [name for name, key in keys.items() if cache.read(key) is None]
     if len(missing) < 2 or workers.core_count() < _CORES_WORTH_FORKING:
         return {}
     from nkcore._compiler import forked
 
-    _builtin_translator(arch)  # Loads the compiler once for all the children.
+    prepare_to_fork(arch)
     jobs = {n: functools.partial(compile_builtin, n, arch, arch != "host") for n in missing}
     # What cannot be cached holds addresses, which mean nothing outside the child.
     return {name: binary for name, binary in forked.compile_all(jobs).items() if binary.cacheable}
+
+
+def prepare_to_fork(arch: str) -> None:
+    """Loads the compiler once for all the children."""
+    _builtin_translator(arch)
 
 
 def _target(arch: str) -> Any:
@@ -175,7 +188,7 @@ def _builtin_translator(arch: str) -> Any:
     return _target(arch).new_translator()
 
 
-def _key(arch: str, *inputs: str) -> str:
+def cache_key(arch: str, *inputs: str) -> str:
     machine = native.host_processor() if arch == "host" else _cuda_toolchain()
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     everything = inputs, arch, machine, settings, _toolchain()
@@ -183,7 +196,7 @@ def _key(arch: str, *inputs: str) -> str:
 
 
 def _cached(build: Callable[[], Binary], arch: str, *inputs: str) -> Binary:
-    key = _key(arch, *inputs)
+    key = cache_key(arch, *inputs)
     binary = cache.read(key)
     if binary is None:
         binary = build()

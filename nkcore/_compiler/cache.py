@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. Any entry may be missing or damaged, and is then made again."""
+"""Compiled kernels and their timings on disk. A missing or damaged entry is made again."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ def _digest(key: str, body: bytes) -> bytes:
     return hashlib.sha256(key.encode() + body).digest()
 
 
-def read(key: str) -> Binary | None:
+def read_bytes(key: str) -> bytes | None:
     try:
         with (directory() / key).open("rb") as file:
             if os.fstat(file.fileno()).st_uid not in (0, os.geteuid()):
@@ -31,7 +31,11 @@ def read(key: str) -> Binary | None:
             digest, body = file.read(_DIGEST_BYTES), file.read()
     except OSError:
         return None
-    if digest != _digest(key, body):
+    return body if digest == _digest(key, body) else None
+
+
+def read(key: str) -> Binary | None:
+    if (body := read_bytes(key)) is None:
         return None
     header, _, image = body.partition(b"\n")
     fields = json.loads(header)
@@ -40,10 +44,13 @@ def read(key: str) -> Binary | None:
 
 
 def write(key: str, binary: Binary) -> None:
-    """Store an entry by renaming it into place, so that readers see all of it or none."""
     fields = dataclasses.asdict(binary)
     image = fields.pop("image")
-    body = json.dumps(fields).encode() + b"\n" + image
+    write_bytes(key, json.dumps(fields).encode() + b"\n" + image)
+
+
+def write_bytes(key: str, body: bytes) -> None:
+    """Store an entry by renaming it into place, so that readers see all of it or none."""
     # A full disk or a read-only home only costs time; `nkcore doctor` reports it.
     with contextlib.suppress(OSError):
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)

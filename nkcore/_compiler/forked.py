@@ -5,6 +5,7 @@ A child never calls the driver. If it fails in any way, its work is left for the
 """
 
 import contextlib
+import functools
 import gc
 import os
 import pickle
@@ -12,8 +13,12 @@ import select
 import signal
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from multiprocessing import connection
+from typing import Any, TypeVar
+
+from nkcore._base import SLICE
+from nkcore._base.interrupts import checkpoint
 
 T = TypeVar("T")
 
@@ -52,6 +57,49 @@ def running(jobs: Mapping[str, Callable[[], T]]) -> Iterator[Callable[[], dict[s
                 if not os.waitpid(pid, os.WNOHANG)[0]:
                     os.kill(pid, signal.SIGKILL)
                     os.waitpid(pid, 0)
+
+
+def as_finished(
+    jobs: Sequence[Callable[[], T]], children: int
+) -> Generator[tuple[int, T], None, None]:
+    """For many jobs, which a few children take in turn: the number and result of each success."""
+    pairs, numbers = [connection.Pipe() for _ in range(children)], iter(range(len(jobs)))
+    ends = [end for pair in pairs for end in pair]
+
+    def serve(own: Any) -> None:
+        for end in set(ends) - {own}:  # Or nobody would notice another's death.
+            end.close()
+        while True:
+            number = own.recv()
+            _end_in_time()
+            own.send((number, jobs[number]()))
+
+    def hand_out(to: Any) -> None:
+        if (number := next(numbers, None)) is not None:
+            with contextlib.suppress(OSError):
+                to.send(number)
+                busy.append(to)
+
+    busy: list[Any] = []
+    try:
+        with running({str(i): functools.partial(serve, pair[1]) for i, pair in enumerate(pairs)}):
+            for ours, theirs in pairs:
+                theirs.close()
+                hand_out(ours)
+            while busy:
+                checkpoint()
+                ready: list[Any] = connection.wait(busy, SLICE)
+                for ours in ready:
+                    busy.remove(ours)
+                    try:
+                        finished = ours.recv()
+                    except (EOFError, OSError):
+                        continue
+                    hand_out(ours)
+                    yield finished
+    finally:
+        for end in ends:
+            end.close()
 
 
 def _start(job: Callable[[], object]) -> tuple[int, int]:

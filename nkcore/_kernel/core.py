@@ -289,7 +289,9 @@ class Kernel:
         promotion = self._options.promotion
         return Arguments(self._names, args, stream, promotion, self._parameters.constant_type)
 
-    def _variant(self, context: Context, arguments: Arguments, sizes: bytes) -> Variant:
+    def _variant(
+        self, context: Context, arguments: Arguments, sizes: bytes, compiled: Iterable[Binary] = ()
+    ) -> Variant:
         signature = arguments.signature
         if (variant := self._variants.get((context, signature))) is not None:
             return variant
@@ -300,7 +302,7 @@ class Kernel:
         made: list[Binary] = []
 
         def compile_all() -> Binary:
-            made.extend(policy.compile(self._cache, None, *wanted))
+            made.extend(compiled or policy.compile(self._cache, None, *wanted))
             return made[0]
 
         binary, function = general = loading.load(context, self.__name__, compile_all)

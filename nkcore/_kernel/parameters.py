@@ -30,7 +30,8 @@ class Parameters:
     def __init__(self, function: FunctionType) -> None:
         self._function, code = function, function.__code__
         self.where = f"{code.co_filename}:{code.co_firstlineno}: kernel {function.__name__}"
-        found = inspect.signature(function, follow_wrapped=False).parameters.values()
+        self.signature = inspect.signature(function, follow_wrapped=False)
+        found = self.signature.parameters.values()
         if any(p.kind not in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in found):
             raise TypeError(
                 f"kernel {function.__name__} must take only plain positional parameters"

@@ -6,10 +6,11 @@ from typing import Any
 from nkcore._array.array import Array
 from nkcore._device import Pool, Stream
 from nkcore._memory.report import MemoryReport
-from nkcore._notebook import comparisons, objects, reports, timelines
+from nkcore._notebook import comparisons, objects, reports, timelines, tunings
 from nkcore._ops.comparison import Comparison
 from nkcore._tools.timing import Timing
 from nkcore._tools.trace import Trace
+from nkcore._tuning.result import TuningResult
 
 _DRAWERS: dict[type, Callable[[Any], str | None]] = {
     Array: objects.array,
@@ -19,6 +20,7 @@ _DRAWERS: dict[type, Callable[[Any], str | None]] = {
     Stream: objects.stream,
     Timing: reports.timing,
     Trace: timelines.draw,
+    TuningResult: tunings.draw,
 }
 
 

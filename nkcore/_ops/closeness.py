@@ -21,6 +21,21 @@ _KINDS = {
     "c8": params.COMPLEX,
     "c16": params.COMPLEX_DOUBLE,
 }
+# torch.testing's (rtol, atol). Other dtypes are compared exactly.
+_TOLERANCES = {
+    "float16": (1e-3, 1e-5),
+    "bfloat16": (1.6e-2, 1e-5),
+    "float32": (1.3e-6, 1e-5),
+    "float64": (1e-7, 1e-7),
+    "complex64": (1.3e-6, 1e-5),
+    "complex128": (1e-7, 1e-7),
+}
+
+
+def tolerances(rtol: float | None, atol: float | None, *dtypes: DType) -> tuple[float, float]:
+    """One that is left out is the usual one for the least precise of the dtypes."""
+    defaults = max(_TOLERANCES.get(dtype.name, (0.0, 0.0)) for dtype in dtypes)
+    return defaults[0] if rtol is None else rtol, defaults[1] if atol is None else atol
 
 
 def as_tolerance(value: Any, name: str) -> float:

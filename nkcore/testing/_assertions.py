@@ -3,18 +3,9 @@
 from typing import Any
 
 from nkcore._exchange.libraries import is_tensor
+from nkcore._ops.closeness import tolerances
 from nkcore._ops.compare import compare_operands, read_operands
 from nkcore._ops.operands import StreamChoice
-
-# torch.testing's (rtol, atol). Other dtypes are compared exactly.
-_TOLERANCES = {
-    "float16": (1e-3, 1e-5),
-    "bfloat16": (1.6e-2, 1e-5),
-    "float32": (1.3e-6, 1e-5),
-    "float64": (1e-7, 1e-7),
-    "complex64": (1.3e-6, 1e-5),
-    "complex128": (1e-7, 1e-7),
-}
 
 
 def assert_equal(
@@ -46,8 +37,7 @@ def assert_close(
         raise AssertionError(
             f"actual has shape {layouts[0].shape} but expected {layouts[-1].shape}"
         )
-    defaults = max(_TOLERANCES.get(layout.dtype.name, (0.0, 0.0)) for layout in layouts)
-    rtol, atol = defaults[0] if rtol is None else rtol, defaults[1] if atol is None else atol
+    rtol, atol = tolerances(rtol, atol, *(layout.dtype for layout in layouts))
     comparison = compare_operands(operands, expected, choice, rtol, atol, equal_nan)
     if not comparison:
         raise AssertionError(str(comparison))

@@ -93,11 +93,11 @@ def test_an_edited_overload_in_the_next_process(tmp_path):
     "wheel", ["nvidia-nvjitlink", "nvidia-nvjitlink-cu12", "nvidia-nvvm", "nvidia-cuda-nvcc-cu12"]
 )
 def test_the_key_has_the_versions_of_nvvm_and_nvjitlink(monkeypatch, wheel):
-    before, real = _compiler._key("sm_90"), _compiler.installed_version
+    before, real = _compiler.cache_key("sm_90"), _compiler.installed_version
     monkeypatch.setattr(_compiler, "_cuda_toolchain", _compiler._cuda_toolchain.__wrapped__)
-    assert _compiler._key("sm_90") == before
+    assert _compiler.cache_key("sm_90") == before
     monkeypatch.setattr(_compiler, "installed_version", lambda n: "0" if n == wheel else real(n))
-    assert _compiler._key("sm_90") != before
+    assert _compiler.cache_key("sm_90") != before
 
 
 def test_a_library_from_no_wheel_is_known_by_its_file(monkeypatch):

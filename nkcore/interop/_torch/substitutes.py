@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.comptime import comptime
 
 from nkcore._kernel.core import Kernel, Launch
+from nkcore._tuning.tuned import TunedKernel
 from nkcore.interop._torch import untraced
 
 _OLDEST = (2, 11)
@@ -52,6 +53,10 @@ def _call(launch: Launch, /, *args: Any, **kwargs: Any) -> None:
     _launch(launch._kernel, launch, launch._geometry, not launch._follows_library, args, kwargs)
 
 
+def _call_tuned(tuned: TunedKernel, /, *args: Any, stream: Any = None, **kwargs: Any) -> None:
+    _launch(tuned, None, None, stream is not None, args, kwargs)
+
+
 def _launch(kernel: Any, how: Any, config: Any, has_stream: bool, args: Any, kwargs: Any) -> None:
     comptime(_record)
 
@@ -71,6 +76,7 @@ def install() -> None:
     substitutes: dict[Any, Any] = {
         Kernel.__getitem__: _getitem,
         Kernel.forall: _forall,
+        TunedKernel.__call__: _call_tuned,
         vars(DeferredLaunch)["__call__"]: _call_deferred,
         **{
             inspect.getattr_static(kind, "__call__"): _call

@@ -1,8 +1,8 @@
 """Turns a launch that Dynamo is tracing into a node of its graph, or into a graph break."""
 
 import enum
-import inspect
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from nkcore._base import Error
 from nkcore._kernel.core import Kernel
+from nkcore._tuning.tuned import TunedKernel
 from nkcore.interop._torch import aliasing, operators
 from nkcore.interop._torch.operators import INTEGER, NUMBER, READ, WRITTEN, name_of
 
@@ -40,7 +41,7 @@ def record(tx: Any) -> None:
 class _TracedCall:
     """Spells a call as source text, in which `a[i]` is what the graph computes."""
 
-    def __init__(self, tx: Any, kernel: Kernel) -> None:
+    def __init__(self, tx: Any, kernel: Kernel | TunedKernel) -> None:
         self._tx, self._kernel = tx, kernel
         self._proxies: list[Any] = []
         self._pattern: list[str] = []
@@ -51,7 +52,7 @@ class _TracedCall:
         if has_stream.as_python_constant():
             raise ValueError("it is given a stream; leave that out, and it runs on PyTorch's")
         launch = self._spell_launch(how, config)
-        signature = inspect.signature(self._kernel.py_func, follow_wrapped=False)
+        signature = self._kernel._parameters.signature
         names = [*signature.parameters, *[""] * len(given := args.unpack_var_sequence(self._tx))]
         positional = [self._spell_argument(*each) for each in zip(names, given, strict=False)]
         keywords = kwargs.keys_as_python_constant()
@@ -59,8 +60,7 @@ class _TracedCall:
         texts = [text for text, _ in positional] + [f"{k}={v[0]}" for k, v in named.items()]
         arguments = f"({', '.join(texts)})"
 
-        compile_for = operators.function_of(f"{name_of(self._kernel)}.compile{arguments}")
-        writes = compile_for(*self._examples).writes
+        writes, reports = self._find_effects(arguments)
         bound = signature.bind(*positional, **named).arguments
         for name, parameter in signature.parameters.items():
             if name not in bound and not _is_constant(parameter.default):
@@ -68,16 +68,24 @@ class _TracedCall:
         written = {slot for name in writes for slot in bound.get(name, ("", ()))[1]}
         for slot in aliasing.with_aliases(self._tensors, written, self._inputs()):
             self._pattern[slot] = WRITTEN
-        self._add_launch(launch + arguments, written)
+        self._add_launch(launch + arguments, written, reports)
+
+    def _find_effects(self, arguments: str) -> tuple[Collection[str], bool]:
+        """The parameters that it writes, and whether it reports to the host."""
+        kernel = self._kernel
+        args, named = operators.function_of(f"(lambda *a, **k: (a, k)){arguments}")(*self._examples)
+        if isinstance(kernel, TunedKernel):
+            return kernel._effects(*args, **named)
+        writes = kernel.compile(*args, **named).writes
+        return writes, any(variant.submit_with_report for variant in kernel._variants.values())
 
     def _inputs(self) -> list[Any]:
         nodes = self._tx.output.root_tracer.graph.find_nodes(op="placeholder")
         values = (node.meta.get("example_value") for node in nodes)
         return [value for value in values if isinstance(value, FakeTensor)]
 
-    def _add_launch(self, source: str, written: set[int]) -> None:
+    def _add_launch(self, source: str, written: set[int], reports: bool) -> None:
         # A replay of a CUDA graph would neither read the host's memory nor report to it.
-        reports = any(variant.submit_with_report for variant in self._kernel._variants.values())
         on_host = any(isinstance(one, torch.Tensor) and one.is_cpu for one in self._examples)
         operator = operators.operator_for(source, "".join(self._pattern), not (reports or on_host))
         self._add_node(*operator, *self._proxies)
@@ -87,6 +95,8 @@ class _TracedCall:
             )
 
     def _spell_launch(self, how: Any, config: Any) -> str:
+        if isinstance(self._kernel, TunedKernel):  # It finds its own sizes when the graph runs.
+            return name_of(self._kernel)
         if isinstance(how, variables.UserDefinedObjectVariable):
             config.as_python_constant()  # With this guarded, any such launch is as good as another.
             return name_of(how.value)

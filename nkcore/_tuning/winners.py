@@ -1,0 +1,134 @@
+"""The choices that passed, as launches, and the generated code that takes a call straight there."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from nkcore._backends import GEOMETRY
+from nkcore._base import LatchError
+from nkcore._kernel import launcher
+from nkcore._kernel.arguments import types_of
+from nkcore._kernel.core import Kernel, Launch
+from nkcore._kernel.variant import Variant
+from nkcore._tuning.space import ByName, Call, Choice, Sizes, leaves, nearest_power, pack
+from nkcore._tuning.trials import tune_first
+
+_SHAPES_KEPT = 1024
+_ONE_THREAD = GEOMETRY.pack(1, 1, 1, 1, 1, 1, 0)
+
+# Like a launcher, it returns true, having done nothing, if the arguments are not for it.
+Attempt = Callable[[tuple[Any, ...], Any], bool]
+
+
+@dataclasses.dataclass(eq=False)
+class Winner:
+    """A runner-up is one too, for the sizes that `where` denies to the faster ones."""
+
+    choice: Choice
+    name: str
+    seconds: float
+    kernel: Kernel | None = None
+    variant: Variant | None = None
+    launchers: dict[object, launcher.Launcher | None] = dataclasses.field(default_factory=dict)
+
+    def load(self, call: Call, geometry: bytes = _ONE_THREAD) -> tuple[Kernel, Variant]:
+        if self.kernel is None:
+            self.kernel = call.space.kernel_with(**call.space.options(self.choice))
+        if self.variant is None:
+            arguments = self.kernel._read(call.all_args(self.choice), call.stream)
+            try:
+                self.variant = self.kernel._variant(call.stream.context, arguments, geometry)
+            except LatchError:
+                raise LatchError(tune_first(call, "while a latch is held")) from None
+        return self.kernel, self.variant
+
+    def launch_for(self, call: Call, stream: Any) -> Launch | None:
+        """`None` if it cannot take these exact arguments."""
+        if not call.allows(self.choice) or isinstance(sizes := call.sizes(self.choice), str):
+            return None
+        geometry, threads, shared = sizes
+        kernel, variant = self.load(call, geometry)
+        fits = threads <= variant.max_threads and shared <= variant.function.max_dynamic_shared
+        return Launch(kernel, sizes, stream) if fits and variant.function.fits(geometry) else None
+
+
+class _Route:
+    """One winner at one exact shape. `last` is what `launch` gave, its sizes and their launch."""
+
+    __slots__ = ("kernel", "last", "launcher", "values")
+
+    def __init__(self, kernel: Kernel, choice: Choice, made: launcher.Launcher) -> None:
+        self.kernel, self.values, self.launcher = kernel, tuple(choice.values()), made
+        self.last: tuple[Any, Sizes | None, Launch | None] = object(), None, None
+
+    def resize(self, config: Any) -> tuple[Any, Sizes | None, Launch | None]:
+        if isinstance(sizes := pack(config), str):
+            return config, None, None
+        last = self.last = config, sizes, Launch(self.kernel, sizes, None)
+        return last
+
+
+_SOURCE = """
+def key(arguments):
+    [{given}] = arguments
+    return ({key})
+
+def attempt(arguments, stream):
+    try:
+        [{given}] = arguments
+        route = routes[({key})]
+    except (AttributeError, LookupError, TypeError, ValueError): return True
+    [{chosen}] = route.values
+    if not {where}: return True
+    was, sizes, made = route.last
+    if (config := {launch}) != was:
+        was, sizes, made = route.resize(config)
+        if made is None: return True
+    if stream is not None: made = Launch(route.kernel, sizes, stream)
+    return route.launcher(made, ({all}))
+"""
+
+
+class Shortcut:
+    """For one device and one set of types. It looks only at shapes: a launcher tests the rest."""
+
+    def __init__(self, call: Call) -> None:
+        space, self._routes = call.space, dict[object, _Route]()
+        names = {"routes": self._routes, "Launch": Launch, "nearest_power": nearest_power}
+        key = [f"nearest_power(a_{name})" for name in call.counts]
+        for path, leaf in (leaf for item in call.named.items() for leaf in leaves(*item)):
+            if f"argument {path}" in call.arguments.operands:
+                key.append(f"a_{path}.{'shape' if hasattr(leaf, 'shape') else 'nbytes'}")
+
+        def called(role: str, function: ByName) -> str:
+            names[role] = function.function
+            return f"{role}({', '.join(f'{name}=a_{name}' for name in function.names)})"
+
+        source = _SOURCE.format(
+            given=_listed(call.named),
+            key="".join(f"{part}, " for part in key),
+            chosen=_listed(space.values),
+            where=called("where", space.where) if space.where else True,
+            launch=called("launch", space.launch),
+            all=_listed(space.all_names),
+        )
+        exec(compile(source, "<launcher>", "exec"), found := dict[str, Any](names))
+        self._key = found["key"]
+        self.attempt: Attempt = found["attempt"]
+
+    def learn(self, call: Call, winner: Winner) -> None:
+        kernel, variant = winner.load(call)
+        if (kinds := types_of(call.args)) not in winner.launchers:
+            args = call.all_args(winner.choice)
+            winner.launchers[kinds] = launcher.generate(variant, kernel.py_func, args)
+        if made := winner.launchers[kinds]:
+            if len(self._routes) >= _SHAPES_KEPT:
+                self._routes.clear()
+            self._routes.setdefault(self._key(call.args), _Route(kernel, winner.choice, made))
+
+    def forget(self) -> None:
+        self._routes.clear()
+
+
+def _listed(names: Iterable[str]) -> str:
+    return "".join(f"a_{name}, " for name in names)
