@@ -17,6 +17,7 @@ PARTS = {
     "sweep": ("sweep.run", "cuda"),
     "gpu-kernels": ("cpu_kernels.on_gpu", "cuda"),
     "codegen": ("codegen.run", "cuda"),
+    "tuning": ("tuning.run", "cuda"),
     "allocator": ("memory.run", "default"),
     "tracking": ("tracking.run", "default"),
     "cpu-builtins": ("on_cpu.run", "cpu"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -117,6 +118,7 @@ def rejecting(context: Context) -> Iterator[None]:
     except (TypeError, ValueError, KernelError, DeviceError) as error:
         if context.backend.failure is not None:
             raise
+        traceback.clear_frames(error.__traceback__)  # A cycle there would keep all the copies.
         raise Rejection(str(error)) from None
 
 

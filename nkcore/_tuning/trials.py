@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from nkcore._base import Deadline, DeviceError, KernelError, LatchError
+from nkcore._base import Deadline, DeviceError, LatchError
 from nkcore._base.interrupts import checkpoint
 from nkcore._device import Pool, Stream
 from nkcore._runtime import blockers, libraries, loading, modes, process
@@ -133,7 +133,8 @@ class _Pass:
             raise Rejection(f"its outputs are not the reference's: {how}")
         # A kernel with atomics may wait for a lock or a flag, which the marks would hold for good.
         if not candidate.plain.has_atomics and not self._difference(workspace.at_start):
-            with contextlib.suppress(KernelError):  # It reads them too, and they do not suit it.
+            # A failure means only that it reads its outputs too, and that the marks do not suit it.
+            with contextlib.suppress(Rejection), rejecting(self._call.stream.context):
                 record.unwritten = workspace.count_unwritten(checked)
         return work
 

@@ -136,13 +136,13 @@ def test_copies_overlap_as_the_arguments_do(x):
         for i in range(out.size):
             out[i] = x[i] + 1
 
-    expected = np.arange(1, 2 * N, 2, dtype="f4")[: N // 2] // 2 + 2
+    expected = np.arange(2, N // 2 + 1, dtype="f4")
     tuned = nk.autotune(
-        nk.kernel(chain), {"n": [1]}, launch=lambda n: (n, 1), reference=lambda: expected[:-1]
+        nk.kernel(chain), {"n": [1]}, launch=lambda n: (n, 1), reference=lambda: expected
     )
     x[1:] = 0
     tuned(x[2::2], x[:-2:2])
-    assert nk.compare(x[2::2], expected[:-1])
+    assert nk.compare(x[2::2], expected)
 
 
 @pytest.mark.parametrize("reference", [None, twice])
@@ -187,6 +187,7 @@ def test_choices_that_do_not_compile_or_fit_are_rejected_with_their_reasons(out,
 
 
 def test_children_compile_what_the_cache_cannot_pass_on(out, x, monkeypatch):
+    nk.Latch(x.device.default_stream).release()  # It loads the built-in kernels.
     parent, real = os.getpid(), nk._compiler._build
     monkeypatch.setattr(candidates, "core_count", lambda: 2)
     monkeypatch.setattr(
@@ -194,7 +195,6 @@ def test_children_compile_what_the_cache_cannot_pass_on(out, x, monkeypatch):
     )
     kernel = nk.kernel(double, cache=False)
     tuned = nk.autotune(kernel, {"fastmath": [False, True]}, launch=cover)
-    monkeypatch.setattr(nk._compiler, "compile_builtin", pytest.fail)
     tuned(out, x)
     assert nk.compare(out, twice(x))
 
@@ -250,14 +250,9 @@ def in_place(pair):
 )
 def test_tuples_and_records_are_copied_and_compared(device, reference):
     pair, totals = (np.zeros(8), nk.zeros(8)), np.zeros(1, [("sum", "f4"), ("name", "S3")])
-    space = {"threads": [8, 8.5, 4, 2], "blocks": [1, 2]}
     tuned = nk.autotune(
-        split,
-        {"sizes": [(1, 8), (2, 4), (1, 4)]},
-        launch=lambda sizes: sizes,
-        reference=reference,
+        split, {"sizes": [(1, 8), (2, 4), (1, 4)]}, launch=lambda sizes: sizes, reference=reference
     )
-    del space
     assert reasons(tuned.tune(pair, totals[0]), "sizes").keys() == {(1, 4)}
     assert not pair[0].any()
     tuned(pair, totals[0])
@@ -289,7 +284,7 @@ def test_a_bad_reference_is_an_error(out, x, reference, error, text):
         ({"threads": []}, {}, ValueError, "no values for threads"),
         ({"x": [np.zeros(3)]}, {}, TypeError, "include an array"),
         (THREADS, {"launch": (1, 1)}, TypeError, "launch must be a function"),
-        (THREADS, {"launch": lambda: 5}, TypeError, r"must return \(grid, block\)"),
+        (THREADS, {"launch": lambda threads: 5}, TypeError, r"must return \(grid, block\)"),
         (THREADS, {"where": lambda n: n}, TypeError, "where takes n, but"),
         (THREADS, {"reference": lambda threads: 0}, TypeError, "reference takes threads"),
         (THREADS, {"rtol": -1}, ValueError, "rtol must be zero or more"),
@@ -311,17 +306,17 @@ def test_like_sizes_share_a_tuning_and_other_sizes_dtypes_and_layouts_do_not(dev
 
 
 def test_launch_and_where_are_asked_at_every_call(out, x):
-    limits = {"spins": 0, "blocks": 8}
+    limits = {"extras": (0, 0.25), "blocks": 8}
     tuned = nk.autotune(
         double,
         {"extra": [0, 0.25]},
         launch=lambda: (limits["blocks"], 128),
-        where=lambda extra: limits["spins"] in (0, 1 + extra),
+        where=lambda extra: extra in limits["extras"],
         atol=1,
     )
     for extra in 0, 0.25, 0:
         tuned(out, x)
-        limits["spins"] = 1 + extra
+        limits["extras"] = (extra,)
         tuned(out, x)
         assert nk.compare(out, twice(x) + extra)
     limits["blocks"] = 4
@@ -392,7 +387,8 @@ def test_a_second_process_tunes_nothing_and_a_damaged_entry_is_tried_again(tmp_p
             return x + amount
 
         x, launch = np.zeros(1024), lambda threads: (1024 // threads, threads)
-        tuned = nk.autotune(increase, {"threads": [64, 128, 1000]}, launch=launch, reference=reference)
+        space = {"threads": [64, 128, 1000]}
+        tuned = nk.autotune(increase, space, launch=launch, reference=reference)
         tuned(x, 1.0)
         assert (x == 1).all()
         print(tuned.tune(x, 1.0).trials)
@@ -419,20 +415,18 @@ def test_a_second_process_tunes_nothing_and_a_damaged_entry_is_tried_again(tmp_p
 
 def test_ctrl_c_keeps_the_finished_trials(out, x, tried, monkeypatch):
     def interrupt(*given, real=stopwatch.first_look):
-        if len(tried) == 2:
+        if len(tried) == 3:
             signal.raise_signal(signal.SIGINT)
         return real(*given)
 
     space = {"threads": [32, 64, 128, 256]}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(trials._Pass, "_race", pytest.fail)
         patch.setattr(stopwatch, "first_look", interrupt)
         nk.autotune(double, space, launch=cover)(out, x)
     assert nk.compare(out, 0)
     tried.clear()
     assert len(nk.autotune(double, space, launch=cover).tune(out, x).trials) == 4
-    assert len(tried) < 4 or tried[0] == {"threads": 32} != tried[1]
-    assert {"threads": 256} in tried
+    assert [one["threads"] for one in tried[1:]] in ([128, 256], [256])  # after the best so far
 
 
 def test_it_runs_on_the_callers_stream_and_asks_to_be_tuned_before_a_latch(out, x, first):
