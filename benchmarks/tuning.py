@@ -63,7 +63,6 @@ class Subject:
     def exhaustive(self, result: Any) -> tuple[float, float]:
         """The winner's time and the best, from long runs of launches with nothing between them."""
         passed = [trial.choice for trial in result.trials if not trial.rejected]
-        require(len(passed) >= 30, f"{self.name} has too few choices left:\n{result}")
         works = [self.launch(nk.kernel(self.problem.kernel), choice) for choice in passed]
         timed = functools.partial(device_seconds, self.device)
         finalists = [works[0], *sorted(works[1:], key=timed)[:FINALISTS]]
@@ -93,7 +92,8 @@ class Subject:
 
     def measure(self, table: Table) -> None:
         result, seconds = self.tune()
-        name, count = f"{self.name}, {len(self.choices)} choices", len(self.choices[self.sample])
+        passed, count = sum(not one.rejected for one in result.trials), len(self.choices[self.sample])
+        name = f"{self.name}, {passed} of {len(self.choices)} choices pass"
         scaled = f", scaled from {count}" * (count < len(self.choices))
         with table.surviving(label := f"{name}: the winner, {result.best}"):
             winner, best = self.exhaustive(result)

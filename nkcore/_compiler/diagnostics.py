@@ -45,6 +45,7 @@ _ADVICE = {
     ),
     r"\A.*(reflected (list|set)|<class 'dict'>)": "make that global a tuple or a NumPy array",
     r"Numba type of <class 'nkcore.*Array'>": "pass that array as an argument",
+    r"uses too much shared data": "static shared arrays can have 48 KiB in all; make them smaller",
     r"to none for '\$\w*return_value": "a kernel cannot return a value; write it to an array",
 }
 _PLAINER = (
