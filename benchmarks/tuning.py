@@ -92,7 +92,10 @@ class Subject:
 
     def measure(self, table: Table) -> None:
         result, seconds = self.tune()
-        passed, count = sum(not one.rejected for one in result.trials), len(self.choices[self.sample])
+        passed, count = (
+            sum(not one.rejected for one in result.trials),
+            len(self.choices[self.sample]),
+        )
         name = f"{self.name}, {passed} of {len(self.choices)} choices pass"
         scaled = f", scaled from {count}" * (count < len(self.choices))
         with table.surviving(label := f"{name}: the winner, {result.best}"):

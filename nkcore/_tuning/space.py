@@ -14,6 +14,7 @@ import numpy as np
 
 from nkcore._base.interrupts import call_user
 from nkcore._compiler.options import KEYWORDS
+from nkcore._compiler.references import jitted_source
 from nkcore._kernel import geometry
 from nkcore._kernel.arguments import Arguments
 from nkcore._kernel.core import Kernel, kernel
@@ -202,7 +203,8 @@ def _read_values(space: Any) -> dict[str, list[Any]]:
 
 def label_of(value: Any) -> str:
     """The same for one value in any process, and for no other."""
-    return digest_of(value) + ("" if callable(value) else repr(value))
+    is_function = inspect.isfunction(value) or jitted_source(value)  # Its repr is an address.
+    return digest_of(value) + ("" if is_function else repr(value))
 
 
 def _without(base: Kernel, names: Collection[str]) -> FunctionType:

@@ -30,8 +30,8 @@ def double(out, x, shift=0, extra=0, spins=0):
     if i < out.size:
         idle = 1.0
         for _ in range(spins):
-            idle = (idle * idle + 1) ** 0.5
-        out[i] = 2 * x[i + shift] + extra + (idle < 0)
+            idle = (idle + i) % 7
+        out[i] = 2 * x[i + shift] + extra + (idle == 0.5)
 
 
 @nk.kernel
@@ -147,17 +147,17 @@ def test_copies_overlap_as_the_arguments_do(x):
 
 @pytest.mark.parametrize("reference", [None, twice])
 def test_a_wrong_choice_that_is_the_fastest_is_rejected(out, x, reference):
-    def launch(x, threads, part):
-        return N // threads // part, threads
+    def launch(threads, spins):
+        return N // threads // (1 if spins else 4), threads
 
-    space = {"part": [4, 1], "threads": [64, 128, 256], "spins": [200]}
-    where = lambda part, threads: part == 1 or threads == 64  # noqa: E731
+    space = {"spins": [0, 200], "threads": [64, 128, 256]}
+    where = lambda spins, threads: spins or threads == 64  # noqa: E731
     tuned = nk.autotune(double, space, launch=launch, where=where, reference=reference)
     tuned(out, x)
     assert nk.compare(out, twice(x))
     result = tuned.tune(out, x)
     assert len(result.trials) == 4
-    assert "out differs in 768 of 1,024 elements, first at (256,)" in reasons(result, "part")[4]
+    assert "out differs in 768 of 1,024 elements, first at (256,)" in reasons(result, "spins")[0]
     assert result.trials[-1].seconds is None
 
 
