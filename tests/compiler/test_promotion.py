@@ -11,7 +11,7 @@ from numba import cuda
 from numba.cuda.random import xoroshiro128p_uniform_float32
 from numba.extending import overload
 from support import BFLOAT16
-from targets import binary_for, define
+from targets import binary_for, define, writes_on_both
 
 import nkcore as nk
 
@@ -82,7 +82,7 @@ def test_float32_stays_float32():
     x = np.array([1.1, 2.7, 0.3], "f4")
     ptx = check(SINGLES, x, 3, np.float32(0.7))
     # `out` is float64, to show every digit.
-    assert doubles(ptx) <= {"cvt.f64.f32", "selp.f64", "st.global.f64"}
+    assert doubles(ptx) <= {"cvt.f64.f32", "mov.f64", "selp.f64", "st.global.f64"}
 
 
 def test_only_pythons_scalars_are_weak():
@@ -213,3 +213,38 @@ def test_bad_input():
     for compile_it in (kernel.compile, kernel.ptx):
         with pytest.raises(TypeError, match=r"(?s):\d+: .*300 does not fit the uint8.*np\.int64"):
             compile_it(x, x, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("lines", "p"),
+    [
+        (["0.1 * p", "p == 2.7", "-p * 0.1", "r = 0.1\nr *= p"], np.array(2.7, "f4")),
+        (["(p - 5) % 8", "0 if p is None else 1"], np.array(2**60 + 1, "u8")),
+    ],
+    ids=["f4", "u8"],
+)
+def test_a_0d_array_is_promoted_as_its_element_is(lines, p):
+    check(lines, np.ones(2, p.dtype), p, 0)
+
+
+@pytest.mark.parametrize(("dtype", "p"), [("u4", -1), ("i4", 2**33 + 5)])
+def test_min_and_max_do_not_wrap_pythons_integers(dtype, p):
+    check(["min(a, p)", "max(a, p)", "max(p, a, b)"], np.array([7, 9], dtype), p, 0, "i8")
+
+
+@pytest.mark.parametrize("line", ["max(a, -1)", "r = -1\nif p: r = a"])
+def test_a_negative_literal_does_not_become_a_uint64(line):
+    kernel, x = sources([line])[0], np.zeros(2, "u8")
+    for compile_it in (kernel.compile, kernel.ptx):
+        with pytest.raises(TypeError, match=r"(?s):\d+: .*-1 does not fit the uint64"):
+            compile_it(x, x, 0, 0)
+
+
+def test_sum_adds_as_plus_does():
+    lines = [
+        *("sum(x) * 0.1", "sum((a, b)) * 0.1", "sum((a, b), 0.3)", "sum(TAPS) * a"),
+        *("sum(x, start=q) * 0.1", "sum((a, np.int16(2))) * 0.1"),
+    ]
+    ptx = check(lines, np.array([1.1, 2.7], "f4"), 0, np.float32(0.7))
+    assert doubles(ptx) <= {"cvt.f64.f32", "st.global.f64"}
+    assert writes_on_both(sources(["sum(x)"])[0], np.zeros(1), np.zeros(2), 0, 0) == {0}

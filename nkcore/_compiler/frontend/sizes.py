@@ -43,6 +43,7 @@ class _Constants:
     def __init__(self, code: Any, translator: Translator, typevars: Any) -> None:
         self._assigned, self._typevars = definitions(code), typevars
         self._pure = {id(translator.stand_in(function)): function for function in _PURE}
+        self._pure[id(translator.builtin("sum") or sum)] = sum
         self._allocators = [translator.stand_in(s.array) for s in (cuda.shared, cuda.local)]
         self._open: set[str] = set()
 
@@ -144,6 +145,7 @@ class ConstantSizes:
 
     func_ir: Any
     typevars: Any
+    _skip_recursion: bool
 
     def build_constraint(self) -> None:
         code, ir = self.func_ir, ir_module(self.func_ir)
@@ -161,7 +163,8 @@ class ConstantSizes:
                     continue  # Its type may yet be a literal.
             elif count := constants.count_in(statement.value):
                 found.append((block, statement, count[0], (max(count[1], 0),)))
-        for block, statement, size, shape in found:
+        # A recursive call is typed by a copy, which must leave the original's code as it is.
+        for block, statement, size, shape in () if self._skip_recursion else found:
             call, loc = statement.value, statement.loc
             if min(shape, default=0) < 0:
                 raise TypingError(f"a shared or local array cannot have the shape {shape}", loc)

@@ -1,8 +1,8 @@
 """Turns a launch that Dynamo is tracing into a node of its graph, or into a graph break."""
 
 import enum
-import inspect
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,14 @@ import torch
 from torch._dynamo import exc, guards, variables
 from torch._dynamo.source import NumpyTensorSource
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._prims_common import is_contiguous_or_false
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from nkcore._base import Error
 from nkcore._kernel.core import Kernel
+from nkcore._tuning.tuned import TunedKernel
 from nkcore.interop._torch import aliasing, operators
 from nkcore.interop._torch.operators import INTEGER, NUMBER, READ, WRITTEN, name_of
 
@@ -40,7 +42,7 @@ def record(tx: Any) -> None:
 class _TracedCall:
     """Spells a call as source text, in which `a[i]` is what the graph computes."""
 
-    def __init__(self, tx: Any, kernel: Kernel) -> None:
+    def __init__(self, tx: Any, kernel: Kernel | TunedKernel) -> None:
         self._tx, self._kernel = tx, kernel
         self._proxies: list[Any] = []
         self._pattern: list[str] = []
@@ -51,7 +53,7 @@ class _TracedCall:
         if has_stream.as_python_constant():
             raise ValueError("it is given a stream; leave that out, and it runs on PyTorch's")
         launch = self._spell_launch(how, config)
-        signature = inspect.signature(self._kernel.py_func, follow_wrapped=False)
+        signature = self._kernel._parameters.signature
         names = [*signature.parameters, *[""] * len(given := args.unpack_var_sequence(self._tx))]
         positional = [self._spell_argument(*each) for each in zip(names, given, strict=False)]
         keywords = kwargs.keys_as_python_constant()
@@ -59,25 +61,34 @@ class _TracedCall:
         texts = [text for text, _ in positional] + [f"{k}={v[0]}" for k, v in named.items()]
         arguments = f"({', '.join(texts)})"
 
-        compile_for = operators.function_of(f"{name_of(self._kernel)}.compile{arguments}")
-        writes = compile_for(*self._examples).writes
+        writes, reports = self._find_effects(arguments)
         bound = signature.bind(*positional, **named).arguments
         for name, parameter in signature.parameters.items():
             if name not in bound and not _is_constant(parameter.default):
                 raise TypeError(f"the default of {name} is an array; pass it as an argument")
         written = {slot for name in writes for slot in bound.get(name, ("", ()))[1]}
         for slot in aliasing.with_aliases(self._tensors, written, self._inputs()):
+            aliasing.require_own_dtype(self._tensors[slot], self._traced_tensors())
             self._pattern[slot] = WRITTEN
-        self._add_launch(launch + arguments, written)
+        self._add_launch(launch + arguments, written, reports)
+
+    def _find_effects(self, arguments: str) -> tuple[Collection[str], bool]:
+        """The parameters that it writes, and whether it reports to the host."""
+        kernel = self._kernel
+        args, named = operators.function_of(f"(lambda *a, **k: (a, k)){arguments}")(*self._examples)
+        if isinstance(kernel, TunedKernel):
+            return kernel._effects(*args, **named)
+        writes = kernel.compile(*args, **named).writes
+        return writes, any(variant.submit_with_report for variant in kernel._variants.values())
 
     def _inputs(self) -> list[Any]:
-        nodes = self._tx.output.root_tracer.graph.find_nodes(op="placeholder")
-        values = (node.meta.get("example_value") for node in nodes)
-        return [value for value in values if isinstance(value, FakeTensor)]
+        return _fakes(self._tx.output.root_tracer.graph.find_nodes(op="placeholder"))
 
-    def _add_launch(self, source: str, written: set[int]) -> None:
+    def _traced_tensors(self) -> list[Any]:
+        return _fakes(node for tracer in self._tx.output.tracers for node in tracer.graph.nodes)
+
+    def _add_launch(self, source: str, written: set[int], reports: bool) -> None:
         # A replay of a CUDA graph would neither read the host's memory nor report to it.
-        reports = any(variant.submit_with_report for variant in self._kernel._variants.values())
         on_host = any(isinstance(one, torch.Tensor) and one.is_cpu for one in self._examples)
         operator = operators.operator_for(source, "".join(self._pattern), not (reports or on_host))
         self._add_node(*operator, *self._proxies)
@@ -87,6 +98,8 @@ class _TracedCall:
             )
 
     def _spell_launch(self, how: Any, config: Any) -> str:
+        if isinstance(self._kernel, TunedKernel):  # It finds its own sizes when the graph runs.
+            return name_of(self._kernel)
         if isinstance(how, variables.UserDefinedObjectVariable):
             config.as_python_constant()  # With this guarded, any such launch is as good as another.
             return name_of(how.value)
@@ -112,8 +125,7 @@ class _TracedCall:
             return self._spell_symbol(value.as_proxy(), value.sym_num)
         kind = value.python_type()
         if isinstance(value, variables.TensorVariable):
-            fake = self._tensors[len(self._proxies)] = _fake(value.as_proxy())
-            return self._add_slot(value.as_proxy(), READ, _stand_in(fake, kind))
+            return self._spell_tensor(value.as_proxy(), kind)
         if issubclass(kind, tuple | list):
             items = "".join(
                 f"{self._spell(item, is_fixed)}, " for item in value.unpack_var_sequence(self._tx)
@@ -129,11 +141,23 @@ class _TracedCall:
             "make it a tensor outside the compiled function"
         )
 
+    def _spell_tensor(self, proxy: Any, kind: type) -> str:
+        """The operator does a `.view(dtype)` itself, because Inductor miscompiles writes to one."""
+        fake, node, cast = _fake(proxy), proxy.node, ""
+        if _is_view_call(node) and proxy.tracer is self._tx.output.current_tracer:
+            source = _fake(viewed := torch.fx.Proxy(node.args[0], proxy.tracer))
+            is_tracked = source.requires_grad and torch.is_grad_enabled()
+            if source.dtype != fake.dtype and not is_tracked:
+                proxy, cast = viewed, f".view({name_of(fake.dtype)})"
+        self._tensors[len(self._proxies)] = _fake(proxy)
+        return self._add_slot(proxy, READ, _stand_in(fake, kind)) + cast
+
     def _spell_symbol(self, proxy: Any, symbol: Any) -> str:
         if isinstance(symbol, int | torch.SymInt) and not isinstance(symbol, bool):
             return self._add_slot(proxy, INTEGER, 1)
         if isinstance(symbol, bool | torch.SymBool):
-            return self._add_slot(proxy, NUMBER, True)
+            bit = self._add_node(torch.sym_ite, proxy, 1, 0)  # Inductor cannot pass a bool.
+            return f"bool({self._add_slot(bit, INTEGER, 1)})"
         if not any(symbol_is_type(one, SymT.FLOAT) for one in free_symbols(symbol)):
             return self._add_slot(proxy, NUMBER, 1.0)
         # PyTorch compiles again for each value of a float, unless it is used in tensor arithmetic.
@@ -180,6 +204,19 @@ def _fake(proxy: Any) -> Any:
     return proxy.node.meta["example_value"]
 
 
+def _fakes(nodes: Any) -> list[Any]:
+    values = (node.meta.get("example_value") for node in nodes)
+    return [value for value in values if isinstance(value, FakeTensor)]
+
+
+def _is_view_call(node: Any) -> bool:
+    """Of `x.view(...)`, if no method such as `t_` can have changed either tensor's layout since."""
+    if (node.op, node.target) != ("call_method", "view"):
+        return False
+    users = *node.users, *node.args[0].users
+    return not any(user > node and str(user.target).endswith("_") for user in users)
+
+
 def _stand_in(fake: Any, kind: type) -> Any:
     """A tiny real tensor for which a kernel compiles to the same code, or is refused alike."""
     is_plain = kind in (torch.Tensor, torch.nn.Parameter) and fake.layout is torch.strided
@@ -187,8 +224,8 @@ def _stand_in(fake: Any, kind: type) -> Any:
     if not is_plain or is_wrapped or fake.is_nested or fake.is_conj() or fake.is_neg():
         raise TypeError("it is given a tensor that is not a plain, dense one")
     shape, strides = [1] * fake.ndim, [1] * fake.ndim
-    if not fake.is_contiguous():
-        if fake.permute(*reversed(range(fake.ndim))).is_contiguous():
+    if not is_contiguous_or_false(fake):  # Its sizes may depend on data.
+        if is_contiguous_or_false(fake.permute(*reversed(range(fake.ndim)))):
             shape[:2], strides[:2] = (2, 2), (1, 2)
         else:
             shape[0] = strides[0] = 2
