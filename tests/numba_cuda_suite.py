@@ -1,11 +1,10 @@
 """Runs numba-cuda's own tests under nkcore, and prints how many pass.
 
-    python tests/numba_cuda_suite.py CHECKOUT stock.json --stock     # on a GPU, for a baseline
-    python tests/numba_cuda_suite.py CHECKOUT ours.json --baseline stock.json
+    python tests/numba_cuda_suite.py stock.json --stock     # on a GPU, for a baseline
+    python tests/numba_cuda_suite.py ours.json --baseline stock.json
 
-CHECKOUT is numba-cuda's repository at the version that is installed. Its tests also need
-`filecheck` and `cffi`. Each file runs in a process of its own. Files that the results already have
-are not run again, so a run that was cut short goes on where it stopped.
+The tests come with numba-cuda, and also need `filecheck` and `cffi`. Each file runs in a process of
+its own. Files that the results already have are not run again, so a run that was cut short goes on.
 """
 
 import argparse
@@ -39,6 +38,14 @@ INTERNAL = re.compile(
     r"|patch\.object|\.deallocations|\.cooperative\b"
 )
 ERROR_TEXT = re.compile(r"assertRaisesRegex|raises\(.*match=|\.exception\b|assertWarns|catch_warn")
+# Their base class asks for this fixture, which is not in the package.
+CONFTEST = """
+import pytest
+
+@pytest.fixture(scope="class")
+def initialize_from_pytest_config(request):
+    request.cls._dump_failed_filechecks = False
+"""
 
 
 def files_in(tests):
@@ -112,22 +119,19 @@ def summarize(results, baseline, tests):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("checkout", type=Path)
     parser.add_argument("results", type=Path, help="a JSON file, which is added to")
     parser.add_argument("--stock", action="store_true", help="run them without nkcore")
     parser.add_argument("--baseline", type=Path, help="count only what passes in these results")
     parser.add_argument("--again", default="^$", help="a pattern of the files to run again")
     parser.add_argument("-j", type=int, default=1, help="processes at a time")
     options = parser.parse_args()
-    version = (options.checkout / "numba_cuda" / "VERSION").read_text().strip()
-    if version != (installed := metadata.version("numba-cuda")):
-        parser.error(f"the checkout is of numba-cuda {version}, and {installed} is installed")
+    installed = metadata.distribution("numba-cuda").locate_file("numba_cuda/numba/cuda/tests")
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
-        # In place, their folder would hide the installed package, which has the compiled parts.
+        # In place, pytest would import the folders above them under other names.
         tests = Path(folder) / "upstream"
-        shutil.copytree(options.checkout / "numba_cuda/numba/cuda/tests", tests)
-        shutil.copy(options.checkout / "testing/conftest.py", folder)
+        shutil.copytree(installed, tests)
+        Path(folder, "conftest.py").write_text(CONFTEST)
         names = [str(path.relative_to(tests)) for path in files_in(tests)]
         results = {name: results[name] for name in names if name in results}
         names = [name for name in names if name not in results or re.search(options.again, name)]
