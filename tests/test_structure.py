@@ -137,8 +137,10 @@ def test_only_the_listed_private_attributes_are_used_by_other_modules():
     }
     ours = all_private_names() - {
         "_C",
+        "_can_compile",
         "_from_dlpack",
         "_name",
+        "_numba_type_",
         "_pid",
     }  # Other libraries have these too.
     found = {

@@ -25,6 +25,7 @@ class JitOptions:
     opt: bool = True
     lto: bool = True
     link: tuple[Any, ...] = ()
+    debug: bool = False
     # The rest do not change the code, so they are no part of the cache's key.
     carveout: int | None = field(default=None, repr=False)
     extensions: tuple[Any, ...] = field(default=(), repr=False)

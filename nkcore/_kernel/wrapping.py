@@ -39,12 +39,13 @@ def options_of(function: Any) -> Options:
         opt=theirs.get("opt") is not False,
         lto=theirs.get("lto") is not False,
         link=tuple(theirs.get("link") or ()),
+        debug=bool(theirs.get("debug")),
         extensions=tuple(theirs.get("extensions") or ()),
         signatures=tuple(tuple(each.args) for each in fixed_signatures(function)),
         carveout=_CARVEOUTS[carveout.lower()] if isinstance(carveout, str) else carveout,
     )
     chosen = {name: theirs[name] for name in KEYWORDS if theirs.get(name)}
-    return Options(**chosen, jit=jit, checked=bool(theirs.get("debug")))
+    return Options(**chosen, jit=jit, checked=jit.debug)
 
 
 @dataclasses.dataclass

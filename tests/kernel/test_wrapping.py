@@ -1,5 +1,6 @@
 """`nk.kernel(existing)` honours each option of `@cuda.jit`, or names the one that it cannot."""
 
+import enum
 import pickle
 
 import numba
@@ -146,6 +147,40 @@ def test_a_debug_build_is_checked_and_not_optimised():
     debug[1, 1](*args)
     with pytest.raises(nk.KernelError, match="index 1 is out of range"):
         args[0].synchronize()
+
+
+def test_a_debug_build_raises_for_a_zero_divisor():
+    @cuda.jit(device=True)
+    def plain_quotient(a, b):
+        return a / b
+
+    def divide(out, x, n):
+        out[0] = plain_quotient(1.0, 0.0)
+        out[1] = 1 / x
+        out[2] = 7 % n
+
+    debug, out = nk.kernel(cuda.jit(debug=True, opt=False)(divide)), nk.zeros(3)
+    assert any(
+        "ZeroDivision" in site.text for site in binary_for("sm_90", debug, out, 1.0, 1).sites
+    )
+    for x, n, expected in [(0.0, 4, [np.inf, 0, 0]), (0.5, 0, [np.inf, 2, 0])]:
+        debug[1, 1](out, x, n)
+        with pytest.raises(nk.KernelError, match="ZeroDivisionError"):
+            out.synchronize()
+        assert out.to_numpy().tolist() == expected
+    nk.kernel(divide, checked=True)[1, 1](out, 0.0, 4)
+    assert out.to_numpy().tolist() == [np.inf, np.inf, 3]
+
+
+@pytest.mark.parametrize("arch", ["host", "sm_90"])
+def test_the_identity_of_an_int_enum_argument_is_refused(arch):
+    modes = enum.IntEnum("Mode", ["EXACT", "FAST"])
+
+    def choose(out, mode):
+        out[0] = mode is modes.FAST
+
+    with pytest.raises(TypeError, match="IntEnum arguments with ==, not `is`"):
+        binary_for(arch, choose, nk.zeros(1), modes.FAST)
 
 
 def test_the_other_options_are_named():

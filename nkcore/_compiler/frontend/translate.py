@@ -29,6 +29,7 @@ from nkcore.kernels import python_builtins
 
 _OWNER = "__nkcore_translator__"
 _LOCALS = "__nkcore_locals__"
+_DEBUG = "__nkcore_debug__"
 
 
 def translator_of(function: FunctionType) -> "Translator | None":
@@ -39,6 +40,11 @@ def translator_of(function: FunctionType) -> "Translator | None":
 def local_types(function: FunctionType) -> dict[str, Any]:
     """A helper's `locals=`. It is a new dictionary, because Numba adds to it."""
     return dict(function.__globals__.get(_LOCALS, {}))
+
+
+def is_debug_build(function: FunctionType) -> bool:
+    """Whether it had `debug=True` itself. In numba-cuda, a helper does not inherit that."""
+    return bool(function.__globals__.get(_DEBUG))
 
 
 class _ModuleView(ModuleType):
@@ -93,10 +99,12 @@ class Translator:
 
     def kernel(self, function: FunctionType) -> FunctionType:
         copy = self._blank_copy(function)
+        copy.__globals__[_DEBUG] = self.options.jit.debug
         self._bind(copy, function)
         return copy
 
     def helper(self, copy: FunctionType, options: dict[str, Any]) -> Any:
+        copy.__globals__[_DEBUG] = options.get("debug")
         if declared := options.get("locals"):
             copy.__globals__[_LOCALS] = {name: self.value(kind) for name, kind in declared.items()}
             options = {**options, "inline": "never"}  # Numba's inlining would drop them.

@@ -136,7 +136,7 @@ class DeviceNDArray(HasView):
         inner = self._stream(stream).ready()
         pinned = None if isinstance(source, DeviceNDArray) else self._pinned(source)
         copy(target, source if pinned is None else pinned, stream=inner)
-        if (pinned is not None or placing.is_any_mapped) and not (stream or self.stream):
+        if placing.host_sees_work and not (stream or self.stream):
             inner.synchronize()
 
     @translating
@@ -154,7 +154,10 @@ class DeviceNDArray(HasView):
     def _pinned(self, host: HostArray) -> Array | None:
         """A copy to or from such memory is only queued."""
         found = placing.behind(host)
-        return found if found is not None and found.device is self._array.device else None
+        if found is None or found.device is not self._array.device:
+            return None
+        placing.host_sees_work = True
+        return found
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:
@@ -187,7 +190,7 @@ class DeviceNDArray(HasView):
         else:
             spread = np.broadcast_to(np.asarray(source).astype(self.dtype), target.shape)
         copy(target, spread, stream=(inner := self._stream(stream).ready()))
-        if placing.is_any_mapped and not (stream or self.stream):
+        if placing.host_sees_work and not (stream or self.stream):
             inner.synchronize()
 
     __getitem__, __setitem__ = getitem, setitem

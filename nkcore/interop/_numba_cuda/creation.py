@@ -111,7 +111,7 @@ def _host_array(layout: Layout, memory: Any) -> HostArray:
 
 def _mapped(kind: type[MappedNDArray], layout: Layout, memory: Any, stream: Any) -> MappedNDArray:
     array = _host_array(layout, memory).view(kind)
-    array.stream, placing.is_any_mapped = stream, True
+    array.stream, placing.host_sees_work = stream, True
     return array
 
 
@@ -169,7 +169,7 @@ def pinned(*arylist: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def mapped(*arylist: Any, stream: Any = 0) -> Iterator[Any]:
-    placing.is_any_mapped = True
+    placing.host_sees_work = True
     with contextlib.ExitStack() as mappings:
         arrays = [_map(each, stream, mappings) for each in arylist]
         mappings.callback(streams.synchronize)

@@ -27,4 +27,4 @@ def note(error: KernelError) -> None:
     path = os.environ.get(_VARIABLE, "").partition(":")[2]
     is_over = contextlib.suppress(FileNotFoundError)  # There is none, or the program has ended.
     with is_over, open(os.open(path, os.O_WRONLY | os.O_APPEND), "w") as file:
-        print(str(error).partition("\n")[0], file=file)
+        file.write("\n".join([str(error), *getattr(error, "__notes__", ())]) + "\0")

@@ -1,7 +1,7 @@
 """`kernel[grid, block, stream, sharedmem]`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numba
@@ -37,10 +37,14 @@ class NumbaLaunch:
         except ValueError as error:
             raise invalid(error) from None
 
+    griddim = property(lambda self: self._sizes[0])
+    blockdim = property(lambda self: self._sizes[1])
+    sharedmem = property(lambda self: self._sizes[2])
+
     def __call__(self, *args: Any) -> None:
         try:
             self._stream.ready()
-            if self._is_plain and not placing.is_any_mapped:
+            if self._is_plain and not (placing.host_sees_work and _has_host_array(args)):
                 try:
                     return self._launch(*args)
                 except (TypeError, ValueError):
@@ -57,7 +61,7 @@ class NumbaLaunch:
         self._launch(*converted)
         # numba-cuda copies every host array back, and looks at once whether a debug kernel raised.
         is_debug = self.dispatcher.targetoptions.get("debug")
-        if afterwards or is_debug or any(isinstance(each, np.ndarray) for each in converted):
+        if afterwards or is_debug or _has_host_array(converted):
             self._stream.inner.synchronize()
         for finish in afterwards:
             finish()
@@ -95,6 +99,13 @@ class NumbaLaunch:
         first, second, shared = self._sizes
         stream = 0 if isinstance(self._stream, streams.DefaultStream) else self._stream
         return NumbaLaunch, (self.dispatcher, first, second, stream, shared)
+
+
+def _has_host_array(values: Iterable[Any]) -> bool:
+    for each in values:
+        if isinstance(each, np.ndarray) or (isinstance(each, tuple) and _has_host_array(each)):
+            return True
+    return False
 
 
 def _needs_converting(value: Any) -> bool:

@@ -26,9 +26,14 @@ class NumbaOverload:
         except Exception as error:
             raise translated(error) from None
 
-    regs_per_thread = property(lambda self: self.info().registers)
+    def _on_a_gpu(self, name: str) -> KernelInfo:
+        if selection.current().kind != "cuda":
+            raise not_served(f"a kernel's {name} on the CPU device")
+        return self.info()
+
+    regs_per_thread = property(lambda self: self._on_a_gpu("regs_per_thread").registers)
     shared_mem_per_block = property(lambda self: self.info().shared_bytes)
-    local_mem_per_thread = property(lambda self: self.info().local_bytes)
+    local_mem_per_thread = property(lambda self: self._on_a_gpu("local_mem_per_thread").local_bytes)
     max_threads_per_block = property(lambda self: self.info().max_threads)
 
     def max_cooperative_grid_blocks(self, blockdim: Any, dynsmemsize: int = 0) -> int:

@@ -14,8 +14,8 @@ from nkcore._exchange import interface
 from nkcore._memory.view import host_array, view_of
 from nkcore.interop._numba_cuda import selection
 
-# Once the host can see memory that kernels write, it can tell whether a blocking call has waited.
-is_any_mapped = False
+# Once queued work uses memory that the host sees, a program can tell whether a call has waited.
+host_sees_work = False
 
 
 def layout_of(shape: Any, dtype: Any, strides: Any = None, order: str = "C") -> Layout:

@@ -20,12 +20,12 @@ def _fail_for_findings(owner: int, path: str) -> None:
     if os.getpid() != owner:
         return
     with open(path) as file:
-        findings = dict.fromkeys(file.read().splitlines())
+        findings = dict.fromkeys(file.read().split("\0")[:-1])
     os.unlink(path)
     if findings:
         import ctypes
 
-        print(*(f"nkcore: {line}" for line in findings), sep="\n", file=sys.stderr)
+        print(*(f"nkcore: {text}" for text in findings), sep="\n", file=sys.stderr)
         # An exit function cannot set the status, and `os._exit` would leave files unwritten.
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

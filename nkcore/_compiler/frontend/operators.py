@@ -1,0 +1,55 @@
+"""Operators that would silently mean something else here than in numba-cuda."""
+
+import operator
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.core.errors import TypingError
+
+from nkcore._compiler.frontend.translate import is_debug_build, translator_of
+
+_QUOTIENTS = operator.truediv, operator.itruediv
+_DIVISIONS = *_QUOTIENTS, operator.floordiv, operator.ifloordiv, operator.mod, operator.imod
+
+
+class OperatorChecks:
+    """Mixed into a target's `Lower` class, after `Checks`."""
+
+    builder: Any
+    context: Any
+    fndesc: Any
+    func_ir: Any
+    loc: Any
+    _fail: Any
+    _stop: Any
+
+    def lower_binop(self, kind: Any, node: Any, operation: Any) -> Any:
+        lower: Any = super()
+        function = self.func_ir.func_id.func
+        if translator := translator_of(function):
+            given = [lower.typeof(each.name) for each in (node.lhs, node.rhs)]
+            if operation in (operator.is_, operator.is_not):
+                self._refuse_identity_of_numbers(given)
+            elif operation in _DIVISIONS and is_debug_build(function) and self._raises(node):
+                divisor = lower.loadvar(node.rhs.name)
+                is_nonzero = self.context.cast(self.builder, divisor, given[1], types.boolean)
+                with cgutils.if_unlikely(self.builder, self.builder.not_(is_nonzero)):
+                    if translator.checked:
+                        self._fail(("raised ZeroDivisionError: division by zero", "", []))
+                    self._stop(ZeroDivisionError)
+        return lower.lower_binop(kind, node, operation)
+
+    def _refuse_identity_of_numbers(self, given: list[Any]) -> None:
+        """An `IntEnum` argument arrives as an int64, which `is` would take for no member."""
+        if types.int64 in given and all(
+            kind == types.int64 or isinstance(kind, types.IntEnumMember) for kind in given
+        ):
+            raise TypingError("compare integers and IntEnum arguments with ==, not `is`", self.loc)
+
+    def _raises(self, division: Any) -> bool:
+        signature = self.fndesc.calltypes[division]
+        is_fast = division.fn in _QUOTIENTS and self.context.fastmath
+        if is_fast and signature.return_type == types.float32:
+            return False
+        return all(isinstance(kind, (types.Integer, types.Float)) for kind in signature.args)

@@ -1,0 +1,110 @@
+"""More cases for `--nk-numba`: those that need a latch, and what nkcore refuses."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numba import cuda
+from numba.cuda.cudadrv.driver import CudaAPIError
+from numba_cuda_cases import increase
+
+import nkcore as nk
+
+
+def held(stream):
+    return nk.Latch(stream.inner)
+
+
+def recorded(stream):
+    (event := cuda.event()).record(stream)
+    return event
+
+
+def assert_behind(stream, event):
+    with pytest.raises(TimeoutError):
+        stream.inner.synchronize(timeout=0.05)
+    assert not event.query()
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["default first", "default last"])
+def test_a_stream_and_the_default_stream_wait_for_each_other(step):
+    first, second = [cuda.default_stream(), cuda.stream()][::step]
+    for _ in range(2):
+        with held(first):
+            recorded(first)
+            assert_behind(second, later := recorded(second))
+        later.synchronize()
+
+
+def test_two_streams_wait_for_each_other_only_by_an_event():
+    first, second = cuda.stream(), cuda.stream()
+    with held(first):
+        event = recorded(first)
+        recorded(second).synchronize()
+        event.wait(second)
+        assert_behind(second, recorded(second))
+    cuda.synchronize()
+    assert event.query()
+
+
+def test_a_copy_to_pinned_memory_is_only_queued():
+    stream, x, host = cuda.stream(), cuda.to_device(np.ones(4)), cuda.pinned_array(4)
+    x.copy_to_host(host)
+    host[:] = 0
+    with held(stream):
+        x.copy_to_host(host, stream)
+        assert host.tolist() == [0] * 4
+    stream.synchronize()
+    assert host.tolist() == [1] * 4
+
+
+@cuda.jit
+def take(out, x):
+    out[0] = x[0]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [lambda out: out.copy_to_device(np.ones(1)), lambda out: take[1, 1](out, np.ones(1))],
+    ids=["copy", "launch"],
+)
+def test_a_call_that_blocks_in_numba_cuda_waits_for_a_copy_to_pinned_memory(call):
+    stream, x, host = cuda.stream(), cuda.to_device(np.ones(4)), cuda.pinned_array(4)
+    call(out := cuda.device_array(1))
+    x.copy_to_host(host)
+    host[:] = 0
+    with ThreadPoolExecutor(1) as thread, held(stream):
+        x.copy_to_host(host, stream)
+        seen = thread.submit(lambda: (call(out), host.tolist())[1])
+        with pytest.raises(TimeoutError):
+            seen.result(timeout=0.1)
+    assert seen.result() == [1] * 4
+
+
+def test_its_arrays_are_nkcores():
+    x = cuda.to_device(np.zeros(3))
+    increase[1, 3](x, 2.0)
+    assert nk.asarray(x).device is nk.device()
+    assert nk.asarray(x).to_numpy().tolist() == [2] * 3
+
+
+def test_too_large_a_block_is_the_drivers_error():
+    with pytest.raises(CudaAPIError, match="INVALID_VALUE"):
+        increase[1, 2048](np.zeros(1), 1.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "use"),
+    [
+        ("get_ipc_handle", lambda: cuda.device_array(1).get_ipc_handle()),
+        ("open_ipc_array", lambda: cuda.open_ipc_array(b"", 1, "f8")),
+        ("set_memory_manager", lambda: cuda.set_memory_manager(None)),
+        ("Context.memalloc", lambda: cuda.current_context().memalloc(8)),
+        ("device_memset", lambda: cuda.cudadrv.driver.device_memset(None, 0, 8)),
+        ("inspect_llvm", lambda: increase.inspect_llvm()),
+        (r"int32\*", lambda: cuda.jit("void(CPointer(int32))")(lambda p: None)),
+    ],
+)
+def test_what_is_not_served_is_named(name, use):
+    with pytest.raises(NotImplementedError, match=f"nkcore does not serve .*{name}"):
+        use()
