@@ -18,10 +18,12 @@ PARTS = {
     "gpu-kernels": ("cpu_kernels.on_gpu", "cuda"),
     "codegen": ("codegen.run", "cuda"),
     "tuning": ("tuning.run", "cuda"),
+    "gpu-unchanged": ("unchanged.on_gpu", "cuda"),
     "allocator": ("memory.run", "default"),
     "tracking": ("tracking.run", "default"),
     "cpu-builtins": ("on_cpu.run", "cpu"),
     "cpu-kernels": ("cpu_kernels.on_cpu", "cpu"),
+    "cpu-unchanged": ("unchanged.on_cpu", "cpu"),
 }
 
 

@@ -38,9 +38,11 @@ INTERNAL = re.compile(
     r"|patch\.object|\.deallocations|\.cooperative\b"
 )
 ERROR_TEXT = re.compile(r"assertRaisesRegex|raises\(.*match=|\.exception\b|assertWarns|catch_warn")
-# Their base class asks for this fixture, which is not in the package.
+# Their base class asks for this fixture, and numba-cuda for a function that NumPy 2.5 has removed.
 CONFTEST = """
-import pytest
+import numpy, pytest
+
+vars(numpy).setdefault("row_stack", lambda tup: numpy.vstack(tup))
 
 @pytest.fixture(scope="class")
 def initialize_from_pytest_config(request):

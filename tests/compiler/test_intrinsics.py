@@ -158,19 +158,21 @@ def test_vectors_half_functions_and_slices_from_tuples():
     nk.testing.assert_equal(out, [2, 1.5, 3.75, 4.5])
 
 
-def test_bfloat16_conversions():
+def test_bfloat16_conversions_and_arithmetic():
     @nk.kernel
     def convert(out, x):
         out[0] = bf16.bfloat16_to_float32(bf16.float32_to_bfloat16(x))
         out[1] = bf16.bfloat16_as_uint16(bf16.bfloat16(1))
         out[2] = bf16.bfloat16_to_int32_ru(bf16.bfloat16(x))
+        out[3] = bf16.hadd(bf16.bfloat16(x), bf16.bfloat16(256))
+        out[4] = bf16.hne(bf16.bfloat16(x), bf16.bfloat16(x * math.nan))
 
-    out = nk.empty(3, "f4")
+    out = nk.empty(5, "f4")
     assign.ptx(out, out)  # On NumPy 2.5, the import works only once nkcore has loaded numba-cuda.
     from numba.cuda import bf16
 
     convert[1, 1](out, np.float32(math.pi))
-    nk.testing.assert_equal(out, [3.140625, 0x3F80, 4])
+    nk.testing.assert_equal(out, [3.140625, 0x3F80, 4, 260, 0])
 
 
 def test_large_local_arrays_last_across_a_barrier():
