@@ -38,14 +38,16 @@ INTERNAL = re.compile(
     r"|patch\.object|\.deallocations|\.cooperative\b"
 )
 ERROR_TEXT = re.compile(r"assertRaisesRegex|raises\(.*match=|\.exception\b|assertWarns|catch_warn")
-# Their base class asks for this fixture, and numba-cuda for a function that NumPy 2.5 has removed.
 CONFTEST = """
 import numpy, pytest
 
-vars(numpy).setdefault("row_stack", lambda tup: numpy.vstack(tup))
+vars(numpy).setdefault("row_stack", lambda tup: numpy.vstack(tup))  # NumPy 2.5 has removed it.
+from numba.cuda.tests.support import MemoryLeakMixin
+
+MemoryLeakMixin.setUp = MemoryLeakMixin.tearDown = lambda self: None  # It reads internal counters.
 
 @pytest.fixture(scope="class")
-def initialize_from_pytest_config(request):
+def initialize_from_pytest_config(request):  # Their base class asks for it.
     request.cls._dump_failed_filechecks = False
 """
 

@@ -173,9 +173,11 @@ def test_a_debug_build_raises_for_a_zero_divisor():
 
 
 @pytest.mark.parametrize("arch", ["host", "sm_90"])
-def test_the_identity_of_an_int_enum_argument_is_refused(arch):
+@pytest.mark.parametrize("promotion", ["numba", "numpy"])
+def test_the_identity_of_an_int_enum_argument_is_refused(arch, promotion):
     modes = enum.IntEnum("Mode", ["EXACT", "FAST"])
 
+    @nk.kernel(promotion=promotion)
     def choose(out, mode):
         out[0] = mode is modes.FAST
 
