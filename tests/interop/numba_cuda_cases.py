@@ -146,6 +146,7 @@ def test_the_array_interface():
     stream = cuda.stream()
     x = cuda.to_device(np.zeros(4), stream)
     assert cuda.is_cuda_array(Foreign(x))
+    increase[1, 1](Foreign(cuda.device_array(0)), 1.0)
     increase[1, 4](Foreign(x), 1.0)
     increase[1, 4](cuda.as_cuda_array(Foreign(x))[2:], 1.0)
     assert x.bind().copy_to_host().tolist() == [1, 1, 2, 2]
@@ -163,6 +164,7 @@ def test_events_and_external_streams():
     assert end.query()
     assert 0 <= cuda.event_elapsed_time(start, end) < 60_000
     assert x[2] == 1
+    assert int(cuda.external_stream(0x1234)) == 0x1234  # It is never used.
 
 
 def test_callbacks_and_await():

@@ -9,7 +9,7 @@ import numpy as np
 from numba import cuda, types
 from numba.cuda import args as hints
 
-from nkcore._base import KernelError
+from nkcore._base import DeviceError, KernelError
 from nkcore._kernel.core import Launch
 from nkcore._memory.view import HasView
 from nkcore.interop._numba_cuda import placing, selection, streams
@@ -47,7 +47,7 @@ class NumbaLaunch:
             if self._is_plain and not (placing.host_sees_work and _has_host_array(args)):
                 try:
                     return self._launch(*args)
-                except (TypeError, ValueError):
+                except (TypeError, ValueError, DeviceError):
                     if not any(map(_needs_converting, args)):
                         raise
                     self._is_plain = False

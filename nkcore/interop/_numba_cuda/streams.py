@@ -160,6 +160,22 @@ class _BlockingStream(NumbaStream):
         return super().ready()
 
 
+class _ExternalStream(NumbaStream):
+    """As in numba-cuda, the driver sees the handle only at its first use. A bad one would crash."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle, self.callback = handle, None
+
+    @functools.cached_property
+    def inner(self) -> Stream:  # type: ignore[override]
+        if selection.current().kind != "cuda":
+            raise not_served(f"cuda.external_stream({self._handle:#x}) on the CPU device")
+        return Stream.borrow(SimpleNamespace(__cuda_stream__=lambda: (0, self._handle)))
+
+    def __int__(self) -> int:
+        return self._handle
+
+
 @functools.cache
 def default_of(device: Device) -> DefaultStream:
     return DefaultStream(device)
@@ -199,13 +215,9 @@ def external_stream(ptr: int) -> NumbaStream:
         raise TypeError("ptr for external stream must be an int")
     if ptr in (0, _LEGACY):
         return default_stream()
-    if (known := _by_handle.get(ptr)) is not None:
-        return known
-    if selection.current().kind == "cuda":
-        return NumbaStream(Stream.borrow(SimpleNamespace(__cuda_stream__=lambda: (0, ptr))))
-    if ptr == _PER_THREAD:
+    if ptr == _PER_THREAD and selection.current().kind != "cuda":
         return per_thread_default_stream()
-    raise not_served(f"cuda.external_stream({ptr:#x}) on the CPU device")
+    return _by_handle.setdefault(ptr, _ExternalStream(ptr))
 
 
 @translating
