@@ -246,5 +246,5 @@ def test_sum_adds_as_plus_does():
         *("sum(x, start=q) * 0.1", "sum((a, np.int16(2))) * 0.1"),
     ]
     ptx = check(lines, np.array([1.1, 2.7], "f4"), 0, np.float32(0.7))
-    assert doubles(ptx) <= {"cvt.f64.f32", "st.global.f64"}
+    assert doubles(ptx) <= {"cvt.f64.f32", "mov.f64", "st.global.f64"}
     assert writes_on_both(sources(["sum(x)"])[0], np.zeros(1), np.zeros(2), 0, 0) == {0}

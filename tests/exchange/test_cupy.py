@@ -1,4 +1,3 @@
-import gc
 import weakref
 
 import numpy as np
@@ -98,5 +97,7 @@ def test_streams_that_were_only_waited_for_are_let_go(cupy, first):
             increase[1, 4, first](theirs, 1.0)
             streams.append(weakref.ref(side))
         first.synchronize()
-    gc.collect()
+    nk.reclaim()  # It finds them dropped, and marks the end of their work.
+    cupy.cuda.Device().synchronize()
+    nk.reclaim()
     assert sum(stream() is not None for stream in streams) <= 2
