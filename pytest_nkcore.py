@@ -21,6 +21,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("nkcore")
     group.addoption("--nk-device", help="the device to test on; by default, nk.device()")
     group.addoption("--nk-strict", action="store_true", help="run each test in strict ordering")
+    group.addoption("--nk-races", action="store_true", help="check every launch for races")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if early_config.known_args_namespace.nk_races:  # A conftest.py may make kernels.
+        os.environ["NKCORE_CHECKED"] = "races"
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -62,6 +69,13 @@ def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
 
             modes.enter_context(nk.ordering("strict"))
         outcome: Any = yield
+    if item.config.getoption("--nk-races") and "nkcore" in sys.modules and not outcome.excinfo:
+        from nkcore.testing._assertions import wait_for_findings
+
+        try:
+            wait_for_findings()
+        except Exception as error:
+            outcome.force_exception(error)
     item._nk_passed = outcome.excinfo is None  # type: ignore[attr-defined]
 
 

@@ -22,6 +22,7 @@ PARTS = {
     "tracking": ("tracking.run", "default"),
     "cpu-builtins": ("on_cpu.run", "cpu"),
     "cpu-kernels": ("cpu_kernels.on_cpu", "cpu"),
+    "inspecting": ("inspecting.run", "cpu"),
 }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from nkcore._base import Deadline
+from nkcore._base import Deadline, round_up
 
 # A launch is one byte string: function, stream, GEOMETRY, then the kernel's parameters.
 GEOMETRY = struct.Struct("@7I4x")  # grid x y z, block x y z, dynamic shared bytes
@@ -16,6 +16,10 @@ COMMAND_HEAD = f"@QQ{GEOMETRY.size}s"
 PER_THREAD_STREAM = 2  # CUDA's handle for it
 
 HEAD = struct.Struct(COMMAND_HEAD)
+
+WARP = 32
+# Registers go to warps in units of 256, from one of four files. Shared memory has units too.
+_REGISTER_UNIT, _FILES, _SHARED_UNIT = 256, 4, 128
 
 
 @dataclass(eq=False, slots=True)
@@ -43,11 +47,12 @@ class Binary:
     cacheable: bool = True
     sites: tuple[Any, ...] = ()  # If there are any, it takes a report; see _compiler/sites.py.
     shared_bytes: int = 0  # static; a cubin knows its own
-    library: Binary | None = None  # It defines one of `imports`.
+    libraries: tuple[Binary, ...] = ()  # Each defines one of `imports`.
     waits_on_entry: bool = False  # for the kernel before it; see _compiler/numba_cuda/entry.py
     apart: tuple[int, ...] = ()  # the arrays that must share no written byte with another
     carveout: int | None = None  # the percentage of a GPU's L1 that it wants as shared memory
     is_cooperative: bool = False  # Its blocks wait for one another, so all must run at once.
+    traits: tuple[int, ...] = ()  # of an instrumented kernel; see _compiler/inspected.py
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
@@ -78,6 +83,21 @@ class Multiprocessor(NamedTuple):
     registers: int
     shared_bytes: int
     reserved_bytes: int  # of those, which the driver takes for each block
+
+    def blocks_allowed(self, threads: int, registers: int, shared_bytes: int) -> dict[str, int]:
+        """How many blocks each resource has room for."""
+        warps = -(-threads // WARP)
+        shared = round_up(shared_bytes + self.reserved_bytes, _SHARED_UNIT)
+        of_warp = round_up(max(registers, 1) * WARP, _REGISTER_UNIT)
+        return {
+            "threads": min(self.blocks, self.threads // WARP // warps),
+            "registers": self.registers // _FILES // of_warp * _FILES // warps,
+            "shared memory": self.shared_bytes // max(shared, 1),
+        }
+
+    def occupancy(self, threads: int, registers: int, shared_bytes: int) -> float:
+        blocks = min(self.blocks_allowed(threads, registers, shared_bytes).values())
+        return blocks * round_up(threads, WARP) / self.threads
 
 
 HOPPER = Multiprocessor(2048, 32, 65536, 228 * 1024, 1024)

@@ -26,5 +26,5 @@ from nkcore._base.errors import (
     warn_cleanup,
     warn_without_raising,
 )
-from nkcore._base.layout import MAX_NDIM, Layout, dense_layout, merge_axes
+from nkcore._base.layout import MAX_NDIM, Layout, dense_layout, merge_axes, overlapping
 from nkcore._base.units import KiB, MiB, as_int, format_bytes, parse_bytes, round_up

@@ -262,3 +262,17 @@ def dense_layout(shape: Any, dtype: Any) -> Layout:
         return _remembered(0 if type(dtype) is str else id(dtype), dtype, shape)
     except TypeError:  # A list of fields cannot be hashed; a real mistake is raised again.
         return Layout.checked(dtype, shape)
+
+
+def overlapping(spans: Sequence[tuple[int, int]]) -> list[list[int]]:
+    """The numbers of the spans that are not empty, in groups that share no byte."""
+    groups: list[list[int]] = []
+    end = 0
+    for low, high, number in sorted(
+        (*span, n) for n, span in enumerate(spans) if span[0] < span[1]
+    ):
+        if low >= end:
+            groups.append([])
+        groups[-1].append(number)
+        end = max(end, high)
+    return groups

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from nkcore._backends import Binary
 from nkcore._backends.cpu import SCHEDULER
@@ -19,6 +19,7 @@ from nkcore._base.native import workers
 from nkcore._compiler import cache, diagnostics
 from nkcore._compiler.assumptions import Assumptions
 from nkcore._compiler.fingerprint import fingerprint
+from nkcore._compiler.inspected import INSPECTOR
 from nkcore._compiler.options import Options
 from nkcore._compiler.signature import ArgType, Signature, constants_in, parameters_of
 
@@ -95,8 +96,8 @@ def compile_variants(
 
 
 def _ready_to_load(binary: Binary, options: Options) -> Binary:
-    library = _scheduler() if SCHEDULER in binary.imports else None
-    return dataclasses.replace(binary, library=library, carveout=options.jit.carveout)
+    libraries = tuple(_library(name) for name in (SCHEDULER, INSPECTOR) if name in binary.imports)
+    return dataclasses.replace(binary, libraries=libraries, carveout=options.jit.carveout)
 
 
 def _build(
@@ -112,8 +113,8 @@ def _build(
 
 
 @functools.cache
-def _scheduler() -> Binary:
-    return _cached(lambda: _target("host").scheduler_binary(), "host", SCHEDULER)
+def _library(name: str) -> Binary:
+    return _cached(lambda: _target("host").library_binary(name), "host", name)
 
 
 def compile_ptx(
@@ -125,6 +126,35 @@ def compile_ptx(
 ) -> str:
     with _reporting(function, signature, options, arch):
         return str(_target("sm").to_ptx(function, signature, options, arch, assumed))
+
+
+class CubinUsage(NamedTuple):
+    """What one thread of a cubin takes, and its block's static shared memory."""
+
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+
+
+def usage_of(
+    function: FunctionType,
+    signature: Signature,
+    options: Options,
+    arch: str,
+    use_cache: bool,
+    assumed: Assumptions | None,
+) -> CubinUsage:
+    def build() -> Binary:
+        with _reporting(function, signature, options, arch):
+            found = _target("sm").usage_of(function, signature, options, arch, assumed)
+        return Binary(b"", "", traits=found)
+
+    is_kept = use_cache and not options.jit.link
+    source = is_kept and fingerprint(function, False, constants_in(signature))
+    inputs = *map(repr, (signature, options, assumed)), *map(str, signature)
+    return CubinUsage(
+        *(_cached(build, arch, "usage", source, *inputs) if source else build()).traits
+    )
 
 
 def numba_type(kind: ArgType) -> Any:

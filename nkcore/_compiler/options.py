@@ -41,7 +41,13 @@ class Options:
     jit: JitOptions = JitOptions()
     promotion: str = "numba"
     specialize: bool = False
+    races: bool = field(default=False, repr=False)  # `NKCORE_CHECKED=races` sets it.
+    inspect: str = ""  # What the code is instrumented for; see inspected.py.
     optimize: bool = False  # `NKCORE_OPTIMIZE` sets it. The built-in kernels are tuned without.
+
+    @property
+    def sees_every_launch(self) -> bool:
+        return self.races or bool(self.jit.extensions)
 
     def __post_init__(self) -> None:
         for name in ("checked", "specialize"):
@@ -69,12 +75,14 @@ class Options:
 
 def forced_options() -> dict[str, bool]:
     """What the environment sets for every kernel."""
-    forced = {"optimize": _switch("NKCORE_OPTIMIZE") != "0"}
-    return forced | {"checked": True} if _switch("NKCORE_CHECKED") == "1" else forced
+    forced = {"optimize": _switch("NKCORE_OPTIMIZE", "0", "1") != "0"}
+    checked = _switch("NKCORE_CHECKED", "0", "1", "races")
+    forced |= {"checked": True} if checked in ("1", "races") else {}
+    return forced | {"races": checked == "races"}
 
 
-def _switch(name: str) -> str:
+def _switch(name: str, *values: str) -> str:
     value = os.environ.get(name, "")
-    if value not in ("", "0", "1"):
-        raise ValueError(f"{name} must be 0 or 1, not {value!r}")
+    if value and value not in values:
+        raise ValueError(f"{name} must be {' or '.join(values)}, not {value!r}")
     return value

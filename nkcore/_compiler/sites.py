@@ -4,17 +4,29 @@ The compiler numbers the places that can do either. Each launch of a kernel that
 gets a report in host memory, where threads leave a place's number and the values that go with it.
 """
 
+import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nkcore._base import round_up
 
 # A report, in 64-bit words. FAILED is zero, or the first failure's site number plus one.
-FAILED, BLOCK, THREAD, PRINTED, VALUES = 0, 1, 4, 7, 8
+# The host sets STOP to end the loops of a checked kernel on the CPU device.
+FAILED, BLOCK, THREAD, PRINTED, STOP, VALUES = 0, 1, 4, 7, 8, 9
 OUTPUT = VALUES + 128  # An index and a shape, of 64 axes at most. Printed lines follow.
 OUTPUT_WORDS = 1 << 16
 CUT_OFF = -1  # Stands in the place of a site's number where a line did not fit.
 
-CHECK, PRINT, WAIT = "check", "print", "wait"
+# The kinds of site: those that fail, then the others. The last two serve only the inspector.
+CHECK, BOUNDS, WAIT, MISSING, STOPPED, NO_MEMORY = (
+    "check",
+    "bounds",
+    "wait",
+    "missing",
+    "stopped",
+    "no memory",
+)
+PRINT, LINE, ARRAY = "print", "line", "array"
 
 
 class ReportSite(NamedTuple):
@@ -29,6 +41,27 @@ class ReportSite(NamedTuple):
     line: int
     text: str
     codes: str = ""
+    array: str = ""  # the name of the one that it is about
+
+    def values(self, words: Sequence[int]) -> tuple[object, ...]:
+        raw = struct.pack(f"<{len(self.codes)}q", *words[: len(self.codes)])
+        return struct.unpack("<" + self.codes.replace("?", "?7x"), raw)
+
+    def filled_in(self, words: Sequence[int]) -> str:
+        return self.text.format(*self.values(words))
+
+
+def reason(places: Sequence[ReportSite], report: Sequence[int]) -> str:
+    """Why the thread that a report names has failed."""
+    site, values = places[report[FAILED] - 1], report[VALUES:OUTPUT]
+    if site.kind != WAIT:
+        return site.filled_in(values)
+    other = places[values[0]]
+    where = f"at {other.text} on {other.filename}:{other.line}"
+    return (
+        f"it waits at {site.text} for thread {tuple(values[1:4])}, which waits "
+        f"{'there with another mask' if other is site else where}"
+    )
 
 
 def report_offset(command_bytes: int) -> int:

@@ -12,15 +12,21 @@ from types import FunctionType
 from typing import Any, NoReturn, overload
 
 from nkcore import _compiler
-from nkcore._backends import Binary
-from nkcore._base import Deadline, as_int
+from nkcore._backends import Binary, Function
+from nkcore._base import Deadline, DeviceError, as_int, as_seconds
 from nkcore._base.interrupts import long_step
 from nkcore._compiler.diagnostics import is_about_source
+from nkcore._compiler.inspected import CHECK, EXPLAIN
 from nkcore._compiler.options import KEYWORDS, JitOptions, Options, forced_options
 from nkcore._compiler.references import jitted_source
 from nkcore._compiler.signature import Signature, command_format, constants_in
 from nkcore._device import Stream, as_stream, state_of
-from nkcore._kernel import geometry, launcher, messages, wrapping
+from nkcore._inspection import checking, explaining
+from nkcore._inspection.explaining import MULTIPROCESSORS
+from nkcore._inspection.explanation import Explanation
+from nkcore._inspection.result import CheckResult
+from nkcore._inspection.subject import InspectedLaunch, Program
+from nkcore._kernel import geometry, inspecting, launcher, messages, wrapping
 from nkcore._kernel.arguments import Arguments, types_of
 from nkcore._kernel.info import KernelInfo, describe
 from nkcore._kernel.parameters import Parameters
@@ -31,10 +37,11 @@ from nkcore._memory.view import View
 from nkcore._ops.operands import StreamChoice, require_writable
 from nkcore._ordering import rule
 from nkcore._ordering.submit import enqueue
-from nkcore._runtime import loading
+from nkcore._runtime import faults, loading
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
 from nkcore._runtime.work import KernelLaunch
+from nkcore._tools.timing import Timing
 
 _DEFAULT_THREADS = 256
 _SIZES_KEPT = 256
@@ -82,11 +89,64 @@ class Launch:
             return functools.partial(self, *args)
         if any(view.allocation().context is not state.context for view in views):
             return functools.partial(self, *args)  # Access to a peer's memory can be revoked.
-        if self._kernel._options.jit.extensions:
+        if self._kernel._options.sees_every_launch:
             return functools.partial(self, *args)
         command, work = self._command(state, variant, arguments, views)
         stream = self._stream or state.context.owner.default_stream
         return _bound(stream, *_split(views, written), work, command, variant.watch)
+
+    def check(self, *args: Any, timeout: float | None = None, **named: Any) -> CheckResult:
+        """Look for races, unset memory, bad indices and divergent barriers. This blocks.
+
+        It runs on the CPU device, on copies of the arguments, and covers only these inputs.
+
+        Raises:
+            TimeoutError: It did not end within `timeout` seconds. This names the line it was on.
+        """
+        timeout = None if timeout is None else as_seconds(timeout)
+        return checking.check(self._subject(CHECK, args, named)[0], timeout)
+
+    def explain(self, *args: Any, arch: str | None = None, **named: Any) -> Explanation:
+        """Count each line's memory traffic and idle lanes, and say what to change. This blocks.
+
+        It runs on copies of the arguments. `arch` is by default the GPU's, or else sm_90.
+        """
+        subject, arguments = self._subject(EXPLAIN, args, named)
+        choice = StreamChoice(None if self._follows_library else self._stream or 0)
+        backend = choice.choose(arguments.operands).backend
+        is_named, arch = arch is not None, arch or ("sm_90" if backend.is_host else backend.arch)
+        kernel, views = self._kernel, inspecting.placed(arguments)
+        given = kernel.py_func, arguments.signature, kernel._options, arch
+        policy = Policy(*given)
+        assumed = policy.next(views, self._geometry) if policy.suits(views) else None
+        try:
+            usage = long_step(_compiler.usage_of, *given, kernel._cache, assumed)
+        except DeviceError:  # There is no CUDA compiler.
+            if is_named or not backend.is_host:
+                raise
+            usage = None
+        known = backend.multiprocessor if arch == backend.arch else MULTIPROCESSORS.get(arch)
+        in_order = kernel._parameters.in_order(args, named)
+        time_it = None if backend.is_host else functools.partial(self._time, in_order)
+        return explaining.explain(subject, arch, usage, known, time_it)
+
+    def _subject(
+        self, mode: str, args: tuple[Any, ...], named: dict[str, Any]
+    ) -> tuple[InspectedLaunch, Arguments]:
+        kernel, state = self._kernel, StreamChoice(self._stream).state
+        inspecting.refuse_if_it_cannot_wait(mode)
+        arguments = kernel._read(kernel._parameters.in_order(args, named), state)
+        program = kernel._program(arguments.signature, mode)
+        self._refuse_if_too_large(kernel._options.max_threads, program.function)
+        return inspecting.subject_of(program, arguments, self._geometry), arguments
+
+    def _time(self, args: tuple[Any, ...], nbytes: int) -> Timing:
+        arguments, state, variant, written = self._prepare(args)
+
+        def work_on(views: list[View]) -> KernelLaunch:
+            return self._command(state, variant, arguments, views)[1]
+
+        return inspecting.time_on_copies(state, arguments, written, work_on, nbytes)
 
     def _command(
         self, stream: StreamState, variant: Variant, arguments: Arguments, views: list[View]
@@ -106,26 +166,28 @@ class Launch:
         if check := kernel._watch.check:
             check()
         variant = kernel._variant(stream.context, arguments, self._geometry)
-        if self._threads > variant.max_threads:
-            raise ValueError(
-                f"kernel {kernel.__name__} runs at most {variant.max_threads} threads in a block, "
-                f"not {self._threads}; see its launch_bounds and registers"
-            )
+        self._refuse_if_too_large(variant.max_threads, variant.function)
         if self._shared > (most := variant.function.max_dynamic_shared):
             raise ValueError(f"sharedmem is {self._shared} bytes, and this kernel can have {most}")
-        if (most_blocks := variant.function.most_blocks) and not variant.function.fits(
-            self._geometry
-        ):
-            raise ValueError(
-                f"kernel {kernel.__name__} synchronizes its grid, so all blocks must run at once, "
-                f"and at most {most_blocks(self._threads, self._shared)} blocks of {self._threads} "
-                "threads can; launch no more, and let each thread loop over its share"
-            )
         written = [i for i, at in enumerate(arguments.parameter_of) if at in variant.written]
         named = list(arguments.operands.items())
         for index in written:
             require_writable(*named[index])
         return arguments, stream, variant, written
+
+    def _refuse_if_too_large(self, max_threads: int, function: Function) -> None:
+        name = self._kernel.__name__
+        if self._threads > max_threads:
+            raise ValueError(
+                f"kernel {name} runs at most {max_threads} threads in a block, "
+                f"not {self._threads}; see its launch_bounds and registers"
+            )
+        if (most_blocks := function.most_blocks) and not function.fits(self._geometry):
+            raise ValueError(
+                f"kernel {name} synchronizes its grid, so all blocks must run at once, "
+                f"and at most {most_blocks(self._threads, self._shared)} blocks of {self._threads} "
+                "threads can; launch no more, and let each thread loop over its share"
+            )
 
     def _launch(self, args: tuple[Any, ...]) -> None:
         afterwards: wrapping.Callbacks = []
@@ -134,7 +196,8 @@ class Launch:
         _, work = self._command(stream, variant, arguments, views)
         enqueue(stream, *_split(views, written), work)
         arguments.staging.copy_back()
-        if self._kernel._options.jit.extensions:  # They see every launch, so there is no launcher.
+        if self._kernel._options.sees_every_launch:  # So there is no launcher.
+            faults.keep_up()
             for finish in afterwards:
                 stream.synchronize(stream.position, Deadline())
                 finish()
@@ -189,6 +252,13 @@ class _NoThreads(Launch):
         self(*args, **named)
         return functools.partial(self, *args, **named)
 
+    def _subject(
+        self, mode: str, args: tuple[Any, ...], named: dict[str, Any]
+    ) -> tuple[InspectedLaunch, Arguments]:
+        subject, arguments = super()._subject(mode, args, named)
+        subject.blocks = 0
+        return subject, arguments
+
 
 class Kernel:
     """A function in Numba-CUDA's language that runs on any device. Make one with `nk.kernel`."""
@@ -211,6 +281,7 @@ class Kernel:
         self._default_threads = min(_DEFAULT_THREADS, options.max_threads)
         self._watch = Watch(function)
         self._variants: dict[tuple[Context, Signature], Variant] = {}
+        self._programs: dict[tuple[Signature, str], Program] = {}
         self._exact_numbers = itertools.count()
         self._launchers: tuple[launcher.Launcher, ...] = ()
         self._last_launcher: launcher.Launcher = lambda launch, arguments: True
@@ -289,6 +360,14 @@ class Kernel:
         promotion = self._options.promotion
         return Arguments(self._names, args, stream, promotion, self._parameters.constant_type)
 
+    def _program(self, signature: Signature, mode: str) -> Program:
+        self._watch.review()
+        if (signature, mode) not in self._programs:
+            given = self.py_func, signature, self._options, self._cache, mode
+            self._programs[signature, mode] = Program(*given)
+            self._watch.start(constants_in(signature))
+        return self._programs[signature, mode]
+
     def _variant(
         self, context: Context, arguments: Arguments, sizes: bytes, compiled: Iterable[Binary] = ()
     ) -> Variant:
@@ -313,7 +392,9 @@ class Kernel:
                 special.add(wanted[0], made[1])
         threads = min(function.max_threads, self._options.max_threads)
         written = frozenset(binary.written) - self._reads
-        submit = messages.Reporter(context, self.__name__, binary).submit if binary.sites else None
+        program = self._program(signature, CHECK) if self._options.races else None
+        reporter = messages.Reporter(context, self.__name__, binary, program)
+        submit = reporter.submit if binary.sites or program else None
         self._watch.start(constants_in(signature))
         variant = Variant(
             context, signature, command, function, special, threads, written, submit, self._watch

@@ -4,11 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nkcore._backends import HOPPER, Function, Multiprocessor
-from nkcore._base import as_int, round_up
-
-_WARP = 32
-# Registers go to warps in units of 256, from one of four files. Shared memory has units too.
-_REGISTER_UNIT, _FILES, _SHARED_UNIT = 256, 4, 128
+from nkcore._base import as_int
 
 
 @dataclass(frozen=True)
@@ -30,16 +26,8 @@ class KernelInfo:
         threads, sharedmem = as_int(threads, "threads"), as_int(sharedmem, "sharedmem")
         if threads < 1 or sharedmem < 0:
             raise ValueError(f"a block cannot have {threads} threads and {sharedmem} shared bytes")
-        sm, warps = self._multiprocessor, -(-threads // _WARP)
-        shared = round_up(self.shared_bytes + sharedmem + sm.reserved_bytes, _SHARED_UNIT)
-        registers = round_up(max(self.registers, 1) * _WARP, _REGISTER_UNIT)
-        blocks = min(
-            sm.blocks,
-            sm.threads // _WARP // warps,
-            sm.registers // _FILES // registers * _FILES // warps,
-            sm.shared_bytes // max(shared, 1),
-        )
-        return blocks * warps * _WARP / sm.threads if threads <= self.max_threads else 0.0
+        used = threads, self.registers, self.shared_bytes + sharedmem
+        return self._multiprocessor.occupancy(*used) if threads <= self.max_threads else 0.0
 
 
 def describe(

@@ -6,15 +6,16 @@ import functools
 import linecache
 import struct
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 from nkcore._backends import Binary
 from nkcore._base import KernelError, MiB
 from nkcore._compiler import sites
 from nkcore._compiler.sites import ReportSite
+from nkcore._inspection.subject import Program
+from nkcore._kernel.races import Snapshot
 from nkcore._ops.device_copy import pinned_bytes
-from nkcore._runtime import faults
+from nkcore._runtime import faults, loading
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
 
@@ -35,8 +36,13 @@ _spares: dict[tuple[Context, int], list[_ReportMemory]] = defaultdict(list)
 
 
 class Reporter:
-    def __init__(self, context: Context, name: str, binary: Binary) -> None:
-        self._context, self._name = context, name
+    def __init__(
+        self, context: Context, name: str, binary: Binary, program: Program | None
+    ) -> None:
+        """With a `program`, every launch is checked for races as well."""
+        self._context, self._name, self._program = context, name, program
+        if program is not None:
+            loading.builtin(context, "strided_copy")
         self._sites = [ReportSite(*site) for site in binary.sites]
         self.prints = any(site.kind == sites.PRINT for site in self._sites)
         self._words = sites.OUTPUT + self.prints * sites.OUTPUT_WORDS
@@ -49,20 +55,29 @@ class Reporter:
                 f"kernel {self._name} is checked or prints, and could not report from inside "
                 "another library's graph; capture an unchecked kernel without print"
             )
-        report = self._spares.pop() if self._spares else self._find_report(stream)
-        report.words[sites.FAILED] = report.words[sites.PRINTED] = 0
-        launch = _ReportingLaunch(stream, self, report)
+        report, snapshot = self._find_memory(stream, command)
+        report.words[sites.FAILED] = report.words[sites.PRINTED] = report.words[sites.STOP] = 0
+        launch = _ReportingLaunch(stream, self, report, snapshot)
         try:
-            padded = command.ljust(sites.report_offset(len(command)), b"\0")
-            return stream.backend.submit(padded + report.address)
+            if snapshot is not None:
+                snapshot.take(stream)
+            if self._sites:
+                command = command.ljust(sites.report_offset(len(command)), b"\0") + report.address
+            return stream.backend.submit(command)
         finally:  # Even after Ctrl-C, the kernel may be using the report.
             faults.watch(launch)
 
-    def _find_report(self, stream: StreamState) -> _ReportMemory:
+    def _find_memory(
+        self, stream: StreamState, command: bytes
+    ) -> tuple[_ReportMemory, Snapshot | None]:
+        if self._spares and self._program is None:
+            return self._spares.pop(), None
         stream.position -= 1  # Or a poll that found it idle would count this launch as done.
         try:
             faults.read_finished()
-            return self._spares.pop() if self._spares else _ReportMemory(self._context, self._words)
+            snapshot = Snapshot(self._program, stream, command) if self._program else None
+            spare = self._spares.pop() if self._spares else None
+            return spare or _ReportMemory(self._context, self._words), snapshot
         finally:
             stream.position += 1
 
@@ -73,16 +88,7 @@ class Reporter:
     def error(self, words: Any) -> KernelError:
         site = self._sites[words[sites.FAILED] - 1]
         block, thread = (tuple(words[at : at + 3]) for at in (sites.BLOCK, sites.THREAD))
-        if site.kind == sites.WAIT:
-            number, *other_thread = words[sites.VALUES : sites.VALUES + 4]
-            other = self._sites[number]
-            where = f"at {other.text} on {other.filename}:{other.line}"
-            reason = (
-                f"it waits at {site.text} for thread {tuple(other_thread)}, which waits "
-                f"{'there with another mask' if other is site else where}"
-            )
-        else:
-            reason = _filled_in(site, words[sites.VALUES : sites.VALUES + len(site.codes)])
+        reason = sites.reason(self._sites, words)
         source = linecache.getline(site.filename, site.line).strip()
         return KernelError(
             f"{site.filename}:{site.line}: kernel {self._name} failed in block {block}, "
@@ -99,7 +105,7 @@ class Reporter:
         while at < len(words) and words[at] != sites.CUT_OFF:
             site = self._sites[words[at]]
             start, at = at + 1, at + 1 + len(site.codes)
-            lines.append(_filled_in(site, words[start:at]))
+            lines.append(site.filled_in(words[start:at]))
         if at < wanted:
             lines.append(f"[kernel {self._name} printed more than these {len(lines):,} lines]")
         print("\n".join(lines), flush=True)
@@ -108,10 +114,17 @@ class Reporter:
 class _ReportingLaunch(faults.Watched):
     __slots__ = ("_report", "_reporter", "_variables")
 
-    def __init__(self, stream: StreamState, reporter: Reporter, report: _ReportMemory) -> None:
-        super().__init__(stream)
+    def __init__(
+        self, stream: StreamState, reporter: Reporter, report: _ReportMemory, rest: Snapshot | None
+    ) -> None:
+        super().__init__(stream, rest)
         self._reporter, self._report = reporter, [report]
         self._variables = contextvars.copy_context()  # Jupyter knows the cell by these.
+
+    def ask_to_stop(self, is_wanted: bool) -> bool:
+        words = self._report[0].words
+        words[sites.STOP] = is_wanted
+        return bool(words[sites.FAILED])
 
     def read(self) -> None:
         reporter, report = self._reporter, self._report.pop()
@@ -122,8 +135,3 @@ class _ReportingLaunch(faults.Watched):
         if report.words[sites.FAILED]:
             self.error = reporter.error(report.words)
         reporter.take_back(report)
-
-
-def _filled_in(site: ReportSite, words: Sequence[int]) -> str:
-    raw = struct.pack(f"<{len(words)}q", *words)
-    return site.text.format(*struct.unpack("<" + site.codes.replace("?", "?7x"), raw))

@@ -5,8 +5,10 @@ from typing import Any
 
 from nkcore._array.array import Array
 from nkcore._device import Pool, Stream
+from nkcore._inspection.explanation import Explanation
+from nkcore._inspection.result import CheckResult
 from nkcore._memory.report import MemoryReport
-from nkcore._notebook import comparisons, objects, reports, timelines, tunings
+from nkcore._notebook import comparisons, inspections, objects, reports, timelines, tunings
 from nkcore._ops.comparison import Comparison
 from nkcore._tools.timing import Timing
 from nkcore._tools.trace import Trace
@@ -14,7 +16,9 @@ from nkcore._tuning.result import TuningResult
 
 _DRAWERS: dict[type, Callable[[Any], str | None]] = {
     Array: objects.array,
+    CheckResult: inspections.check,
     Comparison: comparisons.comparison,
+    Explanation: inspections.explanation,
     MemoryReport: reports.memory,
     Pool: objects.pool,
     Stream: objects.stream,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from nkcore._base import Layout, dense_layout
+from nkcore._base import Layout, dense_layout, overlapping
 from nkcore._exchange.inbound import Host, Operand
 from nkcore._memory.view import View, host_array
 from nkcore._ops import transfer
@@ -22,11 +22,11 @@ class Staging:
         self._operands = operands
         self.layouts = [found.layout for found in operands]
         self._groups = _overlapping(operands)
-        self._packed: set[int] = set()  # Those that can have any layout on the device.
+        self.packed: set[int] = set()  # Those that can have any layout on the device.
         for index, *others in self._groups:
             layout = self.layouts[index]
             if not others and (operands[index].readonly or not _may_overlap_itself(layout)):
-                self._packed.add(index)
+                self.packed.add(index)
                 if not layout.is_f_contiguous:
                     self.layouts[index] = Layout(layout.dtype, layout.shape)
         self._views: list[Any] = list(operands)
@@ -48,7 +48,7 @@ class Staging:
             is_aligned = all(host.array.flags.aligned for host in hosts.values())
             for index, host in hosts.items():
                 on_host.wait_for_aliases(host.array, index in written)
-            if members[0] in self._packed:
+            if members[0] in self.packed:
                 views = [temporary(stream, self.layouts[members[0]])]
                 transfer.upload(views[0], hosts[members[0]].array, stream)
             elif is_written and not is_aligned:
@@ -93,17 +93,10 @@ def _overlapping(operands: Sequence[Operand]) -> list[list[int]]:
     if not hosts:
         return []
     groups = [[index] for index in hosts if not operands[index].layout.size]
-    spans = [
-        (*(byte_bounds(found.array) if isinstance(found, Host) else found.span()), index)
-        for index, found in enumerate(operands)
-        if found.layout.size
-    ]
-    end = 0
-    for low, high, index in sorted(spans):
-        if low >= end:
-            groups.append([])
-        groups[-1].append(index)
-        end = max(end, high)
+    spans = [byte_bounds(one.array) if isinstance(one, Host) else one.span() for one in operands]
+    groups += overlapping(
+        [span if one.layout.size else (0, 0) for span, one in zip(spans, operands, strict=True)]
+    )
     return [members for members in groups if hosts.intersection(members)]
 
 

@@ -6,45 +6,60 @@ raises it. So each such launch keeps its own list of the streams that are ordere
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
-from nkcore._base import Deadline, DeviceError, KernelError
-from nkcore._runtime import hooks, process
+from nkcore._base import Deadline, DeviceError, KernelError, MiB
+from nkcore._runtime import hooks, modes, process
 
 if TYPE_CHECKING:
     from nkcore._runtime.stream_state import StreamState
     from nkcore._runtime.timeline import Timeline
 
 _EXIT_SECONDS = 10
+_MOST_UNEXAMINED = 256 * MiB
+_GRACE_SECONDS = 0.5  # After Ctrl-C, a checked kernel has this long to end by itself.
+
+
+class Evidence(Protocol):
+    """What a launch leaves to be examined outside the lock."""
+
+    nbytes: int
+
+    def examine(self) -> KernelError | None: ...
 
 
 class Watched:
     """One launch. `read` is called once, under the lock, when it has finished."""
 
-    __slots__ = ("error", "first_after", "position", "stream")
+    __slots__ = ("error", "evidence", "first_after", "position", "stream")
 
-    def __init__(self, stream: StreamState) -> None:
-        self.stream, self.position = stream, stream.position
+    def __init__(self, stream: StreamState, evidence: Evidence | None = None) -> None:
+        self.stream, self.position, self.evidence = stream, stream.position, evidence
         self.first_after: dict[Timeline, int] = {stream: stream.position}
         self.error: KernelError | None = None
 
     def read(self) -> None:
         raise NotImplementedError
 
+    def ask_to_stop(self, is_wanted: bool) -> bool:
+        """Before `read`, and under the lock. Returns whether a thread has failed or stopped."""
+        raise NotImplementedError
+
     def precedes(self, points: Mapping[Timeline, int]) -> bool:
         return any(points.get(stream, 0) >= first for stream, first in self.first_after.items())
 
 
-# For each stream, the launches that are still running, and those whose failure is yet to be raised.
-# While this is empty, nothing else here needs calling.
+# For each stream, the launches that are still running, and those whose failure is yet to be found
+# or raised. While this is empty, nothing else here needs calling.
 watched: dict[StreamState, tuple[deque[Watched], list[Watched]]] = {}
 output: deque[Callable[[], object]] = deque()  # prints what a finished launch printed
-_printing = threading.RLock()
+_printing, _examining = threading.RLock(), threading.RLock()
 
 
 def watch(launch: Watched) -> None:
@@ -88,11 +103,16 @@ class Ahead:
                 error.add_note(_others(errors))
             raise error
 
-    def _take_errors(self, again: bool) -> list[KernelError]:
+    def _read(self) -> None:
         with process.lock:
             for stream, position in {one.stream: one.position for one in self._launches}.items():
                 if stream in watched and stream.is_done(position):
                     _read_done(stream)
+        _examine(self._launches)
+
+    def _take_errors(self, again: bool) -> list[KernelError]:
+        self._read()
+        with process.lock:
             self._launches = [launch for launch in self._launches if launch.error]
             ours, new = set(self._launches), set[Watched]()
             for stream, (running, failed) in list(watched.items()):
@@ -107,9 +127,76 @@ class Ahead:
     @property
     def has_failed(self) -> bool:
         """Call once the points are reached. This is a poll, so it leaves the failure."""
+        self._read()
+        return any(launch.error for launch in self._launches)
+
+    def rescue(self, is_held: Callable[[StreamState, int], bool]) -> list[KernelError]:
+        """After Ctrl-C, stop the CPU device's checked kernels that do not end by themselves."""
+        stopped = []
+        for stream in {one.stream: 0 for one in self._launches if one.stream.backend.is_host}:
+            with process.lock:
+                ours = [one for one in self._launches if one.stream is stream]
+                ours = [one for one in ours if not is_held(stream, one.position)]
+            if ours and not _ends_soon(ours[-1]):
+                stopped += _stop(ours)
+        return [launch.error for launch in stopped if launch.error]
+
+
+def _ends_soon(launch: Watched) -> bool:
+    with contextlib.suppress(TimeoutError):
+        launch.stream.synchronize(launch.position, Deadline(_GRACE_SECONDS))
+    return launch.position <= launch.stream.done
+
+
+def _stop(launches: list[Watched]) -> list[Watched]:
+    """If none is running, because something else holds their stream, all are left as they were."""
+
+    def ask(is_wanted: bool) -> bool:
         with process.lock:
             read_finished()
-        return any(launch.error for launch in self._launches)
+            running = (one for one in launches if one.position > one.stream.done)
+            return any([one.ask_to_stop(is_wanted) for one in running])  # noqa: C419
+
+    with process.lock:
+        read_finished()
+        launches = [one for one in launches if one.position > one.stream.done]
+    ask(True)
+    try:
+        if launches:
+            _ends_soon(launches[-1])
+    finally:
+        if ask(False):
+            ask(True)
+    return launches
+
+
+def _examine(launches: list[Watched]) -> None:
+    """Those that have finished. One that cannot be examined raises, and is not tried again."""
+    for launch in launches:
+        if launch.evidence is not None and launch.position <= launch.stream.done:
+            with _examining:
+                try:
+                    if launch.evidence is not None and launch.error is None:
+                        launch.error = launch.evidence.examine()
+                finally:
+                    launch.evidence = None
+
+
+def keep_up() -> None:
+    """Examine what has finished, and wait rather than let evidence fill the memory."""
+    with process.lock:
+        pending = [launch for launch in _launches() if launch.evidence is not None]
+        nbytes = sum(launch.evidence.nbytes for launch in pending if launch.evidence)
+    if nbytes > _MOST_UNEXAMINED and not modes.slow_path:
+        pending[-1].stream.synchronize(pending[-1].position, Deadline())
+    with process.lock:
+        read_finished()
+        finished = [launch for launch in pending if launch.position <= launch.stream.done]
+    _examine(finished)
+    with process.lock:
+        for stream in {launch.stream for launch in finished} & watched.keys():
+            watched[stream][1][:] = [one for one in watched[stream][1] if one.error or one.evidence]
+            _read_done(stream)
 
 
 def _others(errors: list[KernelError]) -> str:
@@ -122,7 +209,7 @@ def _read_done(stream: StreamState) -> None:
     while running and running[0].position <= stream.done:
         launch = running.popleft()
         launch.read()
-        if launch.error is not None:
+        if launch.error is not None or launch.evidence is not None:
             failed.append(launch)
     if not running and not failed:
         del watched[stream]
@@ -159,7 +246,9 @@ def _report_at_exit() -> None:
             continue  # Whatever it has to say is lost with the process.
     with process.lock:
         read_finished()
-        errors = [launch.error for launch in _launches() if launch.error]
+        launches = list(_launches())
+    _examine(launches)
+    errors = [launch.error for launch in launches if launch.error]
     _print_output()
     if errors:
         rest = f"\n{_others(errors)}" if len(errors) > 1 else ""

@@ -37,8 +37,13 @@ class Wait:
 
     def block(self, deadline: Deadline) -> None:
         modes.refuse_in_capture("waiting for the device")
-        for timeline, position in self._needs.items():
-            timeline.synchronize(position, deadline)
+        try:
+            for timeline, position in self._needs.items():
+                timeline.synchronize(position, deadline)
+        except KeyboardInterrupt as interrupt:
+            for error in self._ahead.rescue(blockers.is_blocked)[:1] if self._ahead else ():
+                interrupt.add_note(str(error))
+            raise
         if process.discarded or process.deferred:
             process.finish_outside_lock()
         self._check()

@@ -1,1 +1,1 @@
-"""Timing and tracing."""
+"""Timing and tracing, and copies on which a kernel can be timed."""

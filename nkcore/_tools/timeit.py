@@ -220,7 +220,7 @@ def _scratch(stream: Stream, parts: int) -> Iterator[Array]:
         yield rows
 
 
-def _copy_bandwidth(device: Device) -> float | None:
+def copy_bandwidth(device: Device) -> float | None:
     if device not in _copy_bandwidths:
         try:
             with device.stream(name="timeit") as stream, _scratch(stream, 2) as rows:
@@ -283,5 +283,5 @@ def timeit(
             includes_host=not subject.is_held,
             flush_cache=bool(flush_cache),
             nbytes=size,
-            copy_bandwidth=None if size is None else _copy_bandwidth(subject.streams[0].device),
+            copy_bandwidth=None if size is None else copy_bandwidth(subject.streams[0].device),
         )

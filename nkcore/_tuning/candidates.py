@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -118,7 +117,7 @@ def rejecting(context: Context) -> Iterator[None]:
     except (TypeError, ValueError, KernelError, DeviceError) as error:
         if context.backend.failure is not None:
             raise
-        traceback.clear_frames(error.__traceback__)  # A cycle there would keep all the copies.
+        error.__traceback__ = None  # A cycle there would keep all the copies.
         raise Rejection(str(error)) from None
 
 

@@ -6,16 +6,19 @@ from typing import Any
 import numpy as np
 
 from nkcore._array.creation import to_device
-from nkcore._base import DType, Layout, is_ml_float
-from nkcore._device import Pool, Stream
+from nkcore._base import DType, Layout, encode, is_ml_float
+from nkcore._device import Pool, Stream, state_of
 from nkcore._exchange.inbound import find_operand
 from nkcore._exchange.libraries import is_tensor
 from nkcore._memory.view import View, view_of
 from nkcore._ops.closeness import tolerances
 from nkcore._ops.compare import compare
+from nkcore._ops.fill import fill_view
+from nkcore._runtime.work import Work
+from nkcore._tools.workspace import Outputs, Workspace
 from nkcore._tuning.space import ByName, Call, leaves
 
-Outputs = dict[str, View]  # by a name such as `out` or `pair[0]`
+_MARK = 85  # Nearly every dtype holds it, and few results are it.
 
 
 def _is_number(dtype: DType) -> bool:
@@ -34,6 +37,19 @@ def as_numbers(view: View) -> Iterator[View]:
         yield view
     else:
         yield view.part(0, Layout(np.dtype(np.uint8), (*shape, dtype.itemsize), (*strides, 1)))
+
+
+def count_unwritten(workspace: Workspace, work: Work) -> int:
+    """For outputs that held the result already, where a choice that skips work looks right."""
+    stream = workspace.stream
+    parts = [part for view in workspace.outputs.values() for part in as_numbers(view)]
+    marks = [True if part.layout.dtype.kind == "b" else _MARK for part in parts]
+    for part, mark in zip(parts, marks, strict=True):
+        fill_view(part, encode(mark, part.layout.dtype), state_of(stream))
+    workspace.queue(work)
+    stream.synchronize()
+    found = (compare(p, mark, stream=stream) for p, mark in zip(parts, marks, strict=True))
+    return sum(one.size - one.mismatches for one in found)
 
 
 def difference(

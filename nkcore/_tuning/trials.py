@@ -9,14 +9,15 @@ from nkcore._base.interrupts import checkpoint
 from nkcore._device import Pool, Stream
 from nkcore._runtime import blockers, libraries, loading, modes, process
 from nkcore._runtime.work import Work
-from nkcore._tuning import outputs, stopwatch
+from nkcore._tools import stopwatch
+from nkcore._tools.workspace import Outputs, Workspace
+from nkcore._tuning import outputs
 from nkcore._tuning.candidates import Candidate, Rejection, load_all, rejecting
 from nkcore._tuning.progress import progress
 from nkcore._tuning.records import Record, Records
 from nkcore._tuning.result import spelled
 from nkcore._tuning.space import Call
 from nkcore._tuning.verdicts import Verdicts
-from nkcore._tuning.workspace import Workspace
 
 _GROUPS_KEPT = 8  # Each holds a copy of the outputs.
 
@@ -71,8 +72,8 @@ class _Pass:
         self._call, self._stream, self._records, self._known = call, stream, records, known
         verdicts = Verdicts(known)
         self._votes, self._anchor = verdicts.votes, next(iter(verdicts.leading), None)
-        self._groups: dict[str, outputs.Outputs] = {}
-        self._expected: outputs.Outputs | None = None
+        self._groups: dict[str, Outputs] = {}
+        self._expected: Outputs | None = None
         self._runners: dict[Candidate, stopwatch.Runner] = {}
 
     def run(self, pending: list[Candidate]) -> bool:
@@ -135,10 +136,10 @@ class _Pass:
         if not candidate.plain.has_atomics and not self._difference(workspace.at_start):
             # A failure means only that it reads its outputs too, and that the marks do not suit it.
             with contextlib.suppress(Rejection), rejecting(self._call.stream.context):
-                record.unwritten = workspace.count_unwritten(checked)
+                record.unwritten = outputs.count_unwritten(workspace, checked)
         return work
 
-    def _difference(self, expected: outputs.Outputs) -> str | None:
+    def _difference(self, expected: Outputs) -> str | None:
         rtol, atol = self._call.space.rtol, self._call.space.atol
         return outputs.difference(self._workspace.outputs, expected, rtol, atol, self._stream)
 

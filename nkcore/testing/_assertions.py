@@ -1,11 +1,14 @@
-"""`nk.compare` as assertions."""
+"""`nk.compare` and `launch.check` as assertions."""
 
 from typing import Any
 
+from nkcore._base import Deadline
 from nkcore._exchange.libraries import is_tensor
 from nkcore._ops.closeness import tolerances
 from nkcore._ops.compare import compare_operands, read_operands
 from nkcore._ops.operands import StreamChoice
+from nkcore._runtime import blockers, faults, process
+from nkcore._runtime.waits import Wait
 
 
 def assert_equal(
@@ -41,6 +44,23 @@ def assert_close(
     comparison = compare_operands(operands, expected, choice, rtol, atol, equal_nan)
     if not comparison:
         raise AssertionError(str(comparison))
+
+
+def assert_race_free(launch: Any, *args: Any, timeout: float | None = None, **named: Any) -> None:
+    """Raise `AssertionError` with the findings, unless `launch.check(*args)` is ok."""
+    __tracebackhide__ = True
+    if not hasattr(launch, "check"):
+        raise TypeError(f"give a launch, such as kernel[grid, block], not {launch!r}")
+    if not (result := launch.check(*args, timeout=timeout, **named)).ok:
+        raise AssertionError(str(result))
+
+
+def wait_for_findings() -> None:
+    """So that the test which made a launch is the one to fail, also if it never waits."""
+    with process.lock:
+        ends = {stream: stream.position for stream in faults.watched}
+        free = {stream: end for stream, end in ends.items() if not blockers.is_blocked(stream, end)}
+    Wait(free, ()).block(Deadline())  # type: ignore[arg-type]
 
 
 def _values(obj: Any) -> Any:

@@ -17,7 +17,8 @@ from targets import define
 
 import nkcore as nk
 from nkcore._compiler import forked
-from nkcore._tuning import candidates, stopwatch, trials
+from nkcore._tools import stopwatch
+from nkcore._tuning import candidates, trials
 
 N = 1024
 THREADS = {"threads": [64, 128, 256]}

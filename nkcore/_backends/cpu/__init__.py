@@ -83,9 +83,7 @@ class CpuBackend:
         pass
 
     def load(self, binary: Binary) -> Function:
-        shared = binary.shared_bytes
-        most = _most_cooperative_blocks if binary.is_cooperative else None
-        return Function(_link(binary), 0, shared, 0, _MAX_THREADS, MAX_SHARED - shared, most)
+        return load(binary)
 
     def copy(self, stream: int, dst: int, src: int, nbytes: int) -> None:
         self._queue("nk_copy", stream, dst, src, nbytes, blocks=-(-nbytes // COPY_BLOCK))
@@ -194,13 +192,19 @@ class CpuBackend:
         return False
 
 
+def load(binary: Binary) -> Function:
+    shared = binary.shared_bytes
+    most = _most_cooperative_blocks if binary.is_cooperative else None
+    return Function(_link(binary), 0, shared, 0, _MAX_THREADS, MAX_SHARED - shared, most)
+
+
 def _most_cooperative_blocks(threads: int, shared_bytes: int) -> int:
     """As many as an H100 has the threads for, so that code carries over."""
     return _HOPPER_SM_COUNT * min(HOPPER.blocks, HOPPER.threads // round_up(threads, 32))
 
 
 def _link(binary: Binary) -> int:
-    known = {binary.library.entry: _link_once(binary.library)} if binary.library else {}
+    known = {library.entry: link_once(library) for library in binary.libraries}
     imports = {name: known.get(name) or _find_symbol(name) for name in binary.imports}
     try:
         return native.link(binary.image, [binary.entry], imports)[binary.entry]
@@ -208,7 +212,7 @@ def _link(binary: Binary) -> int:
         raise DeviceError(f"cannot load a kernel on the CPU device: {error}") from None
 
 
-_link_once = functools.cache(_link)
+link_once = functools.cache(_link)
 
 
 def _find_symbol(name: str) -> int:

@@ -22,7 +22,7 @@ from numba.np import numpy_support
 from nkcore._backends import Binary
 from nkcore._backends.cpu import SCHEDULER
 from nkcore._base import native
-from nkcore._compiler import sites
+from nkcore._compiler import inspected, sites
 from nkcore._compiler.assumptions import Assumptions
 from nkcore._compiler.cpu import (
     bits,
@@ -198,6 +198,9 @@ def to_binaries(
     translator: Translator,
     wanted: Sequence[Assumptions | None] = (None,),
 ) -> list[Binary]:
+    if options.inspect:  # Site 0 stands for what has no line of its own.
+        code = function.__code__
+        translator.number(sites.ReportSite(sites.LINE, code.co_filename, code.co_firstlineno, ""))
     with _compiling(translator, is_builtin(function)):
         arguments = tuple(to_numba(kind, numpy_support.from_dtype) for kind in signature)
         kernel = bindings.kernel_for(translator, function, signature)
@@ -212,10 +215,13 @@ def _to_binary(
     translator: Translator,
     assumed: Assumptions | None,
 ) -> Binary:
-    thread = entry.Thread(compiled, is_builtin(function), list(translator.sites), assumed)
+    places, inspect = list(translator.sites), translator.options.inspect
+    if inspect and len(places) > inspected.SITE_MASK:
+        raise TypingError(f"it is too long to {inspect}")
+    thread = entry.Thread(compiled, is_builtin(function), places, assumed, inspect)
     code, no_memory = function.__code__, 0
     if thread.needs_heap:
-        site = sites.ReportSite(sites.CHECK, code.co_filename, code.co_firstlineno, _NO_MEMORY)
+        site = sites.ReportSite(sites.NO_MEMORY, code.co_filename, code.co_firstlineno, _NO_MEMORY)
         no_memory = translator.number(site)
     module = thread.over_grid(command_format(signature).size, bool(translator.sites), no_memory)
     has_addresses = any(v.name.startswith(entry.ADDRESS) for v in module.global_variables)
@@ -230,12 +236,17 @@ def _to_binary(
         sites=tuple(translator.sites),
         shared_bytes=thread.shared_bytes,
         is_cooperative=thread.is_cooperative,
+        traits=thread.traits(),
     )
 
 
-def scheduler_binary() -> Binary:
+def library_binary(name: str) -> Binary:
+    """The scheduler or the inspector."""
     from nkcore._compiler.cpu.groups import run_blocks
+    from nkcore._compiler.cpu.inspection.inspector import inspect
 
+    function = run_blocks if name == SCHEDULER else inspect
     with _compiling(CpuTranslator(), True):
-        module = entry.export(_compile(run_blocks, (types.int64,) * 11), SCHEDULER)
-    return Binary(native.target_machine().emit_object(module), SCHEDULER, (), _imports(module))
+        arguments = (types.int64,) * function.py_func.__code__.co_argcount
+        module = entry.export(_compile(function, arguments), name)
+    return Binary(native.target_machine().emit_object(module), name, (), _imports(module))

@@ -1,5 +1,6 @@
 """Wraps the code that Numba compiled for one thread in the loops over a grid."""
 
+import functools
 import re
 import struct
 from pathlib import Path
@@ -20,9 +21,12 @@ from nkcore._compiler.cpu import guards, loops, placeholders
 from nkcore._compiler.cpu.collectives import STOP
 from nkcore._compiler.cpu.flow import Flow
 from nkcore._compiler.cpu.indices import REGISTERS
+from nkcore._compiler.cpu.inspection import instrument
 from nkcore._compiler.cpu.memory import DECLARED_AT, SHARED
-from nkcore._compiler.cpu.regions import Regions
+from nkcore._compiler.cpu.protocol import Stop
+from nkcore._compiler.cpu.regions import OnResuming, Regions
 from nkcore._compiler.frontend import assuming
+from nkcore._compiler.inspected import INSPECTOR, Traits
 
 ENTRY = "nk_kernel"
 ADDRESS = "numba.dynamic.globals"  # Left unfolded, so that one which is really used can be seen.
@@ -42,17 +46,29 @@ class Thread:
         is_tuned: bool,
         places: list[sites.ReportSite],
         assumed: Assumptions | None,
+        inspect: str,
     ) -> None:
         """A tuned kernel has no barriers, and its loops suit this device as they are."""
         self._machine = native.target_machine()
-        module = _with_caller(compiled, _thread_source(compiled, assumed), _THREAD, self._machine)
-        source = self._place_shared_arrays(str(module))
+        caller = _thread_source(compiled, assumed)
+        module = _with_caller(compiled, caller, _THREAD, self._machine, bool(inspect))
+        self._instrumenter = instrument.Instrumenter(inspect, self._machine) if inspect else None
+        source = self._instrumenter.rewrite(module) if self._instrumenter else str(module)
+        source = self._place_shared_arrays(source)
         _refuse_what_was_not_inlined(source, places)
         self._module = native.parse(placeholders.fill_in(source, _THREAD), self._machine)
         self._flow = None if is_tuned else self._read_flow()
-        self._regions = None if self._flow is None else _cut(self._flow, source)
+        on_resuming = functools.partial(instrument.on_resuming, places) if inspect else None
+        self._regions = None if self._flow is None else _cut(self._flow, source, on_resuming)
         self.needs_heap = self._regions is not None and not self._regions.stack_bytes
         self.is_cooperative = self._regions is not None and self._regions.is_cooperative
+
+    def traits(self) -> tuple[int, ...]:
+        if self._instrumenter is None or self._regions is None:
+            return ()
+        stops, found = self._regions.stops, self._instrumenter
+        has = found.has_fences, Stop.SYNC_WARP in stops, Stop.PAUSE in stops
+        return Traits(self._regions.local_bytes, *has, found.instructions + 1)
 
     def _read_flow(self) -> Flow:
         _optimise(self._module, self._machine, is_final=False)
@@ -89,6 +105,8 @@ class Thread:
             rest = _THREAD_BODY.sub("", source)
             regions = self._regions.source(self.shared_bytes, no_memory_site, layout)
             declared = "" if _UMIN in rest else _UMIN
+            if self._instrumenter and f"declare void @{INSPECTOR}(" not in rest:
+                declared += f"\n{instrument.DECLARATIONS[INSPECTOR]}"
             module = native.parse("\n".join([rest, declared, regions]), self._machine)
         else:
             grid = Template(Path(__file__).with_name("grid.ll").read_text()).substitute(layout)
@@ -100,10 +118,11 @@ class Thread:
         return module
 
 
-def _cut(flow: Flow, source: str) -> Regions | None:
+def _cut(flow: Flow, source: str, on_resuming: OnResuming | None) -> Regions | None:
     """`None` if each thread can run from start to end by itself."""
-    is_scheduled = loops.add_stops(flow) or f"@{STOP}(" in source or f"@{SHARED}(" in source
-    return Regions(flow) if is_scheduled else None
+    has_stops = loops.add_stops(flow, bool(on_resuming)) or f"@{STOP}(" in source
+    is_scheduled = has_stops or f"@{SHARED}(" in source or on_resuming
+    return Regions(flow, on_resuming) if is_scheduled else None
 
 
 def _rank(nbytes: int, alignment: int) -> tuple[bool, int]:
@@ -133,10 +152,10 @@ def export(compiled: Any, name: str) -> Any:
     return linked
 
 
-def _with_caller(compiled: Any, source: str, name: str, machine: Any) -> Any:
+def _with_caller(compiled: Any, source: str, name: str, machine: Any, tidy: bool = False) -> Any:
     module = native.parse(source, machine)
     module.link_in(native.parse(compiled.library.get_llvm_str(), machine))
-    _inline_into(name, module, machine)
+    _inline_into(name, module, machine, tidy)
     return module
 
 
@@ -176,7 +195,8 @@ def _call_and_return(builder: Any, compiled: Any, values: Any) -> None:
     builder.ret_void()
 
 
-def _inline_into(root: str, module: Any, machine: Any) -> None:
+def _inline_into(root: str, module: Any, machine: Any, tidy: bool = False) -> None:
+    """With `tidy`, inlining also folds the structs that keep loop counters in memory."""
     for function in module.functions:
         if not function.is_declaration and function.name != root:
             function.linkage = "internal"
@@ -187,6 +207,8 @@ def _inline_into(root: str, module: Any, machine: Any) -> None:
             variable.linkage = "internal"
     llvm = native.llvm()
     manager = llvm.create_new_module_pass_manager()
+    if tidy:
+        manager.add_sroa_pass()
     manager.add_always_inliner_pass()
     manager.add_global_dead_code_eliminate_pass()
     manager.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))

@@ -39,7 +39,7 @@ class _GridGroupMethods(AttributeTemplate):  # type: ignore[misc]
 
 def _lower_sync(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     """Each thread leaves the scheduler the site at which to report a block that is missing."""
-    site = ir.IntType(64)(builder.lowering.site(sites.CHECK, _LEFT))
+    site = ir.IntType(64)(builder.lowering.site(sites.MISSING, _LEFT))
     collectives.stop(builder, Stop.GRID_BARRIER, "cg.this_grid().sync", value=site)
     return context.get_constant(types.int32, 0)
 

@@ -26,10 +26,10 @@ def _stop(kind: Stop) -> str:
     return f"call i64 @{STOP}(i32 {kind:d}, i32 0, i32 0, i64 0, i32 0)"
 
 
-def add_stops(flow: Flow) -> bool:
+def add_stops(flow: Flow, is_inspected: bool) -> bool:
     """Make threads take turns in polling and grid-stride loops; return whether there are any."""
     definitions, loops = flow.definitions(), flow.loops()
-    polling = [loop for loop in loops if _polls(flow, loop, definitions)]
+    polling = [loop for loop in loops if _polls(flow, loop, definitions, is_inspected)]
     for loop in polling:
         _pause_before_repeating(flow, loop)
     if polling:
@@ -46,7 +46,7 @@ def add_stops(flow: Flow) -> bool:
     return bool(taken)
 
 
-def _polls(flow: Flow, loop: Loop, definitions: dict[str, str]) -> bool:
+def _polls(flow: Flow, loop: Loop, definitions: dict[str, str], is_inspected: bool) -> bool:
     """Whether leaving the loop may depend on what another thread does meanwhile."""
     lines = [line for block in loop.body for line in flow.blocks[block]]
     inside = {defined_by(line) for line in lines} - {""}
@@ -64,6 +64,9 @@ def _polls(flow: Flow, loop: Loop, definitions: dict[str, str]) -> bool:
     exits = [block for block in loop.body if not loop.body.issuperset(flow.successors(block))]
     if finds(causes(exits)):
         return True
+    deciding = [definitions[name] for name in causes(exits)]
+    if is_inspected and "phi" not in map(opcode, deciding):  # Plain reads race, but must end.
+        return any(opcode(line) == "load" and "load atomic" not in line for line in deciding)
     used = inside.intersection(name for line in lines for name in operands(line))
     if not finds(used) and "fence" not in map(opcode, lines):
         return False

@@ -77,6 +77,8 @@ def _allocator(space: str, allocate: Any) -> Any:
         def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             itemsize = context.get_abi_sizeof(context.get_data_type(element))
             data = allocate(builder, math.prod(extents) * itemsize, aligned_to)
+            if hasattr(builder, "lowering"):
+                builder.lowering.note_array(data, extents, itemsize)
             sizes = [_i64(extent) for extent in extents]
             if extents == [0]:
                 available = builder.zext(indices.placeholder(builder, "dynamic"), _i64)

@@ -7,14 +7,14 @@ from nkcore._compiler.cpu.indices import PLACEHOLDER, REGISTERS
 
 _PARAMETERS = {**dict.fromkeys((*REGISTERS, "dynamic"), "i32"), "report": "i64"}
 _SYMBOL = r'@(?:"[^"]*"|[-\w.$]+)'
-_FUNCTION = re.compile(rf"^define [^@\n]*({_SYMBOL})\(.*?^}}", re.MULTILINE | re.DOTALL)
+FUNCTION = re.compile(rf"^define [^@\n]*({_SYMBOL})\(.*?^}}", re.MULTILINE | re.DOTALL)
 _OPENING = re.compile(rf"({_SYMBOL})\(")
 _PLACEHOLDER_CALL = re.compile(rf"(?:tail )?call (i\d+) @{re.escape(PLACEHOLDER)}([\w.]+)\(\).*")
 
 
 def fill_in(source: str, root: str) -> str:
     """`root` has the parameters already, and hands them down to the functions that it calls."""
-    callees = {m[1]: set(_OPENING.findall(m[0])) for m in _FUNCTION.finditer(source)}
+    callees = {m[1]: set(_OPENING.findall(m[0])) for m in FUNCTION.finditer(source)}
     users = [name for name in callees if any(f"@{PLACEHOLDER}" in c for c in callees[name])]
     takers = closure(users, lambda name: [f for f in callees if name in callees[f]]).keys()
 
@@ -27,4 +27,4 @@ def fill_in(source: str, root: str) -> str:
         )
         return _PLACEHOLDER_CALL.sub(rf"add \1 {prefix}\2, 0", text)
 
-    return _FUNCTION.sub(fill, source)
+    return FUNCTION.sub(fill, source)

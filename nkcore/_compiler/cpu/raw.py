@@ -1,4 +1,4 @@
-"""What the scheduler needs that Numba's Python cannot say: addresses, the heap, indirect calls."""
+"""What native code needs that Numba's Python cannot say: addresses, the heap, indirect calls."""
 
 from typing import Any
 
@@ -50,7 +50,15 @@ def _emit_region_call(builder: Any, region: Any, *values: Any) -> Any:
     return builder.sext(builder.call(function, arguments), _i64)
 
 
+def _emit_call(builder: Any, function: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(ir.VoidType(), [_i64] * len(values))
+    builder.call(builder.inttoptr(function, signature.as_pointer()), values)
+    return function
+
+
 _int = types.int64
+bytes_at = _native(types.CPointer(types.uint8)(_int), lambda b, a: b.inttoptr(a, cgutils.voidptr_t))
+call = _native(_int(types.UniTuple(_int, 4)), _emit_call)
 halves_at = _native(
     types.CPointer(types.uint32)(_int), lambda b, a: b.inttoptr(a, _i32.as_pointer())
 )

@@ -8,7 +8,7 @@ that can be worked out again from the thread's indices.
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
@@ -35,6 +35,9 @@ _PARAMETERS = ", ".join(
     ]
 )
 
+# Given a stop's kind and site and the thread's mask, the lines with which it goes on.
+OnResuming = Callable[[Stop, int, str], list[str]]
+
 
 @dataclass(frozen=True)
 class _Cut:
@@ -55,13 +58,14 @@ def _size_of(kind: str) -> int:
 
 
 class Regions:
-    def __init__(self, flow: Flow) -> None:
-        self._flow = flow
+    def __init__(self, flow: Flow, on_resuming: OnResuming | None) -> None:
+        """With `on_resuming`, blocks run one at a time, with any amount of shared memory."""
+        self._flow, self._on_resuming = flow, on_resuming
         self._serial = itertools.count()
         self._slots: dict[str, str] = {}  # the stack slot of each value, and its type
         self._columns: dict[str, int] = {}
         self._frame_bytes = protocol.SAVED
-        self._local_bytes = 0
+        self.local_bytes = 0
         self._prologue = flow.invariants()
         self._move_out_of_blocks()
         self._replace_phis()
@@ -71,9 +75,11 @@ class Regions:
         self._threads = [self._thread(place) for place in self._all_places(0)]
         self._frame_bytes = round_up(self._frame_bytes, MAX_ALIGNMENT)
         most = MAX_ALIGNMENT + protocol.HEADER_BYTES + self._frame_bytes
-        most += 1024 * self._local_bytes + MAX_SHARED
-        self.is_cooperative = any(cut.kind is Stop.GRID_BARRIER for cut in self._places.values())
-        self.stack_bytes = 0 if most > _MAX_STACK_BYTES or self.is_cooperative else most
+        most += 1024 * self.local_bytes + MAX_SHARED
+        self.stops = {cut.kind for cut in self._places.values()}
+        self.is_cooperative = Stop.GRID_BARRIER in self.stops
+        needs_heap = most > _MAX_STACK_BYTES or self.is_cooperative or on_resuming
+        self.stack_bytes = 0 if needs_heap else most
 
     def _all_places(self, first_site: int) -> list[_Cut]:
         start = _Cut(protocol.START, Stop.START, first_site, self._flow.entry)
@@ -84,8 +90,8 @@ class Regions:
         for lines in self._flow.blocks.values():
             for line in lines:
                 if match := _ALLOCA.search(line):
-                    offset = round_up(self._local_bytes, int(match[3]))
-                    self._local_bytes = offset + _size_of(match[1]) * int(match[2] or 1)
+                    offset = round_up(self.local_bytes, int(match[3]))
+                    self.local_bytes = offset + _size_of(match[1]) * int(match[2] or 1)
                     name = defined_by(line)
                     self._prologue[name] = f"{name} = getelementptr i8, ptr %own, i64 {offset}"
             lines[:] = [
@@ -93,7 +99,7 @@ class Regions:
                 for line in lines
                 if defined_by(line) not in self._prologue and "@llvm.lifetime." not in line
             ]
-        self._local_bytes = round_up(self._local_bytes, MAX_ALIGNMENT)
+        self.local_bytes = round_up(self.local_bytes, MAX_ALIGNMENT)
 
     def _replace_phis(self) -> None:
         flow = self._flow
@@ -203,6 +209,10 @@ class Regions:
         blocks = closure([place.resume], lambda b: () if b in self._places else flow.successors(b))
         changed = {slot for b in blocks for slot, is_store in self._accesses(b) if is_store}
         body = [line for s in sorted(self._live[place.resume]) for line in self._move(s, False)]
+        if self._on_resuming:
+            at, address = self._cell(protocol.MASKS, "i32")
+            body += *address, f"%mask = load i32, ptr {at}"
+            body += self._on_resuming(place.kind, place.site, "%mask")
         body.append(f"br label %{place.resume}")
         for block in blocks:
             *lines, last = flow.blocks[block]
@@ -218,7 +228,7 @@ class Regions:
             [
                 f"define internal i32 @thread.{place.state}({_PARAMETERS}) alwaysinline {{",
                 *(f"{slot} = alloca {kind}" for slot, kind in self._slots.items() if slot in used),
-                f"%own.offset = mul i64 %thread, {self._local_bytes}",
+                f"%own.offset = mul i64 %thread, {self.local_bytes}",
                 "%own = getelementptr i8, ptr %locals, i64 %own.offset",
                 *(line for name, line in self._prologue.items() if name in used),
                 *body,
@@ -230,7 +240,7 @@ class Regions:
         """The regions, their table, and an entry point that hands both to the scheduler."""
         places = self._all_places(no_memory_site)
         # A pointer that was put away and fetched again could be one into shared memory.
-        is_kept = self._local_bytes or any("ptr" in self._slots[slot] for slot in self._columns)
+        is_kept = self.local_bytes or any("ptr" in self._slots[slot] for slot in self._columns)
         loops = [
             _template("region.ll").substitute(
                 layout, STATE=place.state, SHARED="" if is_kept else "noalias"
@@ -247,9 +257,9 @@ class Regions:
             STACK_BYTES=self.stack_bytes,
             STACK="%stack" if self.stack_bytes else "null",
             FRAME_BYTES=self._frame_bytes,
-            LOCAL_BYTES=self._local_bytes,
+            LOCAL_BYTES=self.local_bytes,
             SHARED_BYTES=shared_bytes,
-            HAS_LOOP=int(any(place.kind is Stop.LOOP for place in places)),
+            HAS_LOOP=int(Stop.LOOP in self.stops and not self._on_resuming),
             IS_COOPERATIVE=int(self.is_cooperative),
         )
         return "\n".join([*self._threads, *loops, entry])

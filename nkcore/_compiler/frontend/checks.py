@@ -53,11 +53,14 @@ class Checks:
     def translator(self) -> Translator | None:
         return translator_of(self.func_ir.func_id.func)
 
-    def site(self, kind: str, text: str, codes: str = "") -> int:
+    def failure_address(self, site: Any) -> Any:
+        return self.report_address()
+
+    def site(self, kind: str, text: str, codes: str = "", array: str = "") -> int:
         assert self.translator is not None
         text = f"lang.{self._collective}()" if self._collective else text
         return self.translator.number(
-            sites.ReportSite(kind, self.loc.filename, self.loc.line, text, codes)
+            sites.ReportSite(kind, self.loc.filename, self.loc.line, text, codes, array)
         )
 
     def lower_inst(self, inst: Any) -> None:
@@ -112,8 +115,20 @@ class Checks:
             return [(kind, value)]
         return [(item, self.builder.extract_value(value, i)) for i, item in enumerate(kind)]
 
+    def subscripted(self, inst: Any) -> Any:
+        return (self._subscript(inst) or [None])[0]
+
     def _access(self, inst: Any) -> tuple[Any, list[tuple[Any, Any]]] | None:
         """The array that a statement subscripts, and the type and value of each subscript."""
+        if (found := self._subscript(inst)) is None:
+            return None
+        array, index, constant = found
+        if index is not None:
+            return array, self._items(*self._typed(index))
+        return (array, [(types.int64, _i64(constant))]) if isinstance(constant, int) else None
+
+    def _subscript(self, inst: Any) -> tuple[Any, Any, Any] | None:
+        """The array's variable, and the index as a variable or else as a constant."""
         node = inst.value if type(inst).__name__ == "Assign" else inst
         operation = node.op if type(node).__name__ == "Expr" else type(node).__name__
         if operation in ("getitem", "SetItem", "static_getitem", "StaticSetItem"):
@@ -134,11 +149,8 @@ class Checks:
         else:
             return None
         kind = array and _without_none(self._base.typeof(array.name))
-        if not isinstance(kind, (types.Array, types.NumpyFlatType)):
-            return None
-        if index is not None:
-            return array, self._items(*self._typed(index))
-        return (array, [(types.int64, _i64(constant))]) if isinstance(constant, int) else None
+        is_array = isinstance(kind, (types.Array, types.NumpyFlatType))
+        return (array, index, constant) if is_array else None
 
     def _check_run(self, call: Any) -> None:
         """The first and the last element of a `lang.load` or a `lang.store`."""
@@ -199,13 +211,13 @@ class Checks:
             axis += 1
         if not words:
             return
-        name = _INLINED.sub("", array.unversioned_name)
+        name = name_of(array)
         text = (
             f"index {shown[0] if len(shown) == 1 else _tuple(shown)} is out of range for "
-            f"{name if name.isidentifier() else 'an array'} of shape {_tuple(['{}'] * len(shape))}"
+            f"{name or 'an array'} of shape {_tuple(['{}'] * len(shape))}"
         )
         with cgutils.if_unlikely(builder, outside):
-            self._fail((text, codes + "q" * len(shape), words + shape))
+            self._fail((text, codes + "q" * len(shape), words + shape), sites.BOUNDS, name)
             self._stop(IndexError)
 
     def _exception(self, inst: Any) -> Message:
@@ -276,13 +288,19 @@ class Checks:
         with builder.if_then(builder.icmp_signed("<=", start, last_start)):
             _store(builder, line, 0, words)
 
-    def _fail(self, message: Message) -> None:
+    def _fail(self, message: Message, kind: str = sites.CHECK, array: str = "") -> None:
         builder, (text, codes, words) = self.builder, message
-        address = self.report_address()
+        number = _i64(self.site(kind, text, codes, array))
+        address = self.failure_address(number)
         place = [builder.zext(index, _i64) for index in self.block_and_thread()]
-        number = _i64(self.site(sites.CHECK, text, codes))
         with builder.if_then(builder.call(_claim(builder.module), [address, number, *place])):
             _store(builder, builder.inttoptr(address, _i64.as_pointer()), sites.VALUES, words)
+
+
+def name_of(variable: Any) -> str:
+    """As the user wrote it, and empty for a temporary."""
+    name = _INLINED.sub("", variable.unversioned_name)
+    return name if name.isidentifier() else ""
 
 
 def _without_none(kind: Any) -> Any:

@@ -1,5 +1,6 @@
 """Links a cubin, also with an nvJitLink that is older than NVVM, as the one PyTorch pins is."""
 
+import functools
 import re
 import threading
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from nkcore._compiler.frontend.patching import patched
 _TOO_NEW = "newer version of nvJitLink"
 _NEWEST_KNOWN = re.compile(r"Unsupported \.version .*current version is '([\d.]+)'")
 _VERSION = re.compile(rb"^\.version [\d.]+", re.MULTILINE)
+_USAGE = r"(?i)used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem"
 _patching = threading.Lock()
 
 
@@ -28,6 +30,23 @@ def to_cubins(libraries: Sequence[Any], cc: tuple[int, int]) -> list[bytes]:
     with ThreadPoolExecutor() as threads:
         others = [threads.submit(_to_cubin, library, cc) for library in libraries[1:]]
         return [_to_cubin(libraries[0], cc), *(other.result() for other in others)]
+
+
+def usage_of(library: Any, cc: tuple[int, int]) -> tuple[int, ...]:
+    """Registers, spilled bytes and shared bytes. Only the assembler's log tells spills apart."""
+    logs = []
+
+    class Logging(driver.Linker):  # type: ignore[misc]
+        def link(self, target: str) -> Any:
+            code = super().link(target)
+            logs.append(self.get_info_log())
+            return code
+
+    verbose = functools.partial(driver.LinkerOptions, ptxas_options=["-v"], no_cache=True)
+    with patched(driver, Linker=Logging, LinkerOptions=verbose):
+        _to_cubin(library, cc)
+    registers, spills, shared = ([*map(int, re.findall(one, logs[-1]))] for one in _USAGE)
+    return max(registers), sum(spills), max(shared, default=0)
 
 
 def _to_cubin(library: Any, cc: tuple[int, int]) -> bytes:

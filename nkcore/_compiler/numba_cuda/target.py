@@ -213,6 +213,22 @@ def to_ptx(
         return str(library.get_asm_str(cc))
 
 
+def usage_of(
+    function: FunctionType,
+    signature: Signature,
+    options: Options,
+    arch: str,
+    assumed: Assumptions | None,
+) -> tuple[int, ...]:
+    translator = new_translator(options)
+    from nkcore._compiler.numba_cuda import linking
+
+    with compiling_for(arch, translator, is_builtin(function)) as cc:
+        compiled = _lower(function, signature, options, translator, cc)
+        ((library, _),) = _variants(compiled, signature, translator, cc, [assumed])
+        return linking.usage_of(library, cc)
+
+
 def to_binaries(
     function: FunctionType,
     signature: Signature,

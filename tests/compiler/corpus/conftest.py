@@ -1,10 +1,11 @@
-"""Every launch in this folder also checks the compiler, for the GPU target as for the CPU's."""
+"""Every launch in this folder also checks the compiler for both targets, and has no race."""
 
 import functools
 
 import pytest
 from targets import changed_by, writes_on_both
 
+import nkcore as nk
 from nkcore._kernel.core import Launch
 
 
@@ -16,6 +17,7 @@ def _inferred_writes_cover_each_run(monkeypatch):
         kernel = self._kernel
         if (key := (kernel, kernel._read(args, None).signature)) not in checked:
             checked.add(key)
+            nk.testing.assert_race_free(self, *args)
             changed = changed_by(functools.partial(launch, self), *args)
             assert changed <= writes_on_both(kernel, *args)
         launch(self, *args)

@@ -106,6 +106,7 @@ def test_the_last_block_to_finish_adds_up_the_others(rng):
             partials[cuda.blockIdx.x] = mine
             cuda.threadfence()
             is_last[0] = cuda.atomic.inc(finished, 0, cuda.gridDim.x) == cuda.gridDim.x - 1
+            cuda.threadfence()
         cuda.syncthreads()
         if is_last[0]:
             out[0] = block_sum(scratch, partials[t] if t < partials.size else 0)

@@ -7,7 +7,7 @@ from nkcore._base.interrupts import checkpoint
 from nkcore._ops.latch import Latch
 from nkcore._runtime.blockers import QUEUE_LIMIT
 from nkcore._runtime.work import Work
-from nkcore._tuning.workspace import Workspace
+from nkcore._tools.workspace import Workspace
 
 _FIRST_SAMPLES = 3
 # In each round, those within this factor of the best get this many more samples.
@@ -31,8 +31,8 @@ class Runner:
 
 def first_look(workspace: Workspace, work: Work) -> Runner:
     runner = Runner(work)
-    _sample(workspace, [runner])
-    _sample(workspace, [runner] * (runner.affords(_FIRST_SAMPLES) - 1))
+    sample(workspace, [runner])
+    sample(workspace, [runner] * (runner.affords(_FIRST_SAMPLES) - 1))
     return runner
 
 
@@ -44,7 +44,7 @@ def race(workspace: Workspace, runners: Collection[Runner]) -> None:
         turns = [one for turn in range(samples) for one, most in rivals.items() if turn < most]
         for batch in _batches(workspace, turns) if len(rivals) > 1 else ():
             checkpoint()
-            _sample(workspace, batch)
+            sample(workspace, batch)
 
 
 def _batches(workspace: Workspace, turns: Sequence[Runner]) -> Iterator[list[Runner]]:
@@ -54,7 +54,7 @@ def _batches(workspace: Workspace, turns: Sequence[Runner]) -> Iterator[list[Run
     return (list(turns[at : at + size]) for at in range(0, len(turns), size))
 
 
-def _sample(workspace: Workspace, turns: Sequence[Runner]) -> None:
+def sample(workspace: Workspace, turns: Sequence[Runner]) -> None:
     """Behind a latch, so that the device never waits for the host."""
     if not turns:
         return

@@ -4,18 +4,16 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from nkcore._base import dense_layout, encode
+from nkcore._base import dense_layout, overlapping
 from nkcore._device import Pool, Stream, state_of
 from nkcore._memory.view import View
-from nkcore._ops.compare import compare
 from nkcore._ops.device_copy import copy_views, dense, temporary
-from nkcore._ops.fill import fill_view
 from nkcore._ordering.submit import enqueue
 from nkcore._runtime.work import Work
-from nkcore._tuning.outputs import Outputs, as_numbers
 
 _ALIGNMENT = 256
-_MARK = 85  # Nearly every dtype holds it, and few results are it.
+
+Outputs = dict[str, View]  # by a name such as `out` or `pair[0]`
 
 
 class Workspace:
@@ -26,7 +24,7 @@ class Workspace:
         self.views = list(arrays.values())
         self._regions: list[tuple[View, View]] = []  # each with what it held at the start
         at_start = list(self.views)
-        for members in _overlapping(self.views):
+        for members in overlapping([view.span() for view in self.views]):
             if any(i in written for i in members):
                 originals = [self.views[i] for i in members]
                 pair = self._region_for(originals), self._region_for(originals)
@@ -63,29 +61,7 @@ class Workspace:
             copy_views(copies[name], view, self._state)
         return copies
 
-    def count_unwritten(self, work: Work) -> int:
-        """For outputs that held the result already, where a choice that skips work looks right."""
-        parts = [part for view in self.outputs.values() for part in as_numbers(view)]
-        marks = [True if part.layout.dtype.kind == "b" else _MARK for part in parts]
-        for part, mark in zip(parts, marks, strict=True):
-            fill_view(part, encode(mark, part.layout.dtype), self._state)
-        self.queue(work)
-        self.stream.synchronize()
-        found = (compare(p, mark, stream=self.stream) for p, mark in zip(parts, marks, strict=True))
-        return sum(one.size - one.mismatches for one in found)
-
 
 def _bytes_of(view: View) -> View:
     layout = view.layout
     return view.part(layout.low, dense_layout(layout.high - layout.low, np.uint8))
-
-
-def _overlapping(views: Sequence[View]) -> list[list[int]]:
-    groups: list[list[int]] = []
-    end = 0
-    for low, high, i in sorted((*v.span(), i) for i, v in enumerate(views) if v.layout.size):
-        if low >= end:
-            groups.append([])
-        groups[-1].append(i)
-        end = max(end, high)
-    return groups

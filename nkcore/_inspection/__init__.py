@@ -1,0 +1,1 @@
+"""Runs an instrumented kernel on copies of its arguments, to check it or to explain it."""

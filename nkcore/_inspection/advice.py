@@ -1,0 +1,200 @@
+"""What to change, ranked by a rough price in cycles of one multiprocessor."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nkcore._backends import WARP, Multiprocessor
+from nkcore._compiler import CubinUsage
+from nkcore._compiler.inspected import ATOMIC, NOWHERE, READ, SHARED
+from nkcore._inspection.counting import BANKS, WORD, Count
+from nkcore._inspection.elements import Element, element_at
+from nkcore._inspection.run import Run
+
+# A sector and a wavefront cost one. A statement is a few instructions, four of which go at once.
+_STATEMENT, _FLOAT64 = 0.5, 4.0
+_LEAST_SHARE = 0.05  # of the launch's price, for a saving to be worth a sentence
+_WASTEFUL = 1.5  # times the ideal
+_LOW_OCCUPANCY = 0.25
+_ORDINALS = "first", "second", "third", "fourth"
+
+
+class _Advice(NamedTuple):
+    saving: float
+    text: str
+
+
+def price(count: Count) -> float:
+    if count.space != NOWHERE:
+        return count.cost
+    return count.requests * (_FLOAT64 if count.site.codes else _STATEMENT)
+
+
+def advise(
+    run: Run, counts: list[Count], usage: CubinUsage | None, multiprocessor: Multiprocessor | None
+) -> tuple[str, ...]:
+    total = sum(map(price, counts))
+    found = [*_on_memory(run, counts), *_on_float64(run, counts), *_on_idle_lanes(run, counts)]
+    if usage is not None:
+        found += _on_resources(run, usage, multiprocessor, total)
+    savings: dict[str, float] = {}
+    for saving, text in found:
+        savings[text] = savings.get(text, 0) + saving
+    ranked = sorted(savings, key=lambda text: -savings[text])
+    return tuple(text for text in ranked if savings[text] > _LEAST_SHARE * total)
+
+
+def _line(run: Run, count: Count) -> str:
+    is_elsewhere = count.site.filename != run.subject.program.source.__code__.co_filename
+    return f"line {count.site.line}" + f" of {count.site.filename}" * is_elsewhere
+
+
+def _first_line(run: Run) -> str:
+    return f"line {run.subject.program.source.__code__.co_firstlineno}"
+
+
+def _on_memory(run: Run, counts: list[Count]) -> Iterator[_Advice]:
+    for count in counts:
+        if count.space == NOWHERE or count.cost < _WASTEFUL * count.ideal:
+            continue
+        each, ideal = (f"{n / count.requests:.3g}" for n in (count.cost, count.ideal))
+        verb = "reads" if count.kind == READ else "updates" if count.kind >= ATOMIC else "writes"
+        element = element_at(run, count.space, count.offset, count.site.array)
+        if count.space == SHARED:
+            what = f"{verb} shared memory in {each} wavefronts a request where {ideal} would do"
+            why = _why_banks_conflict(element, count.step)
+        elif count.cost > count.size * count.requests:  # A warp in a row takes that many.
+            what = f"{verb} {each} sectors a request where {ideal} would do"
+            why = _why_uncoalesced(element, count)
+        else:
+            continue
+        yield _Advice(count.cost - count.ideal, f"{_line(run, count)} {what}: {why}.")
+
+
+def _axis_of(element: Element, step: int) -> int | None:
+    axes = zip(element.layout.shape, element.layout.strides, strict=True)
+    return next(
+        (a for a, (n, stride) in enumerate(axes) if n > 1 and abs(stride) == abs(step)), None
+    )
+
+
+def _ordinal(axis: int, element: Element) -> str:
+    is_last = axis == len(element.position) - 1
+    return "last" if is_last else _ORDINALS[axis] if axis < len(_ORDINALS) else f"{axis + 1}th"
+
+
+def _why_uncoalesced(element: Element | None, count: Count) -> str:
+    if element is None or count.step is None:
+        return (
+            f"neighbouring threads are scattered over {element.array if element else 'memory'}. "
+            "Sort or group the indices, or give each warp one run of elements"
+        )
+    name, layout, step = element.array, element.layout, abs(count.step)
+    itemsize, axis = layout.dtype.itemsize, _axis_of(element, step)
+    densest = min(
+        range(len(layout.shape)), key=lambda a: (layout.shape[a] < 2, abs(layout.strides[a]))
+    )
+    if step <= count.size:
+        return (
+            f"each warp lies in several rows of {name}. Make the block at least {WARP} threads "
+            "wide along x"
+        )
+    if step == itemsize:
+        return f"it uses one part of each element of {name}. Keep each field in an array of its own"
+    if axis is None:
+        return (
+            f"neighbouring threads are {step / itemsize:g} elements apart in {name}. Give "
+            "neighbouring threads neighbouring elements, as a grid-stride loop does"
+        )
+    if axis == densest:
+        return f"{name} is a view with gaps between its elements. Pass a contiguous .copy()"
+    return (
+        f"neighbouring threads differ in the {_ordinal(axis, element)} index of {name}. Let "
+        f"threadIdx.x run along the {_ordinal(densest, element)}, or go through a shared tile"
+    )
+
+
+def _why_banks_conflict(element: Element | None, step: int | None) -> str:
+    if element is None or step is None or abs(step) <= element.layout.dtype.itemsize:
+        return (
+            f"threads meet in the same of the {BANKS} banks. Give neighbouring threads "
+            "neighbouring words, or pad the array's rows"
+        )
+    name, (*outer, last), itemsize = (
+        element.array,
+        element.layout.shape,
+        element.layout.dtype.itemsize,
+    )
+    if (axis := _axis_of(element, step)) is None:
+        return (
+            f"neighbouring threads are {abs(step) / itemsize:g} elements apart in {name}, and so "
+            "share banks. Give neighbouring threads neighbouring elements"
+        )
+    return (
+        f"neighbouring threads differ in the {_ordinal(axis, element)} index of {name}, and so "
+        f"share banks. Pad it to the shape {(*outer, last + max(WORD // itemsize, 1))}"
+    )
+
+
+def _on_float64(run: Run, counts: list[Count]) -> Iterator[_Advice]:
+    doubles = [count for count in counts if count.space == NOWHERE and count.site.codes]
+    is_meant = any(a.layout.dtype.char in "dD" for a in run.subject.arguments)
+    if doubles and not is_meant:
+        lines = dict.fromkeys(_line(run, c) for c in sorted(doubles, key=lambda c: -c.requests))
+        first, *others = lines
+        also = f", as {'does' if len(others) == 1 else 'do'} {', '.join(others)}" * bool(others)
+        yield _Advice(
+            sum(count.requests for count in doubles) * (_FLOAT64 - _STATEMENT),
+            f'{first} computes in float64{also}, though no array is one. Use promotion="numpy", '
+            "or write constants as np.float32(0.5).",
+        )
+
+
+def _on_idle_lanes(run: Run, counts: list[Count]) -> Iterator[_Advice]:
+    threads, statements = run.subject.threads, [c for c in counts if c.space == NOWHERE]
+    warps = -(-threads // WARP)
+    filled, total = threads / (warps * WARP), sum(map(price, counts))
+    if filled < 1:
+        yield _Advice(
+            (1 - filled) * total * (filled <= 0.8),
+            f"{_first_line(run)} is launched with blocks of {threads} threads, which leave "
+            f"{1 - filled:.0%} of the lanes idle. Use a multiple of {WARP}.",
+        )
+    # A warp's first lane often has one last thing to do, and a reduction ends with few.
+    often = 8 * warps * run.subject.blocks
+    idle = [c for c in statements if c.lanes <= 0.5 * filled * WARP * c.requests]
+    wasted = {id(c): price(c) * (1 - c.lanes / (filled * WARP * c.requests)) for c in idle}
+    if idle and (sum(c.requests for c in idle) > often or sum(wasted.values()) > 0.2 * total):
+        worst = max(idle, key=lambda count: wasted[id(count)])
+        yield _Advice(
+            sum(wasted.values()),
+            f"{_line(run, worst)} runs with {worst.lanes / (WARP * worst.requests):.0%} of a "
+            "warp's lanes. Give the threads of a warp the same branch and the same amount of work.",
+        )
+
+
+def _on_resources(
+    run: Run, usage: CubinUsage, multiprocessor: Multiprocessor | None, total: float
+) -> Iterator[_Advice]:
+    subject = run.subject
+    if usage.spilled_bytes:
+        warps = subject.blocks * -(-subject.threads // WARP)
+        yield _Advice(
+            max(2 * usage.spilled_bytes * warps, 2 * _LEAST_SHARE * total),
+            f"{_first_line(run)} spills {usage.spilled_bytes} bytes a thread from its "
+            f"{usage.registers} registers. Raise max_registers, lower launch_bounds, or keep "
+            "fewer values at once.",
+        )
+    used = subject.threads, usage.registers, usage.shared_bytes + subject.dynamic_bytes
+    if multiprocessor is None or (occupancy := multiprocessor.occupancy(*used)) >= _LOW_OCCUPANCY:
+        return
+    allowed = multiprocessor.blocks_allowed(*used)
+    remedy = {
+        "threads": "Use larger blocks",
+        "registers": "Set max_registers, or use smaller blocks",
+        "shared memory": "Use less of it, or more threads in a block",
+    }[scarce := min(allowed, key=allowed.__getitem__)]
+    yield _Advice(
+        total * (1 - occupancy / _LOW_OCCUPANCY) / 2,
+        f"{_first_line(run)} fills {occupancy:.0%} of a multiprocessor's warps, for want of "
+        f"{scarce}. {remedy}.",
+    )
