@@ -22,10 +22,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--nk-device", help="the device to test on; by default, nk.device()")
     group.addoption("--nk-strict", action="store_true", help="run each test in strict ordering")
     group.addoption("--nk-numba", action="store_true", help="serve numba.cuda with nkcore")
+    group.addoption("--nk-races", action="store_true", help="check every launch for races")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    _replace_numba_cuda(early_config.known_args_namespace)  # A conftest.py may define kernels.
+    if early_config.known_args_namespace.nk_races:  # A conftest.py may make kernels.
+        os.environ["NKCORE_CHECKED"] = "races"
+    _replace_numba_cuda(early_config.known_args_namespace)
 
 
 def _replace_numba_cuda(options: Any) -> None:
@@ -80,6 +84,13 @@ def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
 
             modes.enter_context(nk.ordering("strict"))
         outcome: Any = yield
+    if item.config.getoption("--nk-races") and "nkcore" in sys.modules and not outcome.excinfo:
+        from nkcore.testing._assertions import wait_for_findings
+
+        try:
+            wait_for_findings()
+        except Exception as error:
+            outcome.force_exception(error)
     item._nk_passed = outcome.excinfo is None  # type: ignore[attr-defined]
 
 

@@ -24,6 +24,7 @@ PARTS = {
     "cpu-builtins": ("on_cpu.run", "cpu"),
     "cpu-kernels": ("cpu_kernels.on_cpu", "cpu"),
     "cpu-unchanged": ("unchanged.on_cpu", "cpu"),
+    "inspecting": ("inspecting.run", "cpu"),
 }
 
 
