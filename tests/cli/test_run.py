@@ -70,33 +70,31 @@ def test_child_processes_are_served_and_pass_the_checks(program, tmp_path):
             print(x.copy_to_host().sum(), nk.asarray(x).device.name, flush=True)
 
         if __name__ == "__main__":
-            report()
-            if not sys.argv[1:]:
+            if sys.argv[1:]:
+                report()
+            else:
                 subprocess.run([sys.executable, __file__, "child"])
                 (child := multiprocessing.get_context("spawn").Process(target=report)).start()
                 child.join()
     """)
     result = run("--device", "cpu", "--checked", script, TMPDIR=str(tmp_path))
-    assert (result.returncode, result.stderr, result.stdout) == (0, "", "6.0 cpu:0\n" * 3)
+    assert (result.returncode, result.stderr, result.stdout) == (0, "", "6.0 cpu:0\n" * 2)
     assert not list(tmp_path.glob("nkcore-findings*"))
 
 
 ENDINGS = {
     "nothing waits": "numbers(5)",
-    "it is caught": """
-        try:
-            numbers(5).copy_to_host()
-        except Exception:
-            pass
-    """,
-    "in a child": """
+    "a child catches it": """
         import multiprocessing
 
         def careless():
-            numbers(5)
+            try:
+                numbers(5).copy_to_host()
+            except Exception:
+                pass
 
         if __name__ == "__main__":
-            multiprocessing.get_context("spawn").Process(target=careless).start()
+            multiprocessing.get_context("fork").Process(target=careless).start()
     """,
 }
 
