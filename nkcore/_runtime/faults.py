@@ -6,7 +6,6 @@ raises it. So each such launch keeps its own list of the streams that are ordere
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import threading
 import warnings
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
 
 _EXIT_SECONDS = 10
 _MOST_UNEXAMINED = 256 * MiB
-_GRACE_SECONDS = 0.5  # After Ctrl-C, a checked kernel has this long to end by itself.
 
 
 class Evidence(Protocol):
@@ -91,11 +89,11 @@ class Ahead:
 
     def __init__(self, points: Mapping[Timeline, int]) -> None:
         with process.lock:
-            self._launches = [launch for launch in _launches() if launch.precedes(points)]
+            self.launches = [launch for launch in _launches() if launch.precedes(points)]
 
     def check(self, again: bool = False) -> None:
         """Call once the points are reached. With `again`, a raised failure still counts."""
-        errors = self._take_errors(again) if self._launches else []
+        errors = self._take_errors(again) if self.launches else []
         _print_output()
         if errors:
             error = copy.copy(errors[0])  # The original must not keep a traceback's arrays alive.
@@ -105,81 +103,54 @@ class Ahead:
 
     def _read(self) -> None:
         with process.lock:
-            for stream, position in {one.stream: one.position for one in self._launches}.items():
+            for stream, position in {one.stream: one.position for one in self.launches}.items():
                 if stream in watched and stream.is_done(position):
                     _read_done(stream)
-        _examine(self._launches)
+        _examine(self.launches)
 
     def _take_errors(self, again: bool) -> list[KernelError]:
         self._read()
         with process.lock:
-            self._launches = [launch for launch in self._launches if launch.error]
-            ours, new = set(self._launches), set[Watched]()
+            self.launches = [launch for launch in self.launches if launch.error]
+            ours, new = set(self.launches), set[Watched]()
             for stream, (running, failed) in list(watched.items()):
                 new |= ours.intersection(failed)
                 failed[:] = [launch for launch in failed if launch not in ours]
                 if not running and not failed:
                     del watched[stream]
         # A failure that follows from another has fewer streams after it.
-        in_order = sorted(self._launches, key=lambda launch: -len(launch.first_after))
+        in_order = sorted(self.launches, key=lambda launch: -len(launch.first_after))
         return [launch.error for launch in in_order if launch.error and (again or launch in new)]
 
     @property
     def has_failed(self) -> bool:
         """Call once the points are reached. This is a poll, so it leaves the failure."""
         self._read()
-        return any(launch.error for launch in self._launches)
-
-    def rescue(self, is_held: Callable[[StreamState, int], bool]) -> list[KernelError]:
-        """After Ctrl-C, stop the CPU device's checked kernels that do not end by themselves."""
-        stopped = []
-        for stream in {one.stream: 0 for one in self._launches if one.stream.backend.is_host}:
-            with process.lock:
-                ours = [one for one in self._launches if one.stream is stream]
-                ours = [one for one in ours if not is_held(stream, one.position)]
-            if ours and not _ends_soon(ours[-1]):
-                stopped += _stop(ours)
-        return [launch.error for launch in stopped if launch.error]
-
-
-def _ends_soon(launch: Watched) -> bool:
-    with contextlib.suppress(TimeoutError):
-        launch.stream.synchronize(launch.position, Deadline(_GRACE_SECONDS))
-    return launch.position <= launch.stream.done
-
-
-def _stop(launches: list[Watched]) -> list[Watched]:
-    """If none is running, because something else holds their stream, all are left as they were."""
-
-    def ask(is_wanted: bool) -> bool:
-        with process.lock:
-            read_finished()
-            running = (one for one in launches if one.position > one.stream.done)
-            return any([one.ask_to_stop(is_wanted) for one in running])  # noqa: C419
-
-    with process.lock:
-        read_finished()
-        launches = [one for one in launches if one.position > one.stream.done]
-    ask(True)
-    try:
-        if launches:
-            _ends_soon(launches[-1])
-    finally:
-        if ask(False):
-            ask(True)
-    return launches
+        return any(launch.error for launch in self.launches)
 
 
 def _examine(launches: list[Watched]) -> None:
-    """Those that have finished. One that cannot be examined raises, and is not tried again."""
+    """Those that were read. One that cannot be examined raises, and is not tried again."""
     for launch in launches:
-        if launch.evidence is not None and launch.position <= launch.stream.done:
-            with _examining:
-                try:
-                    if launch.evidence is not None and launch.error is None:
-                        launch.error = launch.evidence.examine()
-                finally:
-                    launch.evidence = None
+        if launch.evidence is None:
+            continue
+        with _examining:
+            with process.lock:
+                is_due = launch.stream in watched and launch in watched[launch.stream][1]
+            try:
+                if is_due and launch.evidence is not None and launch.error is None:
+                    launch.error = launch.evidence.examine()
+            finally:
+                if is_due:
+                    _settle(launch)
+
+
+def _settle(launch: Watched) -> None:
+    with process.lock:
+        launch.evidence = None
+        if launch.error is None:
+            watched[launch.stream][1].remove(launch)
+            _read_done(launch.stream)
 
 
 def keep_up() -> None:
@@ -191,12 +162,7 @@ def keep_up() -> None:
         pending[-1].stream.synchronize(pending[-1].position, Deadline())
     with process.lock:
         read_finished()
-        finished = [launch for launch in pending if launch.position <= launch.stream.done]
-    _examine(finished)
-    with process.lock:
-        for stream in {launch.stream for launch in finished} & watched.keys():
-            watched[stream][1][:] = [one for one in watched[stream][1] if one.error or one.evidence]
-            _read_done(stream)
+    _examine(pending)
 
 
 def _others(errors: list[KernelError]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
 
 from nkcore._base import Deadline
-from nkcore._runtime import blockers, faults, modes, process
+from nkcore._runtime import blockers, faults, modes, process, rescue
 from nkcore._runtime.timeline import Positions
 
 _Result = TypeVar("_Result")
@@ -41,7 +41,7 @@ class Wait:
             for timeline, position in self._needs.items():
                 timeline.synchronize(position, deadline)
         except KeyboardInterrupt as interrupt:
-            for error in self._ahead.rescue(blockers.is_blocked)[:1] if self._ahead else ():
+            for error in rescue.stop_endless(self._ahead.launches)[:1] if self._ahead else ():
                 interrupt.add_note(str(error))
             raise
         if process.discarded or process.deferred:

@@ -272,7 +272,7 @@ def test_code_for_the_cpu_device_also_compiles_for_arm(monkeypatch):
     (kernel,) = cpu.to_binaries(
         rotate, signature, _compiler.Options(), "host", cpu.new_translator()
     )
-    for binary in (kernel, cpu.scheduler_binary()):
+    for binary in (kernel, cpu.library_binary(cpu.SCHEDULER)):
         assert int.from_bytes(binary.image[18:20], "little") == 183  # EM_AARCH64
 
 

@@ -8,6 +8,7 @@ from numba import cuda
 from support import python
 
 import nkcore as nk
+from nkcore._device import state_of
 from nkcore._runtime import faults
 
 
@@ -42,7 +43,6 @@ def test_a_finding_is_an_error_at_the_next_wait_and_the_kernel_still_runs(checke
         (7, 0, 0),
     )
     out.synchronize()
-    assert not faults.watched
 
 
 def test_behind_a_latch_in_a_graph_and_in_an_await(checked, arrays, first):
@@ -78,11 +78,16 @@ def test_a_comparison_and_a_host_array_raise_it_too(checked, arrays):
         checked[1, 8](np.zeros(4, "i4"), where)
 
 
-def test_a_loop_that_never_waits_keeps_few_copies(checked, arrays, monkeypatch):
+def test_copies_go_at_a_wait_and_in_a_loop_that_never_waits(checked, arrays, first, monkeypatch):
+    checked.compile(*arrays)
+    with nk.Latch(first):
+        checked[1, 8, first](*arrays)
+    first.synchronize()
+    assert state_of(first) not in faults.watched
     monkeypatch.setattr(faults, "_MOST_UNEXAMINED", 0)
     for _ in range(20):
-        checked[1, 8](*arrays)
-        assert not faults.watched
+        checked[1, 8, first](*arrays)
+        assert state_of(first) not in faults.watched
 
 
 def test_pytest_fails_the_test_that_made_the_launch_and_an_exit_warns(tmp_path):
