@@ -106,3 +106,19 @@ def test_a_finding_ends_the_program_with_status_1(program, ending):
     assert (result.returncode, result.stdout.splitlines()[-1]) == (1, "the end")
     assert f"{script}:6" in result.stderr
     assert "index 4 is out of range for x of shape (4,)" in result.stderr
+
+
+def test_a_planted_race_ends_the_program_with_status_1(program):
+    script = program("""
+        @cuda.jit
+        def mirror(x):
+            tile, t = cuda.shared.array(32, np.float64), cuda.threadIdx.x
+            tile[t] = t
+            x[t] = tile[31 - t]
+
+        mirror[1, 32](cuda.device_array(32))
+    """)
+    result = run("--races", script)
+    assert result.returncode == 1
+    assert "race" in result.stderr
+    assert all(text in result.stderr for text in (str(script), "tile[t] = t", "= tile[31 - t]"))
