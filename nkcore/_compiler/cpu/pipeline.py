@@ -15,12 +15,13 @@ from nkcore._compiler.cpu import indices
 from nkcore._compiler.cpu.marks import Marks
 from nkcore._compiler.frontend.counted_loops import CountedLoops
 from nkcore._compiler.frontend.division import ShortDivision
+from nkcore._compiler.frontend.operators import OperatorChecks
 from nkcore._compiler.frontend.promotion import is_16_bit_float
 from nkcore._compiler.frontend.translate import local_types
 from nkcore._compiler.references import is_builtin
 
 
-class _Lower(Marks, CountedLoops, ShortDivision, lowering.Lower):  # type: ignore[misc]
+class _Lower(Marks, CountedLoops, OperatorChecks, ShortDivision, lowering.Lower):  # type: ignore[misc]
     def report_address(self) -> Any:
         return indices.placeholder(self.builder, "report", ir.IntType(64))
 

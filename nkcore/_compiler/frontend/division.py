@@ -11,7 +11,6 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from nkcore._compiler.frontend.operators import OperatorChecks
 from nkcore._compiler.frontend.translate import translator_of
 
 _QUOTIENTS = operator.floordiv, operator.ifloordiv
@@ -20,8 +19,13 @@ _REMAINDERS = operator.mod, operator.imod
 _i32, _i64 = ir.IntType(32), ir.IntType(64)
 
 
-class ShortDivision(OperatorChecks):
+class ShortDivision:
     """Mixed into a target's `Lower` class. It leaves alone what is not a translator's copy."""
+
+    builder: Any
+    context: Any
+    fndesc: Any
+    func_ir: Any
 
     def lower_binop(self, kind: Any, node: Any, operation: Any) -> Any:
         lower: Any = super()

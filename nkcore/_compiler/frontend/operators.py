@@ -30,7 +30,7 @@ class OperatorChecks:
         if translator := translator_of(function):
             given = [lower.typeof(each.name) for each in (node.lhs, node.rhs)]
             if operation in (operator.is_, operator.is_not):
-                self._refuse_identity_of_numbers(given)
+                self._refuse_identity_of_numbers(node, given)
             elif operation in _DIVISIONS and is_debug_build(function) and self._raises(node):
                 divisor = lower.loadvar(node.rhs.name)
                 is_nonzero = self.context.cast(self.builder, divisor, given[1], types.boolean)
@@ -40,11 +40,11 @@ class OperatorChecks:
                     self._stop(ZeroDivisionError)
         return lower.lower_binop(kind, node, operation)
 
-    def _refuse_identity_of_numbers(self, given: list[Any]) -> None:
-        """An `IntEnum` argument arrives as an int64, which `is` would take for no member."""
-        if types.int64 in given and all(
-            kind == types.int64 or isinstance(kind, types.IntEnumMember) for kind in given
-        ):
+    def _refuse_identity_of_numbers(self, node: Any, given: list[Any]) -> None:
+        """An `IntEnum` argument arrives as an int64, which has lost its class."""
+        are_arguments = {node.lhs.name, node.rhs.name} <= set(self.func_ir.arg_names)
+        has_member = any(isinstance(kind, types.IntEnumMember) for kind in given)
+        if types.int64 in given and (has_member or (are_arguments and given[0] == given[1])):
             raise TypingError("compare integers and IntEnum arguments with ==, not `is`", self.loc)
 
     def _raises(self, division: Any) -> bool:

@@ -10,6 +10,7 @@ from numba.core import cgutils
 from nkcore._compiler.frontend.checks import Checks
 from nkcore._compiler.frontend.counted_loops import CountedLoops
 from nkcore._compiler.frontend.division import ShortDivision
+from nkcore._compiler.frontend.operators import OperatorChecks
 
 _PLACEHOLDER = "nkcore_report"
 
@@ -32,7 +33,7 @@ class _GpuChecks(Checks):
 
 @functools.cache
 def with_checks(lowering: type) -> type:
-    return type("Lower", (_GpuChecks, CountedLoops, ShortDivision, lowering), {})
+    return type("Lower", (_GpuChecks, CountedLoops, OperatorChecks, ShortDivision, lowering), {})
 
 
 def _calls(function: Any) -> Iterator[Any]:
