@@ -1,14 +1,19 @@
 """What to change, ranked by a rough price in cycles of one multiprocessor."""
 
+import operator
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from nkcore._backends import WARP, Multiprocessor
-from nkcore._compiler import CubinUsage
+from nkcore._compiler import CubinUsage, sites
 from nkcore._compiler.inspected import ATOMIC, NOWHERE, READ, SHARED
-from nkcore._inspection.counting import BANKS, WORD, Count
+from nkcore._inspection.counting import BANKS, SECTOR, WORD, Count, wavefronts_if_padded
 from nkcore._inspection.elements import Element, element_at
 from nkcore._inspection.run import Run
+from nkcore._inspection.subject import Index
 
 # A sector and a wavefront cost one. A statement is a few instructions, four of which go at once.
 _STATEMENT, _FLOAT64 = 0.5, 4.0
@@ -16,6 +21,8 @@ _LEAST_SHARE = 0.05  # of the launch's price, for a saving to be worth a sentenc
 _WASTEFUL = 1.5  # times the ideal
 _LOW_OCCUPANCY = 0.25
 _ORDINALS = "first", "second", "third", "fourth"
+
+_Accesses = list[tuple[Count, Element | None]]  # to one array
 
 
 class _Advice(NamedTuple):
@@ -53,21 +60,60 @@ def _first_line(run: Run) -> str:
 
 
 def _on_memory(run: Run, counts: list[Count]) -> Iterator[_Advice]:
+    by_array: dict[object, _Accesses] = defaultdict(list)
     for count in counts:
-        if count.space == NOWHERE or count.cost < _WASTEFUL * count.ideal:
-            continue
-        each, ideal = (f"{n / count.requests:.3g}" for n in (count.cost, count.ideal))
-        verb = "reads" if count.kind == READ else "updates" if count.kind >= ATOMIC else "writes"
-        element = element_at(run, count.space, count.offset, count.site.array)
-        if count.space == SHARED:
-            what = f"{verb} shared memory in {each} wavefronts a request where {ideal} would do"
-            why = _why_banks_conflict(element, count.step)
-        elif count.cost > count.size * count.requests:  # A warp in a row takes that many.
-            what = f"{verb} {each} sectors a request where {ideal} would do"
-            why = _why_uncoalesced(element, count)
-        else:
-            continue
-        yield _Advice(count.cost - count.ideal, f"{_line(run, count)} {what}: {why}.")
+        if count.space != NOWHERE:
+            element = element_at(run, count.space, count.offset, count.site.array)
+            by_array[count.space, element and (element.array, element.layout.shape)].append(
+                (count, element)
+            )
+    for accesses in by_array.values():
+        padded = _best_shape(accesses)
+        for count, element in accesses:
+            if count.cost < _WASTEFUL * count.ideal:
+                continue
+            pieces = _pieces(element, count, accesses)
+            if pieces == 2:  # A complex number or a random state, which has no better layout.
+                continue
+            each, ideal = (f"{n / count.requests:.3g}" for n in (count.cost, count.ideal))
+            verb = (
+                "reads" if count.kind == READ else "updates" if count.kind >= ATOMIC else "writes"
+            )
+            if count.space == SHARED:
+                what = f"{verb} shared memory in {each} wavefronts a request where {ideal} would do"
+                why = _why_banks_conflict(element, count, pieces, padded)
+            else:
+                what = f"{verb} {each} sectors a request where {ideal} would do"
+                why = _why_uncoalesced(element, count, pieces, run.subject.block)
+            if why:
+                yield _Advice(count.cost - count.ideal, f"{_line(run, count)} {what}: {why}.")
+
+
+def _pieces(element: Element | None, count: Count, accesses: _Accesses) -> int:
+    """In how many each thread moves the whole of its element, or zero if it does not."""
+    if element is None or abs(count.step or 0) != element.layout.dtype.itemsize:
+        return 0
+    alike = count.kind, count.size, count.step
+    places = {e.byte for c, e in accesses if e and (c.kind, c.size, c.step) == alike}
+    return len(places) * (len(places) * count.size == element.layout.dtype.itemsize)
+
+
+def _best_shape(accesses: _Accesses) -> tuple[int, ...] | None:
+    """The padding of a shared array that all its accesses together would gain most by."""
+    (first, element), counts = accesses[0], [count for count, _ in accesses]
+    if first.space != SHARED or element is None or len(element.position) < 2:
+        return None
+    if all(count.cost < _WASTEFUL * count.ideal for count in counts):
+        return None
+    (*outer, last), itemsize = element.layout.shape, element.layout.dtype.itemsize
+    within = sum(map(operator.mul, element.position, element.layout.strides)) + element.byte
+    rows = first.offset - within, last * itemsize
+    costs = {
+        extra: sum(wavefronts_if_padded(count, *rows, extra * itemsize) for count in counts)
+        for extra in (words * max(WORD // itemsize, 1) for words in (0, 1, 2, 4, 8))
+    }
+    best = min(costs, key=costs.__getitem__)
+    return (*outer, last + best) if costs[best] < (1 - _LEAST_SHARE) * costs[0] else None
 
 
 def _axis_of(element: Element, step: int) -> int | None:
@@ -82,70 +128,105 @@ def _ordinal(axis: int, element: Element) -> str:
     return "last" if is_last else _ORDINALS[axis] if axis < len(_ORDINALS) else f"{axis + 1}th"
 
 
-def _why_uncoalesced(element: Element | None, count: Count) -> str:
-    if element is None or count.step is None:
+def _why_in_pieces(element: Element, count: Count, pieces: int) -> str:
+    name, remedy = element.array, "Keep each field in an array of its own"
+    if not pieces:
+        return f"it uses one part of each element of {name}. {remedy}"
+    if count.size == 1:
+        return f"it moves each record of {name} a byte at a time. {remedy}"
+    return f"it moves each element of {name} in {pieces} pieces. {remedy}"
+
+
+def _why_uncoalesced(element: Element | None, count: Count, pieces: int, block: Index) -> str:
+    if count.cost <= count.size * count.requests:  # A warp in a row takes that many,
+        return ""
+    step = abs(count.step or 0)
+    if step == count.size and count.cost <= (count.size + 1) * count.requests:  # or one more.
+        return ""
+    has_rows = element is not None and len(element.position) > 1
+    if element is None or not step or (step <= count.size and not (has_rows and block[0] < WARP)):
         return (
             f"neighbouring threads are scattered over {element.array if element else 'memory'}. "
             "Sort or group the indices, or give each warp one run of elements"
         )
-    name, layout, step = element.array, element.layout, abs(count.step)
+    name, layout = element.array, element.layout
     itemsize, axis = layout.dtype.itemsize, _axis_of(element, step)
-    densest = min(
-        range(len(layout.shape)), key=lambda a: (layout.shape[a] < 2, abs(layout.strides[a]))
-    )
     if step <= count.size:
         return (
             f"each warp lies in several rows of {name}. Make the block at least {WARP} threads "
-            "wide along x"
+            "wide along x, or go through a shared tile"
         )
     if step == itemsize:
-        return f"it uses one part of each element of {name}. Keep each field in an array of its own"
+        return _why_in_pieces(element, count, pieces)
     if axis is None:
         return (
-            f"neighbouring threads are {step / itemsize:g} elements apart in {name}. Give "
+            f"neighbouring threads are {_distance(step, itemsize)} apart in {name}. Give "
             "neighbouring threads neighbouring elements, as a grid-stride loop does"
         )
+    densest = min(
+        range(len(layout.shape)), key=lambda a: (layout.shape[a] < 2, abs(layout.strides[a]))
+    )
     if axis == densest:
         return f"{name} is a view with gaps between its elements. Pass a contiguous .copy()"
+    differ = f"neighbouring threads differ in the {_ordinal(axis, element)} index of {name}"
+    if layout.shape[densest] * itemsize < SECTOR:
+        return f"{differ}, whose rows are too short for a warp. Store it transposed"
     return (
-        f"neighbouring threads differ in the {_ordinal(axis, element)} index of {name}. Let "
-        f"threadIdx.x run along the {_ordinal(densest, element)}, or go through a shared tile"
+        f"{differ}. Let threadIdx.x run along the {_ordinal(densest, element)}, or go through a "
+        "shared tile"
     )
 
 
-def _why_banks_conflict(element: Element | None, step: int | None) -> str:
-    if element is None or step is None or abs(step) <= element.layout.dtype.itemsize:
+def _distance(step: int, itemsize: int) -> str:
+    return f"{step} bytes" if step % itemsize else f"{step // itemsize} elements"
+
+
+def _why_banks_conflict(
+    element: Element | None, count: Count, pieces: int, padded: tuple[int, ...] | None
+) -> str:
+    step, pad = abs(count.step or 0), f"Pad it to the shape {padded}"
+    if element is None or step <= count.size:
+        if padded and element:
+            return f"threads meet in the same of the {BANKS} banks of {element.array}. {pad}"
+        # Rows that were padded for another access, or a histogram's chance meetings.
+        if count.cost <= (2 if step else 4 * (count.kind >= ATOMIC)) * count.ideal:
+            return ""
         return (
             f"threads meet in the same of the {BANKS} banks. Give neighbouring threads "
-            "neighbouring words, or pad the array's rows"
+            "neighbouring words"
         )
-    name, (*outer, last), itemsize = (
-        element.array,
-        element.layout.shape,
-        element.layout.dtype.itemsize,
-    )
+    name, itemsize = element.array, element.layout.dtype.itemsize
+    if step == itemsize:
+        return _why_in_pieces(element, count, pieces)
     if (axis := _axis_of(element, step)) is None:
-        return (
-            f"neighbouring threads are {abs(step) / itemsize:g} elements apart in {name}, and so "
-            "share banks. Give neighbouring threads neighbouring elements"
-        )
-    return (
-        f"neighbouring threads differ in the {_ordinal(axis, element)} index of {name}, and so "
-        f"share banks. Pad it to the shape {(*outer, last + max(WORD // itemsize, 1))}"
+        apart = f"are {_distance(step, itemsize)} apart in"
+    else:
+        apart = f"differ in the {_ordinal(axis, element)} index of"
+    other = "Give neighbouring threads neighbouring elements, or make that distance odd"
+    remedy = pad if padded else other
+    return f"neighbouring threads {apart} {name}, and so share banks. {remedy}"
+
+
+def _has_doubles(dtype: np.dtype) -> bool:
+    return dtype.base.char in "dD" or any(
+        _has_doubles(f[0]) for f in (dtype.base.fields or {}).values()
     )
 
 
 def _on_float64(run: Run, counts: list[Count]) -> Iterator[_Advice]:
     doubles = [count for count in counts if count.space == NOWHERE and count.site.codes]
-    is_meant = any(a.layout.dtype.char in "dD" for a in run.subject.arguments)
+    is_meant = any(_has_doubles(argument.layout.dtype) for argument in run.subject.arguments)
+    is_meant |= any(site.kind == sites.ARRAY and site.codes for site in run.sites)
     if doubles and not is_meant:
         lines = dict.fromkeys(_line(run, c) for c in sorted(doubles, key=lambda c: -c.requests))
         first, *others = lines
         also = f", as {'does' if len(others) == 1 else 'do'} {', '.join(others)}" * bool(others)
+        remedy = 'Use promotion="numpy", or write constants as np.float32(0.5)'
+        if run.subject.program.promotion == "numpy":
+            remedy = "Convert integers and float64 numbers first, as in np.float32(i) / n"
         yield _Advice(
             sum(count.requests for count in doubles) * (_FLOAT64 - _STATEMENT),
-            f'{first} computes in float64{also}, though no array is one. Use promotion="numpy", '
-            "or write constants as np.float32(0.5).",
+            f"{first} computes in float64{also}, though no array is one. {remedy}.",
         )
 
 
@@ -156,8 +237,8 @@ def _on_idle_lanes(run: Run, counts: list[Count]) -> Iterator[_Advice]:
     if filled < 1:
         yield _Advice(
             (1 - filled) * total * (filled <= 0.8),
-            f"{_first_line(run)} is launched with blocks of {threads} threads, which leave "
-            f"{1 - filled:.0%} of the lanes idle. Use a multiple of {WARP}.",
+            f"{_first_line(run)} is launched with blocks of {threads} thread{'s' * (threads > 1)}, "
+            f"which leave {1 - filled:.0%} of the lanes idle. Use a multiple of {WARP}.",
         )
     # A warp's first lane often has one last thing to do, and a reduction ends with few.
     often = 8 * warps * run.subject.blocks

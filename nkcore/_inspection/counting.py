@@ -16,6 +16,7 @@ from nkcore._compiler.sites import ReportSite
 from nkcore._inspection.run import Run
 
 SECTOR, WORD, BANKS, WIDEST = 32, 4, 32, 16
+_KEPT = 32  # requests
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Count:
     ideal: float
     offset: int  # of one access
     step: int | None  # the bytes between neighbouring lanes, if that is mostly the same
+    some: HostArray  # a few requests' addresses
 
 
 def counts_of(run: Run) -> list[Count]:
@@ -75,7 +77,16 @@ def _count(run: Run, events: HostArray, access: int, weight: float) -> Count:
         weight * pieces * ideal,
         int(events["address"][0]),
         _usual_step(addresses),
+        addresses[:_KEPT].copy(),
     )
+
+
+def wavefronts_if_padded(count: Count, start: int, row: int, padding: int) -> float:
+    """For an array at `start`, with `padding` more bytes after each `row` of them."""
+    moved = np.where(count.some < 0, -1, count.some + (count.some - start) // row * padding)
+    width, is_read = min(count.size, WIDEST), count.kind == READ
+    now, then = (_wavefronts(addresses, width, is_read)[0] for addresses in (count.some, moved))
+    return count.cost * then / now
 
 
 def _by_request(events: HostArray) -> HostArray:

@@ -16,6 +16,7 @@ class Element(NamedTuple):
     layout: Layout
     position: Index
     field: str  # of a record
+    byte: int  # within the element
 
     def __str__(self) -> str:
         return f"{self.array}[{', '.join(map(str, self.position)) or '()'}]{self.field}"
@@ -54,4 +55,4 @@ def _within(name: str, layout: Layout, offset: int) -> Element | None:
         return None
     fields = (layout.dtype.fields or {}).items()
     inside = (f".{key}" for key, (kind, at, *_) in fields if at <= left < at + kind.itemsize)
-    return Element(name, layout, tuple(position), next(inside, ""))
+    return Element(name, layout, tuple(position), next(inside, ""), left)

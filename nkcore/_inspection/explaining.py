@@ -47,7 +47,7 @@ def explain(
     run = _sample(subject)
     counts, blocks = counts_of(run), int(run.state["blocks_run"])
     is_thinned = bool(run.table("tallies", inspected.TALLY)["level"].any())
-    coverage = f"Counted in all {blocks:,} blocks."
+    coverage = "Counted in its one block." if blocks == 1 else f"Counted in all {blocks:,} blocks."
     if run.was_stopped:
         coverage = f"Its blocks are too long to run here: counts cover their first {_LAST_END:g} s."
     elif blocks < subject.blocks or is_thinned:

@@ -28,6 +28,7 @@ class Program:
         self, function: FunctionType, signature: Signature, options: Options, cache: bool, mode: str
     ) -> None:
         self.source, self.signature, self.mode = function, signature, mode
+        self.promotion = options.promotion
         options = replace(options, checked=True, inspect=mode, specialize=False)
         binary = long_step(_compiler.compile_kernel, function, signature, options, "host", cache)
         self.function, self.written = cpu.load(binary), binary.written

@@ -185,6 +185,68 @@ def test_good_kernels_get_no_advice():
     assert tree[4, 256].explain(np.zeros(4, "f4"), np.zeros(1024, "f4")).advice == ()
 
 
+@nk.kernel
+def copy(out, x):
+    out[cuda.grid(1)] = x[cuda.grid(1)]
+
+
+def test_no_advice_where_nothing_would_help():
+    @nk.kernel
+    def histogram(keys):
+        bins = cuda.shared.array(256, np.int32)
+        for row in keys:
+            cuda.atomic.add(bins, row[cuda.threadIdx.x], 1)
+
+    @nk.kernel
+    def doubles(bodies):
+        bodies[cuda.grid(1)].mass *= 2.5
+
+    keys = np.random.default_rng(0).integers(0, 256, (16, 32), "u1")
+    assert histogram[1, 32].explain(keys).advice == ()
+    assert doubles[1, 64].explain(np.zeros(64, np.dtype([("mass", "f8")], align=True))).advice == ()
+    assert copy[1, 64].explain(np.zeros(64, "c8"), np.zeros(64, "c8")).advice == ()
+    assert copy[1, 64].explain(nk.zeros(65, "u1")[1:], nk.zeros(65, "u1")[1:]).advice == ()
+
+
+def test_advice_names_the_real_cause():
+    @nk.kernel
+    def lookup(out, table):
+        out[cuda.grid(1)] = table.weights[8 * cuda.grid(1)]
+
+    @nk.kernel
+    def heights(out, points):
+        out[cuda.grid(1)] = points[cuda.grid(1), 2]
+
+    @nk.kernel(promotion="numpy")
+    def ramp(out):
+        out[cuda.grid(1)] = cuda.grid(1) / out.size
+
+    row, table = np.zeros(32, "f4"), np.zeros(1, [("weights", "f4", (256,))])[0]
+    records = np.zeros((2, 32), np.dtype([("a", "f8", (4,))], align=True))
+    for kernel, arguments, expected in [
+        (lookup, [row, table], "32 bytes apart in table"),
+        (heights, [row, np.zeros((32, 3), "f4")], "too short for a warp. Store it transposed"),
+        (ramp, [row], "as in np.float32(i) / n"),
+        (gather, [row, np.zeros(999, "f4"), LANES // 3 * 64 + LANES % 3], "scattered over x"),
+        (copy, records, "a byte at a time"),
+    ]:
+        assert expected in (found := kernel[1, 32].explain(*arguments)).advice[0]
+    assert found.lines[0].sectors == 2 * 32 * 32
+
+
+def test_the_padding_that_is_advised_is_the_best_for_all_accesses():
+    @nk.kernel
+    def flip(out, width: nk.Const):
+        tile, (x, y) = cuda.shared.array((16, width), float32), cuda.grid(2)
+        tile[y, x] = out[y, x]
+        cuda.syncthreads()
+        out[y, x] = tile[x, y]
+
+    plain, padded = (flip[1, (16, 16)].explain(np.zeros((16, 16), "f4"), n) for n in (16, 18))
+    assert plain.advice[0].endswith("Pad it to the shape (16, 18).")
+    assert (sum(cost.wavefronts for cost in padded.lines), padded.advice) == (24, ())
+
+
 def test_a_large_grid_is_sampled_evenly(monkeypatch):
     @nk.kernel
     def triangle(out):
