@@ -35,6 +35,8 @@ class Notice(IntEnum):
     FENCE = 4  # whether it is for the whole device
     FAIL = 5  # site, the site of the user's line
     RUN = 6  # the kernel's entry, the command
+    RETURN = 7  # The thread leaves the kernel early.
+    PADDING = 8  # address of a run in an array's first record, its bytes, a record's, the array's
 
 
 # An access is its kind | site << SITE_AT | flags | size << SIZE_AT. A write may stand for its own
@@ -47,6 +49,7 @@ THREAD_AT, EPOCH_AT = 17, 27
 PLACE_MASK = (1 << THREAD_AT) - 1
 
 GLOBAL, SHARED, LOCAL, NOWHERE = range(4)
+IN_WARP, IN_BLOCK, IN_GRID = range(3)  # how far apart a finding's threads have been
 RACE, SAME_VALUE, UNINITIALIZED, SKIPPED_BARRIER = range(4)
 NEEDS_FINER_CELLS, NEEDS_MEMORY, LOCAL_IN_RECURSION = range(1, 4)
 
@@ -89,7 +92,7 @@ REGION = _record("start end shift cells")
 RESIDENT = _record("barriers grid_barriers barrier_time")
 # The first five are nodes; see `order.py`.
 THREAD = _record(
-    "barriers last_barrier last_write last_cell last_record",
+    "barriers last_barrier last_write last_cell last_record observed observed_time",
     "known seen seen_in_block released released_in_block is_let_through has_failed last_entry",
 )
 TURN = _record("time block")
@@ -97,7 +100,7 @@ NODE = _record("time block walk", "left right next warp lanes")
 CHAIN = _record("address scope", "node next")
 FACT_BUCKET = _record("walk first")
 ENTRY = _record("record", "next peer")
-FINDING = _record("key count last_access space offset block record other_block other_record")
+FINDING = _record("key count last_access reach space offset block record other_block other_record")
 DECLARED = _record("site space offset")
 TALLY = _record("lanes level kept access")
 EVENT = _record("request address", "instruction space lane")

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from nkcore._backends import WARP
 from nkcore._base import OutOfMemoryError
 from nkcore._compiler import inspected, sites
 from nkcore._compiler.inspected import ATOMIC, KIND_MASK, READ, SITE_AT, SITE_MASK, THREAD_AT
@@ -90,7 +89,11 @@ def _from_failures(run: Run) -> Iterator[Finding]:
 
 
 def _from_accesses(run: Run) -> Iterator[Finding]:
-    for row in run.table("findings", inspected.FINDING, run.state["finding_count"]):
+    rows = run.table("findings", inspected.FINDING, run.state["finding_count"])
+    reaches: dict[object, int] = {}  # A remedy must also mend the later cases on those lines.
+    for row in rows:
+        reaches[_lines_of(run, row)] = max(reaches.get(_lines_of(run, row), 0), row["reach"])
+    for row in rows:
         kind, space = _KINDS[row["key"] >> 2 * THREAD_AT], int(row["space"])
         both = (row["other_block"], row["other_record"]), (row["block"], row["record"])
         accesses = [(int(block), int(record)) for block, record in both if record]
@@ -106,7 +109,8 @@ def _from_accesses(run: Run) -> Iterator[Finding]:
             if kind == "uninitialized":
                 verbs, remedy = [f"{verbs[0]} before anything wrote it"], _REMEDIES[_SPACES[space]]
             else:
-                remedy = _REMEDIES.get(kind) or _remedy_for_race(run, accesses)
+                reach = reaches[_lines_of(run, row)]
+                remedy = _REMEDIES.get(kind) or _remedy_for_race(run, accesses, reach)
         yield Finding(
             kind=kind,
             count=int(row["count"]),
@@ -116,6 +120,11 @@ def _from_accesses(run: Run) -> Iterator[Finding]:
             _witnesses=tuple(_witness(run, *a, v) for a, v in zip(accesses, verbs, strict=True)),
             _remedy=remedy,
         )
+
+
+def _lines_of(run: Run, row: Any) -> frozenset[tuple[str, int]]:
+    both = (run.sites[row[name] >> SITE_AT & SITE_MASK] for name in ("record", "other_record"))
+    return frozenset((site.filename, site.line) for site in both)
 
 
 def _verb(kind: int) -> str:
@@ -134,9 +143,8 @@ def _witness(run: Run, block: int, record: int, does: str) -> Witness:
     return Witness.at(site.filename, site.line, *where, does)
 
 
-def _remedy_for_race(run: Run, accesses: list[tuple[int, int]]) -> str:
-    (one_block, one), (other_block, other) = accesses
-    kinds = [record & KIND_MASK for record in (one, other)]
+def _remedy_for_race(run: Run, accesses: list[tuple[int, int]], reach: int) -> str:
+    kinds = [record & KIND_MASK for _, record in accesses]
     is_one_line = len({_witness(run, *access, "")[:2] for access in accesses}) == 1
     if min(kinds) >= ATOMIC:
         return "Atomics of different widths are not atomic with each other. Use one dtype for both."
@@ -144,15 +152,16 @@ def _remedy_for_race(run: Run, accesses: list[tuple[int, int]]) -> str:
         return "Several threads update one element. Use cuda.atomic, or reduce before writing."
     if is_one_line and READ not in kinds:
         return "Several threads write one element. Give each its own, or let only one write."
-    if one_block != other_block:
+    if reach == inspected.IN_GRID:
+        later = "Later cases are between blocks. " * (accesses[0][0] == accesses[1][0])
         return (
-            "Nothing orders two blocks. Write to another array, or use two launches or "
+            f"{later}Nothing orders two blocks. Write to another array, or use two launches or "
             "cuda.cg.this_grid().sync(). To hand data over through an atomic, call "
             "cuda.threadfence() before it in the writer and after it in the reader."
         )
     remedy = "Put cuda.syncthreads() between the two"
     if is_one_line:
         remedy = "Read into a variable, call cuda.syncthreads(), and then write"
-    if _thread_of(one) // WARP == _thread_of(other) // WARP:
+    if reach == inspected.IN_WARP:
         return f"{remedy}. Within a warp cuda.syncwarp() will do; lanes do not run in lockstep."
     return f"{remedy}."

@@ -8,7 +8,7 @@ import weakref
 
 import numpy as np
 import pytest
-from numba import cuda
+from numba import cuda, from_dtype
 from support import run_script
 
 import nkcore as nk
@@ -139,6 +139,87 @@ def test_atomics_on_narrow_floats_touch_only_their_own_bytes():
     assert halves[1, 8].check(np.zeros(2, "f2")).findings == ()
 
 
+def test_the_last_block_may_reset_its_counter_after_a_fence():
+    @nk.kernel
+    def finish(count, fences, who):
+        is_last, t = cuda.shared.array(1, np.bool_), cuda.threadIdx.x
+        if t == 0:
+            is_last[0] = cuda.atomic.inc(count, 0, 9) == who
+        cuda.syncthreads()
+        if t == 1 and is_last[0]:
+            if fences:
+                cuda.threadfence()
+            count[0] = 0
+
+    count = np.zeros(1, "u4")
+    assert finish[4, 2].check(count, True, 3).findings == ()
+    for fences, who in (False, 3), (True, 2):
+        (finding,) = finish[4, 2].check(count, fences, who).findings
+        assert (finding.kind, finding.array) == ("race", "count")
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f4"])
+def test_an_atomic_is_one_access_and_orders_nothing_if_its_result_is_ignored(dtype):
+    @nk.kernel
+    def hand_over(out, most):
+        b = cuda.blockIdx.x
+        out[b] = 1
+        cuda.threadfence()
+        cuda.atomic.max(most, 0, b + 1)
+        cuda.threadfence()
+        out[b + 2] = out[0] if b else most[0]
+
+    findings = hand_over[2, 1].check(np.zeros(4), np.zeros(1, dtype)).findings
+    assert sorted((f.array, f.count) for f in findings) == [("most", 1), ("out", 1)]
+
+
+def test_a_thread_may_return_early_after_the_same_write_as_the_others():
+    @nk.kernel
+    def search(out):
+        t = cuda.threadIdx.x
+        for turn in range(8):
+            cuda.syncthreads()
+            if turn == t:
+                out[t] = turn
+                return
+
+    @nk.kernel
+    def goes_round(out):
+        t = cuda.threadIdx.x
+        for _ in range(t):
+            cuda.syncthreads()
+        out[t] = 1
+        return
+
+    assert search[1, 8].check(np.zeros(8)).findings == ()
+    assert [f.kind for f in goes_round[1, 8].check(np.zeros(8)).findings] == ["barrier"]
+
+
+def test_a_records_padding_need_not_be_set():
+    record = np.dtype([("tag", "u1"), ("at", "f4", (2,)), ("live", "?")], align=True)
+    element = from_dtype(record)
+
+    @nk.kernel
+    def stage(out, count):
+        s, t = cuda.shared.array(8, element), cuda.threadIdx.x
+        s[t].tag, s[t].live = 1, True
+        for k in range(count):
+            s[t].at[k] = 0
+        out[t] = s[t]
+
+    assert stage[1, 8].check(np.zeros(8, record), 2).findings == ()
+    (finding,) = stage[1, 8].check(np.zeros(8, record), 1).findings
+    assert (finding.kind, finding.count) == ("uninitialized", 8)
+
+
+def test_the_remedy_suits_the_threads_that_are_furthest_apart():
+    x = np.zeros(64, "i4")
+    warp, block, grid = (str(shift[g, b].check(x, x)) for g, b in [(1, 32), (1, 64), (2, 32)])
+    assert "cuda.syncwarp() will do" in warp
+    assert block.endswith("call cuda.syncthreads(), and then write.")
+    assert "Later cases are between blocks. Nothing orders two blocks" in grid
+
+
 def test_launches_with_no_threads_or_no_elements():
     assert shift.forall(0).check(np.zeros(0), np.zeros(0)).findings == ()
     (finding,) = mark[1, 1].check(np.zeros(0, "i4"), np.ones(1, "f4")).findings
@@ -192,6 +273,23 @@ def test_a_timeout_names_the_loop_and_what_was_found():
                 x[0] = k
 
         wander[1, 2].check(np.zeros(1), timeout=0.3)
+
+
+def test_a_timeout_stops_a_recursion():
+    @cuda.jit(device=True)
+    def paths(x, depth):
+        if depth == 0:
+            return x[0]
+        x[0] = depth
+        return paths(x, depth - 1) + paths(x, depth - 1)
+
+    @nk.kernel
+    def explore(x):
+        x[1] = paths(x, x.size)
+
+    with pytest.raises(TimeoutError, match=r"x\[0\] = depth"):
+        explore[1, 1].check(np.zeros(60), timeout=0.1)
+    assert not any(thread.name == "inspector" for thread in threading.enumerate())
 
 
 def test_ctrl_c_stops_a_check():

@@ -1,9 +1,13 @@
 """What checked code has only on the CPU device: loops that can be stopped, and for the inspector,
 each statement's line and each array's name."""
 
+import dis
 import functools
+import itertools
 import json
 import math
+from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from llvmlite import ir
@@ -26,11 +30,33 @@ _STOPPED = "it was stopped in this loop"
 _BRIEF = Extremes(-4096, 4096)
 _DOUBLES = types.float64, types.complex128
 _BOOKKEEPING = ("Del", "Jump", "Return", "Arg", "Global", "FreeVar", "cast", "null", "undef")
+_LEAVING = ("LOAD_CONST", "POP_TOP", "POP_ITER", "NOP", "SWAP", "RETURN_VALUE", "RETURN_CONST")
 _FAILURE_AT = inspected.STATE.fields["failure"][1] - inspected.STATE.itemsize  # type: ignore[index]
 
 
 def _is_users(function: Any) -> bool:
     return not (is_library(function.__module__) or str(function.__module__).startswith("nkcore."))
+
+
+def _early_returns(code: CodeType) -> set[int | None]:
+    """Their lines. A return that Python adds has the position of what comes before it."""
+    placed = [(one.opname, at) for one in dis.get_instructions(code) if (at := one.positions)]
+    others = {at for name, at in placed if name not in _LEAVING}
+    margin = min((at.col_offset for _, at in placed if at.col_offset), default=None)
+    returns = {at for name, at in placed if name.startswith("RETURN_")} - others
+    return {at.lineno for at in returns if margin is None or at.col_offset != margin}
+
+
+def _leaves(kind: Any, start: int = 0) -> Iterator[tuple[Any, range]]:
+    """The numbers in an element, each with its bytes."""
+    if isinstance(kind, types.Record):
+        for name in kind.fields:
+            yield from _leaves(kind.typeof(name), start + kind.offset(name))
+    elif isinstance(kind, types.NestedArray):
+        for at in range(start, start + kind.size, kind.size // max(kind.nitems, 1) or 1):
+            yield from _leaves(kind.dtype, at)
+    else:
+        yield kind, range(start, start + getattr(kind, "bitwidth", 8) // 8)
 
 
 class Marks(Checks):
@@ -56,7 +82,22 @@ class Marks(Checks):
         headers = {header for _, header in graph._find_back_edges()}
         innermost = [one for one in graph.loops().values() if one.body & headers == {one.header}]
         brief = {loop.header for loop in innermost if self._is_brief(self.blocks[loop.header])}
-        return [self.blocks[header] for header in headers - brief]
+        calls = {
+            label for label, block in self.blocks.items() if any(map(self._recurs, block.body))
+        }
+        return [self.blocks[label] for label in headers - brief | calls]
+
+    def _recurs(self, inst: Any) -> bool:
+        node: Any = getattr(inst, "value", None)
+        callee = self._base.typeof(node.func.name) if operation(node) == "call" else None
+        return isinstance(callee, types.RecursiveCall)
+
+    @functools.cached_property
+    def _early_exits(self) -> set[int | None]:
+        assert self.translator is not None
+        code, kernel = self.func_ir.func_id.code, next(iter(self.translator.sites))
+        is_kernel = (code.co_filename, code.co_firstlineno) == (kernel.filename, kernel.line)
+        return _early_returns(code) if is_kernel else set()
 
     def _is_brief(self, header: Any) -> bool:
         """A test in each turn would keep such a loop from being unrolled."""
@@ -93,6 +134,9 @@ class Marks(Checks):
                 self._counted.add((self.loc.line, is_double))
                 ran = ir.FunctionType(ir.VoidType(), [])
                 self.builder.call(cgutils.get_or_insert_function(self.module, ran, RAN), [])
+        is_return = type(inst).__name__ == "Return"
+        if is_return and self._mode == inspected.CHECK and inst.loc.line in self._early_exits:
+            self._tell(Notice.RETURN)
         super().lower_inst(inst)
 
     def _does_work(self, inst: Any) -> bool:
@@ -148,13 +192,22 @@ class Marks(Checks):
         return name_of(next(found, variable) if variable.is_temp else variable)
 
     def note_array(self, data: Any, extents: list[int], itemsize: int) -> None:
-        if self._mode:
-            name, nbytes = (
-                self._name_given_to(self._statement.target),
-                math.prod(extents) * itemsize,
-            )
-            site = self.site(sites.ARRAY, json.dumps([itemsize, extents]), "", name)
-            self._tell(Notice.DECLARE, self.builder.ptrtoint(data, _i64), _i64(nbytes), _i64(site))
+        if not self._mode:
+            return
+        target, nbytes = self._statement.target, math.prod(extents) * itemsize
+        element = getattr(self._base.typeof(target.name), "dtype", None)
+        leaves, address = list(_leaves(element)), self.builder.ptrtoint(data, _i64)
+        codes = "d" * any(kind in _DOUBLES for kind, _ in leaves)
+        text, name = json.dumps([itemsize, extents]), self._name_given_to(target)
+        site = self.site(sites.ARRAY, text, codes, name)
+        self._tell(Notice.DECLARE, address, _i64(nbytes), _i64(site))
+        if self._mode == inspected.CHECK and isinstance(element, types.Record):
+            used = {at for _, part in leaves for at in part}
+            for is_used, run in itertools.groupby(range(itemsize), used.__contains__):
+                if not is_used:
+                    first, *rest = run
+                    sizes = map(_i64, (1 + len(rest), itemsize, nbytes))
+                    self._tell(Notice.PADDING, self.builder.add(address, _i64(first)), *sizes)
 
     def failure_address(self, site: Any) -> Any:
         if not self._mode:

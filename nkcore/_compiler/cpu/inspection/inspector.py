@@ -35,7 +35,7 @@ from nkcore._compiler.inspected import (
 
 STAMP_AT = 28  # above any access that can be settled
 _THREAD_BYTES, _RESIDENT_BYTES = inspected.THREAD.itemsize, inspected.RESIDENT.itemsize
-_NO_ARRAY, _UNWRITTEN, _WRITTEN = range(3)
+_NO_ARRAY, _UNWRITTEN, _WRITTEN, _PADDING = range(4)
 _MOST_PAUSES = 1 << 20  # after a failure, whose thread may have held a lock
 
 
@@ -124,8 +124,10 @@ def _was_written(s: Any, offset: int, access: int, space: int, place: int) -> An
     if access >> SIZE_AT == 4 and halves_at(s.initialized + offset)[0] == _WRITTEN * 0x01010101:
         return True
     for at in range(access >> SIZE_AT):
-        if marks[at] == _UNWRITTEN:
-            is_missing, marks[at] = True, _UNWRITTEN if kind == READ else _WRITTEN
+        # A copy of a record takes its padding along.
+        is_missing |= marks[at] == _UNWRITTEN or (marks[at] == _PADDING and at == 0)
+        if kind != READ and marks[at] != _NO_ARRAY:
+            marks[at] = _WRITTEN
     if is_missing and (kind == READ or (kind >= ATOMIC and not access & inspected.READS_NOTHING)):
         record = s.epoch << EPOCH_AT | s.thread << THREAD_AT | access & PLACE_MASK
         shadow.find(s, inspected.UNINITIALIZED, space, place, record, 0)
@@ -203,6 +205,18 @@ def _declare(s: Any, address: int, nbytes: int, site: int) -> None:
 
 
 @jit
+def _mark_padding(s: Any, address: int, size: int, itemsize: int, nbytes: int) -> None:
+    marks = bytes_at(s.initialized + address - s.locals)
+    end = s.shared + s.shared_bytes - address
+    if s.error or end < size or marks[0] == _PADDING:
+        return
+    for start in range(0, nbytes or end - size + 1, itemsize):  # Dynamic memory comes last.
+        for at in range(start, start + size):
+            if marks[at] == _UNWRITTEN:
+                marks[at] = _PADDING
+
+
+@jit
 def _count_failure(s: Any, site: int, line: int) -> Any:
     """Returns the address of that site's report."""
     address = s.failures + 8 * inspected.FAILURE_WORDS * site
@@ -275,5 +289,9 @@ def inspect(report: int, why: int, a: int, b: int, c: int, d: int) -> None:
         _fail(s, a, b)
     elif why == Notice.RUN:
         _run(s, a, b)
+    elif why == Notice.RETURN:
+        thread_at(s.me, 0).last_write = 0
+    elif why == Notice.PADDING:
+        _mark_padding(s, a, b, c, d)
     elif has_room(s):
         order.fence(s, a)

@@ -30,7 +30,9 @@ DECLARATIONS = {
 }
 _ODD = 0x2545F4914F6CDD1D
 _MOST_COMPARED = 64  # bytes
+_MOST_PIECES = 256
 _CONVERSIONS = ("extractvalue", "bitcast", "zext", "sext", "trunc", "fpext", "shl", "phi")
+_HAS_SWAPPED = re.compile(r"= extractvalue \{ i\d+, i1 \} \S+, 1")  # Only a retry loop asks.
 
 
 class _Touch(NamedTuple):
@@ -108,7 +110,7 @@ class Instrumenter:
             name = f"%touch{next(self._serial)}"
             yield from _access(name, READ, "0")
             yield self._log("0", f"{name}.access", self._count)
-        elif not touches:
+        elif not touches or (self._is_check and _starts_retrying(line)):
             yield line
         elif self._is_check:
             yield from self._checked(line, touches)
@@ -151,7 +153,7 @@ class Instrumenter:
 
     def _is_used(self, name: str) -> bool:
         def converted(name: str) -> list[str]:
-            users = self._users.get(name, ())
+            users = (line for line in self._users.get(name, ()) if not _HAS_SWAPPED.search(line))
             return [defined_by(line) for line in users if opcode(line) in _CONVERSIONS]
 
         users = (line for each in closure([name], converted) for line in self._users.get(each, ()))
@@ -193,10 +195,10 @@ class Instrumenter:
         name = f"%touch{next(self._serial)}"
         yield f"{name}.at = ptrtoint ptr {touch.pointer} to i64"
         unit = min(touch.alignment, 16)
-        is_split = touch.size.isdigit() and unit < int(touch.size) <= 16 * unit
+        is_split = touch.size.isdigit() and unit < int(touch.size) <= _MOST_PIECES * unit
         size = str(unit) if is_split else touch.size
         yield from _access(name, touch.kind, size)
-        if "load atomic" in line:  # The start of a retry loop, which only brings the memory in.
+        if _starts_retrying(line):  # It only brings the memory in.
             yield _call(Notice.LOG, f"{name}.at", f"{name}.access", 0, self._count)
             return
         for offset in range(0, int(touch.size), unit) if is_split else [0]:
@@ -206,6 +208,11 @@ class Instrumenter:
     def _log(self, address: str, access: str, count: str) -> str:
         self.instructions += 1  # Number 0 is not counted.
         return _call(Notice.LOG, address, access, self.instructions, count)
+
+
+def _starts_retrying(line: str) -> bool:
+    """Some atomics are a load and then a swap, which stands for both."""
+    return "load atomic" in line
 
 
 def _access(name: str, kind: int, size: str) -> list[str]:

@@ -8,6 +8,10 @@ all that its two parents do, and may add a fact: that some lanes' accesses befor
 A thread has five nodes. `known` happens before it. A fence turns that into what its atomics publish
 from then on (`released`), and adds to it what they have read (`seen`). A block's fence has only the
 `_in_block` pair. CUDA's fences are sequentially consistent, so a barrier shares all five.
+
+An atomic that reads a result also learns that the earlier atomics at its address are over. That
+fact has the address's complement in place of a block. It too waits for a fence, though a GPU needs
+none, or whichever thread happened to run last could read a counter unreported.
 """
 
 from typing import Any
@@ -79,11 +83,22 @@ def _join(s: Any, one: int, other: int) -> Any:
 
 
 @jit
+def _file_observation(s: Any, me: Any) -> None:
+    """Not done at once, or each turn of a polling loop would add a node."""
+    if me.observed:
+        fact = _new_node(s, 0, 0, me.observed_time, EVERY_WARP, -1)
+        node_at(s.nodes, fact).block, me.observed = ~me.observed, 0
+        me.seen_in_block = _join(s, me.seen_in_block, fact)
+
+
+@jit
 def meet(s: Any, warp: int, lanes: int) -> None:
     """These threads have all arrived, and none has gone on."""
     first = max(warp, 0) * WARP
     end = s.threads if warp == EVERY_WARP else min(first + WARP, s.threads)
     table = s.me - s.thread * _THREAD_BYTES + _NODES_AT
+    for thread in range(first, end if s.has_fences else first):
+        _file_observation(s, thread_at(s.me, thread - s.thread))
     for field in range(5 if s.has_fences else 1):
         shared = 0
         for thread in range(first, end):
@@ -99,6 +114,7 @@ def meet(s: Any, warp: int, lanes: int) -> None:
 @jit
 def fence(s: Any, is_for_device: int) -> None:
     me = thread_at(s.me, 0)
+    _file_observation(s, me)
     me.known = _join(s, me.known, me.seen_in_block)
     if is_for_device:
         me.known = _join(s, me.known, me.seen)
@@ -138,6 +154,10 @@ def atomic(s: Any, address: int, access: int, is_global: bool) -> None:
     if access & inspected.RESULT_IS_USED:
         me.seen_in_block = _join(s, me.seen_in_block, in_block)
         me.seen = _join(s, me.seen, anywhere)
+        if me.observed != address:
+            _file_observation(s, me)
+        s.epoch += 1
+        me.observed, me.observed_time = address, s.epoch
 
 
 @jit
@@ -172,8 +192,8 @@ def _covers(node: Any, block: int, record: int) -> Any:
 
 
 @jit
-def _is_known(s: Any, root: int, record: int) -> Any:
-    epoch, block = record >> EPOCH_AT, block_of(s, record)
+def _is_known(s: Any, block: int, record: int) -> Any:
+    epoch, root = record >> EPOCH_AT, types.int64(thread_at(s.me, 0).known)
     if _covers(node_at(s.nodes, root), block, record):
         return True
     if root != s.walk_root or epoch < s.walk_since:
@@ -187,11 +207,21 @@ def _is_known(s: Any, root: int, record: int) -> Any:
 
 
 @jit
+def _knows_of_later(s: Any, record: int) -> Any:
+    return node_at(s.nodes, thread_at(s.me, 0).known).time > record >> EPOCH_AT
+
+
+@jit
 def is_ordered(s: Any, record: int) -> Any:
     epoch, thread, is_near = record >> EPOCH_AT, thread_of(record), is_in_block(s, record)
     if epoch < s.grid_time or (is_near and (epoch < s.barrier_time or thread == s.thread)):
         return True
-    root = types.int64(thread_at(s.me, 0).known)
     if not s.has_fences and not (is_near and thread // WARP == s.thread // WARP):
         return False
-    return node_at(s.nodes, root).time > epoch and _is_known(s, root, record)
+    return _knows_of_later(s, record) and _is_known(s, block_of(s, record), record)
+
+
+@jit
+def was_observed(s: Any, record: int, address: int) -> Any:
+    """For an atomic at that address."""
+    return s.has_fences != 0 and _knows_of_later(s, record) and _is_known(s, ~address, record)

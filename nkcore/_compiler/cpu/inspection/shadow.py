@@ -10,7 +10,13 @@ from typing import Any
 from numba import types
 
 from nkcore._compiler import inspected
-from nkcore._compiler.cpu.inspection.order import block_of, is_in_block, is_ordered, thread_of
+from nkcore._compiler.cpu.inspection.order import (
+    block_of,
+    is_in_block,
+    is_ordered,
+    thread_of,
+    was_observed,
+)
 from nkcore._compiler.cpu.inspection.tables import entry_at, finding_at, has_room, thread_at
 from nkcore._compiler.cpu.pipeline import jit
 from nkcore._compiler.cpu.protocol import WARP
@@ -42,6 +48,10 @@ def find(s: Any, kind: int, space: int, offset: int, record: int, other: int) ->
         found.key, found.space, found.offset = key, space, offset
         found.block, found.record = s.block, record
         found.other_block, found.other_record = block_of(s, other or record), other
+    if not is_in_block(s, other or record):
+        found.reach = inspected.IN_GRID
+    elif thread_of(other or record) // WARP != s.thread // WARP:
+        found.reach = max(found.reach, inspected.IN_BLOCK)
     found.count += found.last_access != s.accesses
     found.last_access = s.accesses
 
@@ -89,11 +99,15 @@ def _race(s: Any, number: int, access: int, record: int, space: int, offset: int
     kind, was = access & KIND_MASK, entry_at(s.entries, number).record & KIND_MASK
     if kind == was and (kind == READ or kind >= ATOMIC):
         return False
-    while number and is_ordered(s, entry_at(s.entries, number).record):
+    address = s.memory if space == inspected.GLOBAL else s.shared
+    address += offset & -1 << max(was - ATOMIC, 0)
+    while number:
+        other = entry_at(s.entries, number).record
+        if not is_ordered(s, other) and not (was >= ATOMIC and was_observed(s, other, address)):
+            break
         number = entry_at(s.entries, number).peer
     if not number:
         return False
-    other = entry_at(s.entries, number).record
     has_not_read = was == WRITE or (was == WRITE_AND_OLD_READ and is_in_block(s, other))
     is_harmless = kind == WRITE and has_not_read and access & inspected.CHANGED_NOTHING != 0
     find(s, inspected.SAME_VALUE if is_harmless else inspected.RACE, space, offset, record, other)
