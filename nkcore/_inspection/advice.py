@@ -243,7 +243,13 @@ def _on_idle_lanes(run: Run, counts: list[Count]) -> Iterator[_Advice]:
     # A warp's first lane often has one last thing to do, and a reduction ends with few.
     often = 8 * warps * run.subject.blocks
     idle = [c for c in statements if c.lanes <= 0.5 * filled * WARP * c.requests]
-    wasted = {id(c): price(c) * (1 - c.lanes / (filled * WARP * c.requests)) for c in idle}
+    # Fewer, fuller warps would also make fewer requests to shared memory. A lone lane leads.
+    sparse = {c.site[1:3] for c in idle if warps > 1 and 2 <= c.lanes / c.requests <= WARP / 4}
+    requests = [c for c in counts if c.space == SHARED and c.site[1:3] in sparse]
+    wasted = {
+        id(c): (c.ideal or price(c)) * (1 - c.lanes / (filled * WARP * c.requests))
+        for c in idle + requests
+    }
     if idle and (sum(c.requests for c in idle) > often or sum(wasted.values()) > 0.2 * total):
         worst = max(idle, key=lambda count: wasted[id(count)])
         yield _Advice(

@@ -182,7 +182,35 @@ def test_good_kernels_get_no_advice():
         if t == 0:
             out[cuda.blockIdx.x] = s[0]
 
-    assert tree[4, 256].explain(np.zeros(4, "f4"), np.zeros(1024, "f4")).advice == ()
+    @nk.kernel
+    def shuffles(out, x):
+        s, t, total = cuda.shared.array(8, float32), cuda.threadIdx.x, x[cuda.grid(1)]
+        for distance in (16, 8, 4, 2, 1):
+            total += cuda.shfl_down_sync(0xFFFFFFFF, total, distance)
+        if t % 32 == 0:
+            s[t // 32] = total
+        cuda.syncthreads()
+        if t == 0:
+            out[cuda.blockIdx.x] = s.sum()
+
+    for kernel in tree, shuffles:
+        assert kernel[4, 256].explain(np.zeros(4, "f4"), np.zeros(1024, "f4")).advice == ()
+
+
+def test_a_reduction_that_spreads_its_few_threads_over_all_warps_gets_advice():
+    @nk.kernel
+    def interleaved(out):
+        s, t, apart = cuda.shared.array(256, float32), cuda.threadIdx.x, 1
+        s[t] = out[t]
+        while apart < 256:
+            cuda.syncthreads()
+            if t % (2 * apart) == 0:
+                s[t] += s[t + apart]
+            apart *= 2
+        out[t] = s[t]
+
+    (advice,) = interleaved[1, 256].explain(np.zeros(256, "f4")).advice
+    assert "runs with 17% of a warp's lanes" in advice
 
 
 @nk.kernel
