@@ -14,6 +14,7 @@ from nkcore._inspection.counting import BANKS, SECTOR, WORD, Count, wavefronts_i
 from nkcore._inspection.elements import Element, element_at
 from nkcore._inspection.run import Run
 from nkcore._inspection.subject import Index
+from nkcore._memory.callers import shown_name
 
 # A sector and a wavefront cost one. A statement is a few instructions, four of which go at once.
 _STATEMENT, _FLOAT64 = 0.5, 4.0
@@ -52,7 +53,7 @@ def advise(
 
 def _line(run: Run, count: Count) -> str:
     is_elsewhere = count.site.filename != run.subject.program.source.__code__.co_filename
-    return f"line {count.site.line}" + f" of {count.site.filename}" * is_elsewhere
+    return f"line {count.site.line}" + f" of {shown_name(count.site.filename)}" * is_elsewhere
 
 
 def _first_line(run: Run) -> str:

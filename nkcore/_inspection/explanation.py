@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from nkcore._base import Displayed
+from nkcore._memory.callers import shown_name
 from nkcore._tools.timing import Timing, rows
 
 
@@ -37,8 +38,8 @@ class Explanation(Displayed):
 
     def __repr__(self) -> str:
         table = [[*HEADINGS, ""]]
-        for filename, number, text, cost in listing(self):
-            table.append([*cells(cost), f"{number:>4}  {text}" if number else f"{filename}:"])
+        for _, number, text, cost in listing(self):
+            table.append([*cells(cost), f"{number:>4}  {text}" if number else f"{text}:"])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]).rstrip() for row in table]
         advice = [f"{rank}. {sentence}" for rank, sentence in enumerate(self.advice, 1)]
@@ -57,12 +58,12 @@ def cells(cost: LineCost | None) -> list[str]:
 
 
 def listing(explanation: Explanation) -> list[tuple[str, int, str, LineCost | None]]:
-    """A row with no line's number comes before each file."""
+    """Before each file comes a row with its name for a text, and no number."""
     costs = {(cost.filename, cost.line): cost for cost in explanation.lines}
     found: list[tuple[str, int, str, LineCost | None]] = []
     for filename, number, text in explanation._source:
         if not found or found[-1][0] != filename:
-            found.append((filename, 0, "", None))
+            found.append((filename, 0, shown_name(filename), None))
         found.append((filename, number, text, costs.get((filename, number))))
     return found
 

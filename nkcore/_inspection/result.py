@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nkcore._base import Displayed
 from nkcore._inspection.subject import Index
+from nkcore._memory.callers import CallSite
 
 
 class Witness(NamedTuple):
@@ -51,7 +52,7 @@ class Finding:
         heading, witnesses, remedy = parts(self)
         lines = [heading]
         for witness in witnesses:
-            lines.append(f"  {witness.filename}:{witness.line}: {witness}")
+            lines.append(f"  {CallSite(witness.filename, witness.line)}: {witness}")
             lines += [f"      {witness.source}"] * bool(witness.source)
         return "\n".join([*lines, f"  {remedy}"])
 

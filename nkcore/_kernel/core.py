@@ -103,6 +103,7 @@ class Launch:
         Raises:
             TimeoutError: It did not end within `timeout` seconds. This names the line it was on.
         """
+        self._kernel._parameters.refuse_clash("timeout", timeout, len(args))
         timeout = None if timeout is None else as_seconds(timeout)
         return checking.check(self._subject(CHECK, args, named)[0], timeout)
 
@@ -111,6 +112,7 @@ class Launch:
 
         It runs on copies of the arguments. `arch` is by default the GPU's, or else sm_90.
         """
+        self._kernel._parameters.refuse_clash("arch", arch, len(args))
         subject, arguments = self._subject(EXPLAIN, args, named)
         choice = StreamChoice(None if self._follows_library else self._stream or 0)
         backend = choice.choose(arguments.operands).backend

@@ -78,6 +78,14 @@ class Parameters:
             )
         return operator.itemgetter(*map(listed.index, names)) if names[1:] else lambda all: all[:1]
 
+    def refuse_clash(self, keyword: str, value: object, by_position: int) -> None:
+        """For a keyword that is nkcore's own in this call."""
+        if value is not None and keyword in self.names[by_position:]:
+            raise TypeError(
+                f"{self.where}: {keyword}= could be nkcore's or the kernel's; give the kernel's "
+                "by position"
+            )
+
     def constant_type(self, position: int, value: Any) -> ConstType | None:
         """Members of a plain `Enum` and device functions are constants with no annotation."""
         if (name := self.names[position]) in self.constants:

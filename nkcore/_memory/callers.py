@@ -44,6 +44,11 @@ def calling_frame() -> FrameType:
     return frame
 
 
+def shown_name(filename: str) -> str:
+    """A notebook's cell has a number that its user knows, and a file name that they do not."""
+    return _cell_name(filename) or filename
+
+
 def caller() -> CallSite:
     frame = calling_frame()
     return CallSite(frame.f_code.co_filename, frame.f_lineno)

@@ -2,6 +2,7 @@
 
 from nkcore._inspection.explanation import HEADINGS, Explanation, LineCost, cells, facts, listing
 from nkcore._inspection.result import CheckResult, parts, verdict
+from nkcore._memory.callers import shown_name
 from nkcore._notebook.markup import (
     AMBER,
     BLUE,
@@ -28,7 +29,11 @@ def check(result: CheckResult) -> str:
     for finding in result.findings:
         heading, witnesses, remedy = parts(finding)
         rows = [
-            [tag("span", f"line {w.line}", title=w.filename), _code(w.source), note(w)]
+            [
+                tag("span", f"line\N{NO-BREAK SPACE}{w.line}", title=shown_name(w.filename)),
+                _code(w.source),
+                note(w),
+            ]
             for w in witnesses
         ]
         colour = AMBER if finding.kind == "same-value" else RED
@@ -41,7 +46,8 @@ def _heat(cost: LineCost | None, most: int) -> Markup | str:
     if cost is None or not (spent := cost.sectors + cost.wavefronts):
         return ""
     needed = cost.ideal_sectors + cost.ideal_wavefronts
-    return bar([("needed", needed, BLUE), ("wasted", spent - needed, RED)], most, _HEAT)
+    drawn = bar([("needed", needed, BLUE), ("wasted", spent - needed, RED)], most, _HEAT)
+    return tag("div", drawn, style=f"width:{_HEAT}px")  # A narrow page would squeeze it to nothing.
 
 
 def explanation(e: Explanation) -> str:
@@ -53,10 +59,10 @@ def explanation(e: Explanation) -> str:
         [
             note(number or ""),
             _heat(cost, most),
-            _code(text) if number else note(filename),
+            _code(text) if number else note(text),
             *(cell for cell, is_used in zip(cells(cost), used, strict=True) if is_used),
         ]
-        for filename, number, text, cost in source
+        for _, number, text, cost in source
         if number or has_files
     ]
     head = ["", "", "", *(name for name, is_used in zip(HEADINGS, used, strict=True) if is_used)]

@@ -247,6 +247,18 @@ def test_what_cannot_be_examined_is_an_error(first, monkeypatch):
         shift[1, 8].check(np.zeros(1 << 18, "i4"), np.zeros(1 << 18, "i4"))
 
 
+def test_a_keyword_that_the_kernel_has_too_is_refused():
+    @nk.kernel
+    def store(out, timeout=0, arch=0):
+        out[timeout + arch] = 1
+
+    with pytest.raises(TypeError, match="timeout= could be nkcore's or the kernel's"):
+        store[1, 1].check(np.zeros(1), timeout=5)
+    with pytest.raises(TypeError, match="arch= could be"):
+        store[1, 1].explain(np.zeros(1), 0, arch="sm_90")
+    assert not store[1, 1].check(np.zeros(1), 5, timeout=60).ok
+
+
 def test_it_keeps_no_argument():
     x = nk.zeros(8, "i4")
     gc.disable()
