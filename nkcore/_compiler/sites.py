@@ -51,6 +51,11 @@ class ReportSite(NamedTuple):
         return self.text.format(*self.values(words))
 
 
+def who_failed(report: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The (x, y, z) of the block, and of the thread in it."""
+    return tuple(report[BLOCK : BLOCK + 3]), tuple(report[THREAD : THREAD + 3])
+
+
 def reason(places: Sequence[ReportSite], report: Sequence[int]) -> str:
     """Why the thread that a report names has failed."""
     site, values = places[report[FAILED] - 1], report[VALUES:OUTPUT]

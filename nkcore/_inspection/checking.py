@@ -57,7 +57,7 @@ def _where_it_was(run: Run) -> str:
     text = ""
     for site, words in failures(run):
         if site.kind == sites.STOPPED:
-            block, thread = (tuple(words[at : at + 3]) for at in (sites.BLOCK, sites.THREAD))
+            block, thread = sites.who_failed(words)
             text = (
                 f"; block {block}, thread {thread} was in the loop at {site.filename}:{site.line}"
                 f"\n    {linecache.getline(site.filename, site.line).strip()}"

@@ -68,7 +68,7 @@ def _from_failures(run: Run) -> Iterator[Finding]:
         if site.kind == sites.STOPPED:
             return  # Later ones may follow from that.
         kind, values = _FAILURES.get(site.kind, "barrier"), words[sites.VALUES : sites.OUTPUT]
-        block, thread = (tuple(words[at : at + 3]) for at in (sites.BLOCK, sites.THREAD))
+        block, thread = sites.who_failed(words)
         does = "waits here" if site.kind == sites.WAIT else "stops here"
         witnesses = [Witness.at(site.filename, site.line, block, thread, does)]
         if site.kind == sites.WAIT:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, overload
 
 from nkcore import _compiler
 from nkcore._backends import Binary, Function
-from nkcore._base import Deadline, DeviceError, as_int, as_seconds
+from nkcore._base import Deadline, as_int, as_seconds
 from nkcore._base.interrupts import long_step
 from nkcore._compiler.diagnostics import is_about_source
 from nkcore._compiler.inspected import CHECK, EXPLAIN
@@ -21,8 +21,7 @@ from nkcore._compiler.options import KEYWORDS, JitOptions, Options, forced_optio
 from nkcore._compiler.references import jitted_source
 from nkcore._compiler.signature import Signature, command_format, constants_in
 from nkcore._device import Stream, as_stream, state_of
-from nkcore._inspection import checking, explaining
-from nkcore._inspection.explaining import MULTIPROCESSORS
+from nkcore._inspection import checking
 from nkcore._inspection.explanation import Explanation
 from nkcore._inspection.result import CheckResult
 from nkcore._inspection.subject import InspectedLaunch, Program
@@ -30,7 +29,7 @@ from nkcore._kernel import geometry, inspecting, launcher, messages, wrapping
 from nkcore._kernel.arguments import Arguments, types_of
 from nkcore._kernel.info import KernelInfo, describe
 from nkcore._kernel.parameters import Parameters
-from nkcore._kernel.specializations import Policy, Specializations
+from nkcore._kernel.specializations import Policy, Specializations, with_general
 from nkcore._kernel.variant import Variant
 from nkcore._kernel.watch import Watch
 from nkcore._memory.view import View
@@ -114,28 +113,19 @@ class Launch:
         """
         self._kernel._parameters.refuse_clash("arch", arch, len(args))
         subject, arguments = self._subject(EXPLAIN, args, named)
-        choice = StreamChoice(None if self._follows_library else self._stream or 0)
-        backend = choice.choose(arguments.operands).backend
-        is_named, arch = arch is not None, arch or ("sm_90" if backend.is_host else backend.arch)
-        kernel, views = self._kernel, inspecting.placed(arguments)
-        given = kernel.py_func, arguments.signature, kernel._options, arch
-        policy = Policy(*given)
-        assumed = policy.next(views, self._geometry) if policy.suits(views) else None
-        try:
-            usage = long_step(_compiler.usage_of, *given, kernel._cache, assumed)
-        except DeviceError:  # There is no CUDA compiler.
-            if is_named or not backend.is_host:
-                raise
-            usage = None
-        known = backend.multiprocessor if arch == backend.arch else MULTIPROCESSORS.get(arch)
+        kernel, backend = self._kernel, self._choice().choose(arguments.operands).backend
         in_order = kernel._parameters.in_order(args, named)
         time_it = None if backend.is_host else functools.partial(self._time, in_order)
-        return explaining.explain(subject, arch, usage, known, time_it)
+        given = subject, arguments, self._geometry, kernel._options, kernel._cache
+        return inspecting.explain(*given, backend, arch, time_it)
+
+    def _choice(self) -> StreamChoice:
+        return StreamChoice(None if self._follows_library else self._stream or 0)
 
     def _subject(
         self, mode: str, args: tuple[Any, ...], named: dict[str, Any]
     ) -> tuple[InspectedLaunch, Arguments]:
-        kernel, state = self._kernel, StreamChoice(self._stream).state
+        kernel, state = self._kernel, self._choice().state
         inspecting.refuse_if_it_cannot_wait(mode)
         arguments = kernel._read(kernel._parameters.in_order(args, named), state)
         program = kernel._program(arguments.signature, mode)
@@ -161,8 +151,7 @@ class Launch:
     def _prepare(
         self, args: tuple[Any, ...], afterwards: wrapping.Callbacks | None = None
     ) -> tuple[Arguments, StreamState, Variant, list[int]]:
-        kernel = self._kernel
-        choice = StreamChoice(None if self._follows_library else self._stream or 0)
+        kernel, choice = self._kernel, self._choice()
         arguments = kernel._read(args, choice.state, afterwards)
         stream = choice.choose(arguments.operands)
         if check := kernel._watch.check:
@@ -345,8 +334,7 @@ class Kernel:
         """The PTX for these arguments. It needs a CUDA extra, but no GPU."""
         arguments = self._read(self._parameters.in_order(args, named), None)
         given = self.py_func, arguments.signature, self._options, arch
-        policy, views = Policy(*given), arguments.device_views()
-        assumed = policy.next(views, _ONE_THREAD) if policy.suits(views) else None
+        assumed = Policy(*given).first(arguments.device_views(), _ONE_THREAD)
         return long_step(_compiler.compile_ptx, *given, assumed)
 
     def _read(
@@ -379,24 +367,25 @@ class Kernel:
         self._watch.review()
         command, views = command_format(signature), arguments.device_views()
         policy = Policy(self.py_func, signature, self._options, context.backend.arch)
-        wanted = [policy.next(views, sizes)] if policy.suits(views) else []
+        assumed = policy.first(views, sizes)
         made: list[Binary] = []
 
         def compile_all() -> Binary:
-            made.extend(compiled or policy.compile(self._cache, None, *wanted))
+            made.extend(compiled or policy.compile(self._cache, *with_general(assumed)))
             return made[0]
 
         binary, function = general = loading.load(context, self.__name__, compile_all)
         special = None
         if policy.is_on:
             special = Specializations(context, policy, self._cache, general, self._exact_numbers)
-            if wanted and special.may_add_one():
-                special.add(wanted[0], made[1])
+            if assumed is not None and special.may_add_one():
+                special.add(assumed, made[1])
         threads = min(function.max_threads, self._options.max_threads)
         written = frozenset(binary.written) - self._reads
         program = self._program(signature, CHECK) if self._options.races else None
-        reporter = messages.Reporter(context, self.__name__, binary, program)
-        submit = reporter.submit if binary.sites or program else None
+        submit = None
+        if binary.sites or program:
+            submit = messages.Reporter(context, self.__name__, binary, program).submit
         self._watch.start(constants_in(signature))
         variant = Variant(
             context, signature, command, function, special, threads, written, submit, self._watch

@@ -5,13 +5,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nkcore._backends import HOPPER
-from nkcore._base import HostArray, LatchError, Layout, dense_layout
+from nkcore import _compiler
+from nkcore._backends import HOPPER, Backend
+from nkcore._base import DeviceError, HostArray, LatchError, Layout, dense_layout
+from nkcore._base.interrupts import long_step
+from nkcore._compiler.options import Options
 from nkcore._compiler.signature import command_format
 from nkcore._device import Pool, Stream
 from nkcore._exchange.inbound import Host, Operand
+from nkcore._inspection import explaining
+from nkcore._inspection.explanation import Explanation
 from nkcore._inspection.subject import InspectedLaunch, Program
 from nkcore._kernel.arguments import Arguments
+from nkcore._kernel.specializations import Policy
 from nkcore._memory.view import View, host_array
 from nkcore._ops import transfer
 from nkcore._ordering import host as on_host
@@ -31,11 +37,11 @@ _SAMPLES = 15
 def refuse_if_it_cannot_wait(what: str) -> None:
     process.check_not_forked()
     modes.refuse_in_capture(what)
-    if any(blocker.is_latch for blocker in blockers.active()):
+    if blockers.is_latch_held():
         raise LatchError(f"{what} waits for its arguments, so release the latch that is held first")
 
 
-def placed(arguments: Arguments) -> list[View]:
+def _placed(arguments: Arguments) -> list[View]:
     """Each array's address and layout as a launch would have them, but with no memory."""
     views, staging = [], arguments.staging
     for number, operand in enumerate(arguments.operands.values()):
@@ -47,18 +53,18 @@ def placed(arguments: Arguments) -> list[View]:
 
 def _bytes_of(operand: Operand, layout: Layout, is_packed: bool) -> View | HostArray:
     """Once they hold what a launch would find there."""
-    span = dense_layout(layout.high - layout.low, np.uint8)
     if isinstance(operand, View):
         on_host.synchronize(operand, write=False)
-        return operand.part(layout.low, span)
+        return operand.spanned_bytes()
     on_host.wait_for_aliases(array := operand.array, write=False)
     if is_packed:
         array = np.asarray(array, order="C" if layout.is_c_contiguous else "F")
+    span = dense_layout(layout.high - layout.low, np.uint8)
     return host_array(array.ctypes.data + layout.low, span, True, array)
 
 
 def subject_of(program: Program, arguments: Arguments, geometry: bytes) -> InspectedLaunch:
-    views, packed = placed(arguments), arguments.staging.packed
+    views, packed = _placed(arguments), arguments.staging.packed
     sources = [
         (*views[number].span(), _bytes_of(operand, views[number].layout, number in packed))
         for number, operand in enumerate(arguments.operands.values())
@@ -80,6 +86,30 @@ def subject_of(program: Program, arguments: Arguments, geometry: bytes) -> Inspe
     if subject.dynamic_bytes > (most := _MOST_SHARED - program.function.shared_bytes):
         raise ValueError(f"sharedmem is {subject.dynamic_bytes} bytes, and no GPU has over {most}")
     return subject
+
+
+def explain(
+    subject: InspectedLaunch,
+    arguments: Arguments,
+    geometry: bytes,
+    options: Options,
+    use_cache: bool,
+    backend: Backend,
+    named_arch: str | None,
+    time_it: Callable[[int], Timing] | None,
+) -> Explanation:
+    """With the cubin that this launch would run on that architecture."""
+    arch = named_arch or ("sm_90" if backend.is_host else backend.arch)
+    given = subject.program.source, arguments.signature, options, arch
+    assumed = Policy(*given).first(_placed(arguments), geometry)
+    try:
+        usage = long_step(_compiler.usage_of, *given, use_cache, assumed)
+    except DeviceError:  # There is no CUDA compiler.
+        if named_arch is not None or not backend.is_host:
+            raise
+        usage = None
+    known = backend.multiprocessor if arch == backend.arch else explaining.MULTIPROCESSORS.get(arch)
+    return explaining.explain(subject, arch, usage, known, time_it)
 
 
 def time_on_copies(

@@ -87,7 +87,7 @@ class Reporter:
 
     def error(self, words: Any) -> KernelError:
         site = self._sites[words[sites.FAILED] - 1]
-        block, thread = (tuple(words[at : at + 3]) for at in (sites.BLOCK, sites.THREAD))
+        block, thread = sites.who_failed(words)
         reason = sites.reason(self._sites, words)
         source = linecache.getline(site.filename, site.line).strip()
         return KernelError(

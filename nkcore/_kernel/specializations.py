@@ -52,6 +52,11 @@ def _parameters(view: View) -> bytes:
     return struct.pack(f"@16x{len(numbers)}q", *numbers)
 
 
+def with_general(assumed: Assumptions | None) -> list[Assumptions | None]:
+    """The variants that a first launch compiles."""
+    return [None] if assumed is None else [None, assumed]
+
+
 class Policy:
     """What one kernel's code should assume for one signature."""
 
@@ -76,6 +81,10 @@ class Policy:
     def suits(self, views: Sequence[View]) -> bool:
         sizes = [view.layout.size for view in views]
         return self.is_on and all(sizes) and bool(max(sizes, default=0) >> self.least_bits)
+
+    def first(self, views: Sequence[View], geometry: bytes) -> Assumptions | None:
+        """What a first launch on these arrays assumes; `None` if it runs the general code."""
+        return self.next(views, geometry) if self.suits(views) else None
 
     def next(
         self, views: Sequence[View], geometry: bytes, earlier: Sequence[Assumptions] = ()

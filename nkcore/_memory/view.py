@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nkcore._base import HostArray, Layout, closed
+from nkcore._base import HostArray, Layout, closed, dense_layout
 from nkcore._memory.allocation import Allocation, AllocationRef
 from nkcore._runtime import process
 from nkcore._runtime.stream_state import StreamState
@@ -82,6 +82,11 @@ class View:
 
     def part(self, offset: int, layout: Layout) -> View:
         return type(self)(self.open_ref(), self.ptr + offset, layout, self.readonly)
+
+    def spanned_bytes(self) -> View:
+        """From its lowest byte to its highest, with any gaps."""
+        layout = self.layout
+        return self.part(layout.low, dense_layout(layout.high - layout.low, np.uint8))
 
     def note_write(self) -> None:
         """Tell autograd, should it have saved the old values."""

@@ -68,6 +68,10 @@ def active(context: Context | None = None) -> list[Blocker]:
         return [one for one in listed if one.is_active() and context in (None, one.context)]
 
 
+def is_latch_held(context: Context | None = None) -> bool:
+    return any(blocker.is_latch for blocker in active(context))
+
+
 def ahead_of(points: Iterable[Positions]) -> list[Blocker]:
     return [one for at in points for one in listed if at.get(one.timeline, 0) >= one.position]
 

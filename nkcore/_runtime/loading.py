@@ -29,7 +29,7 @@ class BuiltinCompiler(Protocol):
 
 
 def load(context: Context, name: str, compile_it: Callable[[], Binary]) -> tuple[Binary, Function]:
-    if any(blocker.is_latch for blocker in blockers.active(context)):
+    if blockers.is_latch_held(context):
         _refuse(name)
     binary = long_step(compile_it)
     checkpoint()

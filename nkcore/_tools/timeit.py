@@ -270,7 +270,7 @@ def timeit(
     process.check_not_forked()
     modes.refuse_in_capture("timing")
     with _one_at_a_time:
-        if any(blocker.is_latch for blocker in blockers.active()):
+        if blockers.is_latch_held():
             raise LatchError("timeit waits for the device, so release the latch that is held first")
         if chosen is None:
             default_context()  # Opening it is no part of the first call.

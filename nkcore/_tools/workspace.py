@@ -32,7 +32,7 @@ class Workspace:
                 low = min(view.span()[0] for view in originals)
                 for i, view in zip(members, originals, strict=True):
                     self.views[i], at_start[i] = (r.part(view.ptr - low, view.layout) for r in pair)
-                    copy_views(_bytes_of(at_start[i]), _bytes_of(view), self._state)
+                    copy_views(at_start[i].spanned_bytes(), view.spanned_bytes(), self._state)
         self._reads = [view for i, view in enumerate(self.views) if i not in written]
         self.outputs = {name: self.views[i] for i, name in enumerate(arrays) if i in written}
         self.at_start = {name: at_start[i] for i, name in enumerate(arrays) if i in written}
@@ -60,8 +60,3 @@ class Workspace:
         for name, view in self.outputs.items():
             copy_views(copies[name], view, self._state)
         return copies
-
-
-def _bytes_of(view: View) -> View:
-    layout = view.layout
-    return view.part(layout.low, dense_layout(layout.high - layout.low, np.uint8))

@@ -16,7 +16,7 @@ from nkcore._compiler.signature import constants_in
 from nkcore._device import Stream
 from nkcore._kernel.core import Kernel, Launch
 from nkcore._kernel.geometry import MAX_THREADS
-from nkcore._kernel.specializations import Policy
+from nkcore._kernel.specializations import Policy, with_general
 from nkcore._kernel.variant import Variant
 from nkcore._memory.view import View
 from nkcore._runtime.context import Context
@@ -62,7 +62,7 @@ class Build:
         kernel, views = self.kernel, self._arguments.device_views()
         given = kernel.py_func, self._arguments.signature, kernel._options
         policy = Policy(*given, self._context.backend.arch)
-        wanted = [None, policy.next(views, self._geometry)] if policy.suits(views) else [None]
+        wanted = with_general(policy.first(views, self._geometry))
         return _compiler.compile_variants(*given, policy.arch, kernel._cache, wanted, only_cached)
 
     def compile_in_child(self) -> list[Binary] | str:

@@ -54,7 +54,7 @@ def _device_to_ourselves(call: Call) -> Iterator[None]:
             raise ValueError(tune_first(call, "while a graph is being captured"))
     Deadline().block(lambda seconds: _one_at_a_time.acquire(timeout=seconds))
     try:
-        if any(blocker.is_latch for blocker in blockers.active(context)):
+        if blockers.is_latch_held(context):
             raise LatchError(tune_first(call, "while a latch is held"))
         # Earlier work must not be timed, nor its failure be taken for a choice's.
         context.owner.synchronize()

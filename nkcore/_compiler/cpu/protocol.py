@@ -2,7 +2,8 @@
 
 from enum import IntEnum
 
-WARP = 32
+from nkcore._backends import WARP as WARP
+
 GEOMETRY_AT = 16  # in a command; the engine adds the number of cores as an eighth word
 
 
