@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from support import python, run_script
@@ -54,9 +55,14 @@ def test_a_finding_fails_the_test_that_did_not_wait_for_it(tmp_path):
         "def test_careful():\n"
         "    clear[1, 4](cuda.device_array(4))\n"
     )
-    result = run_pytest("--nk-numba", path, NKCORE_CHECKED="1")
-    assert re.search(r"FAILED \S*::test_careless.*\n1 failed, 1 passed", result.stdout)
-    assert f"{path}:4" in result.stdout
+    # The printed summary has another layout where `CI` is set.
+    report = tmp_path / "report.xml"
+    run_pytest("--nk-numba", f"--junit-xml={report}", path, NKCORE_CHECKED="1")
+    outcomes = {case.get("name"): list(case) for case in ElementTree.parse(report).iter("testcase")}
+    [failure] = outcomes.pop("test_careless")
+    assert failure.tag == "failure"
+    assert f"{path}:4" in failure.text
+    assert outcomes == {"test_careful": []}
 
 
 def test_replacing_imports_nothing_and_then_serves(device):
