@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from nkcore._backends import Binary
+from nkcore._compiler.sites import ReportSite
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -40,6 +41,7 @@ def read(key: str) -> Binary | None:
     header, _, image = body.partition(b"\n")
     fields = json.loads(header)
     lists = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+    lists["sites"] = tuple(ReportSite(*site) for site in lists["sites"])
     return Binary(image, **(fields | lists))
 
 

@@ -11,7 +11,6 @@ from typing import Any
 from nkcore._backends import Binary
 from nkcore._base import KernelError, MiB
 from nkcore._compiler import sites
-from nkcore._compiler.sites import ReportSite
 from nkcore._inspection.subject import Program
 from nkcore._kernel.races import Snapshot
 from nkcore._ops.device_copy import pinned_bytes
@@ -43,7 +42,7 @@ class Reporter:
         self._context, self._name, self._program = context, name, program
         if program is not None:
             loading.builtin(context, "strided_copy")
-        self._sites = [ReportSite(*site) for site in binary.sites]
+        self._sites = binary.sites
         self.prints = any(site.kind == sites.PRINT for site in self._sites)
         self._words = sites.OUTPUT + self.prints * sites.OUTPUT_WORDS
         self._spares = _spares[context, self._words]

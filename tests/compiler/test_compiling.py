@@ -300,3 +300,14 @@ def test_ptx_needs_no_gpu_and_leaves_numpy_alone():
     assert ("row_stack" in vars(np)) == had_row_stack
     with pytest.raises(ValueError, match="sm_90"):
         assign.ptx(x, x, arch="sm_999")
+
+
+@pytest.mark.parametrize("arch", ["host", "sm_90"])
+def test_what_the_cache_gives_back_is_what_was_compiled(arch, monkeypatch, tmp_path):
+    monkeypatch.setenv("NKCORE_CACHE_DIR", str(tmp_path))
+    given = assign.py_func, (ArrayType(np.dtype("f4"), 1, "C"),) * 2
+    options = _compiler.Options(checked=True)
+    made, found = (_compiler.compile_kernel(*given, options, arch, True) for _ in range(2))
+    assert made.sites
+    assert made.sites is not found.sites
+    assert repr(found) == repr(made)
