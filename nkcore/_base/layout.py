@@ -178,7 +178,11 @@ class Layout:
     def view(self, dtype: DType) -> Layout:
         old, new = self.dtype.itemsize, dtype.itemsize
         if old == new:
-            return Layout(dtype, self.shape, self.strides)
+            same = object.__new__(Layout)  # Working it all out again would double the call.
+            same.dtype, same.shape, same.strides = dtype, self.shape, self.strides
+            same.low, same.high, same.is_c_contiguous = self.low, self.high, self.is_c_contiguous
+            same.nbytes, same.size = self.nbytes, self.size
+            return same
         if not self.shape:
             problem = "a 0-d array keeps its item size"
         elif self.size and self.shape[-1] != 1 and self.strides[-1] != old:

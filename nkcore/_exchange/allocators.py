@@ -13,7 +13,7 @@ from typing import Any
 
 from nkcore._memory.allocation import Allocation
 
-RECORDED = "_nkcore_recorded"  # On a storage: the stream and address that the allocator knows of.
+RECORDED = "_nkcore_recorded"  # On a storage: each stream and address that the allocator knows.
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _POOLS_KEPT = 64
 
@@ -30,7 +30,11 @@ def record_tensor(tensor: Any, storage: Any, gpu: int, handle: int) -> bool:
     if not storage.resizable() or (stream := _recordable(gpu, handle)) is None:
         return False
     tensor.record_stream(stream)
-    setattr(storage, RECORDED, (handle, storage.data_ptr()))
+    start = storage.data_ptr()
+    if not (known := getattr(storage, RECORDED, None)) or known[0][1] != start:
+        setattr(storage, RECORDED, ((handle, start),))
+    elif (handle, start) not in known:
+        setattr(storage, RECORDED, (*known, (handle, start)))
     return True
 
 
@@ -55,6 +59,13 @@ def is_on_current_stream(memory: Any, handle: int, allocation: Allocation) -> bo
         return True
     chunk: Any = ctypes.py_object.from_address(id(memory) + type(memory).__basicsize__ - 2 * _WORD)
     return chunk.value.arena is arena()
+
+
+def pool_of(memory: Any) -> tuple[object, dict[int, Any]]:
+    """The pool under a CuPy array, if any, and its arena for each stream that has allocated."""
+    if (pool := getattr(memory, "pool", None)) is None:
+        return None, {}
+    return _arenas.get(id(pool)) or _find_arenas(memory)
 
 
 def _find_arenas(memory: Any) -> tuple[object, dict[int, Any]]:

@@ -8,12 +8,13 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 from types import FunctionType
 from typing import Any, NoReturn, overload
 
 from nkcore import _compiler
 from nkcore._backends import Binary, Function
-from nkcore._base import Deadline, as_int, as_seconds
+from nkcore._base import Deadline, as_int, as_seconds, native
 from nkcore._base.interrupts import long_step
 from nkcore._compiler.diagnostics import is_about_source
 from nkcore._compiler.inspected import CHECK, EXPLAIN
@@ -43,7 +44,6 @@ from nkcore._runtime.work import KernelLaunch
 from nkcore._tools.timing import Timing
 
 _DEFAULT_THREADS = 256
-_SIZES_KEPT = 256
 _ONE_THREAD = geometry.pack(1, 1, 0)[0]
 
 
@@ -62,13 +62,14 @@ class Launch:
 
     def __call__(self, *args: Any, **named: Any) -> None:
         """Queue the kernel. Only a host array that it writes makes the call wait."""
-        kernel = self._kernel
         if named:
-            args = kernel._parameters.in_order(args, named)
-        if not kernel._last_launcher(self, args):
+            args = self._kernel._parameters.in_order(args, named)
+        last = self._kernel._last_launcher
+        if not last(self, args):
             return
+        kernel = self._kernel
         for attempt in kernel._launchers:
-            if attempt is not kernel._last_launcher and not attempt(self, args):
+            if attempt is not last and not attempt(self, args):
                 kernel._last_launcher = attempt
                 return
         try:
@@ -199,6 +200,18 @@ class Launch:
                 self._kernel._launchers = (made, *self._kernel._launchers)
 
 
+def _load(kernel: Kernel, config: Any) -> Launch | None:
+    global _configure
+    slots = {name: native.slot_offset(Launch, name) for name in Launch.__slots__}
+    path = Path(__file__).with_name("geometry.ll")
+    symbols = native.load_with_objects(path, Stream=id(Stream), Launch=id(Launch), **slots)
+    _configure = native.builtin(symbols["nk_configure"], variadic=True)
+    return kernel[config]
+
+
+_configure: Callable[[Kernel, Any], Launch | None] = _load
+
+
 def _bound(
     stream: Stream,
     reads: list[View],
@@ -276,27 +289,16 @@ class Kernel:
         self._exact_numbers = itertools.count()
         self._launchers: tuple[launcher.Launcher, ...] = ()
         self._last_launcher: launcher.Launcher = lambda launch, arguments: True
-        self._launches: dict[tuple[int, int], Launch] = {}
 
     def __getitem__(self, config: Any) -> Launch:
         """`k[grid, block]`, `k[grid, block, stream]` or `k[grid, block, stream, sharedmem]`."""
-        if type(config) is tuple and len(config) == 2:
-            grid, block = config
-            if type(grid) is type(block) is int:
-                return self._launches.get(config) or self._keep_launch(grid, block)
+        return _configure(self, config) or self._configure_anything(config)
+
+    def _configure_anything(self, config: Any) -> Launch:
         if type(config) is not tuple or not 2 <= len(config) <= 4:
             raise ValueError(f"launch as k[grid, block, stream, sharedmem], not k[{config!r}]")
-        if len(config) == 4:
-            return Launch(self, geometry.pack(config[0], config[1], config[3]), config[2])
-        return Launch(
-            self, geometry.pack(config[0], config[1], 0), config[2] if config[2:] else None
-        )
-
-    def _keep_launch(self, grid: int, block: int) -> Launch:
-        if len(self._launches) >= _SIZES_KEPT:
-            self._launches.clear()
-        made = self._launches[grid, block] = Launch(self, geometry.pack(grid, block, 0), None)
-        return made
+        grid, block, stream, sharedmem = config + (None, 0)[len(config) - 2 :]
+        return Launch(self, geometry.pack(grid, block, sharedmem), stream)
 
     def forall(self, n: Any, tpb: Any = 0, stream: Any = None, sharedmem: int = 0) -> Launch:
         """A launch of at least `n` threads, `tpb` to a block. The kernel checks its bounds.
@@ -310,15 +312,14 @@ class Kernel:
         if n < 0 or tpb < 0:
             raise ValueError(f"forall needs n and tpb of zero or more, not {n} and {tpb}")
         tpb = tpb or self._default_threads
-        blocks = -(-n // tpb) or 1
-        if n and stream is None and type(sharedmem) is int and not sharedmem:
-            return self._launches.get((blocks, tpb)) or self._keep_launch(blocks, tpb)
-        return (Launch if n else _NoThreads)(self, geometry.pack(blocks, tpb, sharedmem), stream)
+        if not n:
+            return _NoThreads(self, geometry.pack(1, tpb, sharedmem), stream)
+        return self[-(-n // tpb), tpb, stream, sharedmem]
 
     def _cover(self, extents: Any, block: Any, stream: Any, sharedmem: int) -> Launch:
         grid, block = geometry.covering(extents, block)
         if all(grid):
-            return Launch(self, geometry.pack(grid, block, sharedmem), stream)
+            return self[grid, block, stream, sharedmem]
         return _NoThreads(self, geometry.pack(1, block, sharedmem), stream)
 
     def compile(self, *args: Any, **named: Any) -> KernelInfo:

@@ -10,7 +10,6 @@ from nkcore._base import as_int
 _GRID_LIMITS = ((1 << 31) - 1, 65535, 65535)
 _BLOCK_LIMITS = (1024, 1024, 64)
 MAX_THREADS = 1024
-_ONES = {1: (1, 1), 2: (1,), 3: ()}
 
 
 def _dimensions(size: Any, what: str, limits: tuple[int, int, int]) -> tuple[int, ...]:
@@ -25,23 +24,6 @@ def _dimensions(size: Any, what: str, limits: tuple[int, int, int]) -> tuple[int
 
 def pack(grid: Any, block: Any, sharedmem: Any) -> tuple[bytes, int, int]:
     """The packed sizes, the threads in a block, and the bytes of dynamic shared memory."""
-    try:
-        x, y, z = (grid, 1, 1) if type(grid) is int else tuple.__add__(grid, _ONES[len(grid)])
-        i, j, k = (block, 1, 1) if type(block) is int else tuple.__add__(block, _ONES[len(block)])
-    except (TypeError, KeyError):
-        return _pack_anything(grid, block, sharedmem)
-    if (
-        type(x) is type(y) is type(z) is type(i) is type(j) is type(k) is type(sharedmem) is int
-        and not ((x - 1 | y - 1 | z - 1 | i - 1 | j - 1 | k - 1) < 0 or (x | sharedmem) >> 31)
-        and y | z <= 65535
-        and k <= 64
-        and (threads := i * j * k) <= MAX_THREADS
-    ):
-        return GEOMETRY.pack(x, y, z, i, j, k, sharedmem), threads, sharedmem
-    return _pack_anything(grid, block, sharedmem)
-
-
-def _pack_anything(grid: Any, block: Any, sharedmem: Any) -> tuple[bytes, int, int]:
     sizes = _dimensions(grid, "grid", _GRID_LIMITS) + _dimensions(block, "block", _BLOCK_LIMITS)
     threads, shared = math.prod(sizes[3:]), as_int(sharedmem, "sharedmem")
     if threads > MAX_THREADS:

@@ -39,6 +39,7 @@ Launcher = Callable[[Any, tuple[Any, ...]], bool]
 
 _UNFIT = (struct.error, ValueError, OverflowError, RuntimeError, BufferError, AttributeError)
 _places: weakref.WeakKeyDictionary[Any, Context] = weakref.WeakKeyDictionary()  # of Numba's arrays
+_keys: dict[tuple[Context, ArrayType], object] = {}  # which say what a view was packed for
 
 
 def _place(array: Any) -> Context:
@@ -77,7 +78,6 @@ class _LauncherSource:
         self.format = COMMAND_HEAD
         self.accesses: list[str] = []
         self.arrays: dict[str, bool] = {}  # and whether each is written
-        self.refs: list[str] = []  # of nkcore's arrays
         self.current: dict[str, str] = {}  # how each library's current stream is found
         self.unseen: list[str] = []  # the streams of Numba's arrays
         self.afterwards: list[str] = []
@@ -112,9 +112,9 @@ class _LauncherSource:
             self.names |= {
                 f"{a}_was": sample,
                 f"{a}_key": constant_key(sample),
-                "key": constant_key,
+                "key_of": constant_key,
             }
-            self.refuse_if(f"{a} is not {a}_was and key({a}) != {a}_key")
+            self.refuse_if(f"{a} is not {a}_was and key_of({a}) != {a}_key")
             return
         if libraries.is_tensor(sample):
             torch = sys.modules["torch"]
@@ -162,7 +162,7 @@ class _LauncherSource:
         if libraries.is_tensor(sample) and sample.is_cuda:
             self._read_tensor(a, sample, kind)
         elif libraries.is_cupy_array(sample):
-            self._read_cupy(a, kind)
+            self._read_cupy(a, sample, kind)
         elif type(sample).__name__ == "DeviceNDArray" and hasattr(sample, "__cuda_ndarray__"):
             self._read_numba(a, kind)
         else:
@@ -171,36 +171,34 @@ class _LauncherSource:
         self.checks.append(f"{a}_memory = exported and covering(*{a}_span) or foreign")
         self.accesses.append(f"({a}_memory, {a}_span, {is_written})")
 
-    def _pack(self, a: str, *given: str) -> None:
-        self.checks.append(f"{a}_bytes, {a}_span, {a}_size = {a}_pack({', '.join(given)})")
-
     def _read_layout(self, a: str, address: str, holder: str, kind: ArrayType) -> None:
         self._check_dtype(a, f"{holder}.dtype", kind)
-        self._pack(a, address, f"{holder}.shape", f"{holder}.strides")
+        given = f"{address}, {holder}.shape, {holder}.strides"
+        self.checks.append(f"{a}_bytes, {a}_span, {a}_size = {a}_pack({given})")
 
     def _add_ours(self, a: str, kind: ArrayType) -> None:
         """A view never changes, so it keeps what its first launch has worked out."""
+        self.names[f"{a}_key"] = _keys.setdefault((self.variant.context, kind), object())
         kept = f"{a}_bytes, {a}_span, {a}_size, {a}_read, {a}_write"
         self.checks += (
             f"view = {a}._view; {a}_ref = view.ref",  # This keeps the memory against a `close`.
-            f"if (packed := view.packed)[0] is {a}_pack: _, {kept} = packed",
-            "else:",
+            f"key, {kept} = view.packed",
+            f"if key is not {a}_key or {a}_ref is None:",
         )
         start = len(self.checks)
         self.checks.append("layout = view.layout")
         self._read_layout(a, "view.ptr", "layout", kind)
         self.checks += (
             f"memory = {a}_ref.allocation",
-            f"{a}_read = memory, {a}_span, False; {a}_write = memory, {a}_span, True",
-            f"view.packed = {a}_pack, {kept}",
+            f"{a}_read = memory, {a}_span, False",
+            f"{a}_write = None if view.readonly else (memory, {a}_span, True)",
+            f"if {a}_ref.source is not None: is_plain = False",
+            f"elif memory.context is context: view.packed = {a}_key, {kept}",
         )
+        if len(self.arrays) == 1:  # The first array chooses the device.
+            self.refuse_if("memory.context is not context and launch._stream is None")
         self.checks[start:] = [f"  {line}" for line in self.checks[start:]]
-        is_first = len(self.arrays) == 1  # It chooses the device.
-        self.refuse_if(
-            "view.readonly" * self.arrays[a],
-            f"({a}_ref.allocation.context is not context and launch._stream is None)" * is_first,
-        )
-        self.refs.append(f"{a}_ref")
+        self.refuse_if(f"{a}_write is None" * self.arrays[a])
         self.accesses.append(f"{a}_write" if self.arrays[a] else f"{a}_read")
 
     def _read_tensor(self, a: str, sample: Any, kind: ArrayType) -> None:
@@ -216,22 +214,17 @@ class _LauncherSource:
         }
         found = f"(on_torch := torch_stream({gpu}))"
         self.current["torch"] = f"stream_for(on_torch) if {found} else default"
-        self._pack(a, a)
-        self.refuse_if(
-            f"{a}.is_neg()",
-            f"{a}.is_conj()" * (kind.dtype.kind == "c"),
-            f"({a}.requires_grad and grad_enabled())",
-        )
-        self.checks += f"{a}_storage = {a}.untyped_storage()", f"{a}_start = {a}_storage.data_ptr()"
-        self.refuse_if(f"not {a}_start", f"{a}_span[1] > {a}_start + {a}_storage.nbytes()")
+        self.checks.append(f"{a}_bytes, {a}_span, {a}_size, {a}_start = {a}_pack({a})")
+        self.refuse_if(f"{a}.requires_grad and grad_enabled()")
+        self.checks.append(f"{a}_storage = {a}.untyped_storage()")
         self.afterwards += (
-            f"if getattr({a}_storage, {allocators.RECORDED!r}, None) != (on_torch, {a}_start):",
+            f"if (on_torch, {a}_start) not in getattr({a}_storage, {allocators.RECORDED!r}, ()):",
             f"  if not (record({a}, {a}_storage, {gpu}, on_torch) or is_ours({a}_memory)):",
             f"    keep(stream, ({a}, {a}_storage), {a}_span, (id({a}), {a}_span))",
         )
         self.bumped += [a] * self.arrays[a]
 
-    def _read_cupy(self, a: str, kind: ArrayType) -> None:
+    def _read_cupy(self, a: str, sample: Any, kind: ArrayType) -> None:
         gpu = self.variant.context.index
         self.names["cupy_stream"] = sys.modules["cupy"].cuda.get_current_stream
         self.names["is_on_current"] = allocators.is_on_current_stream
@@ -239,8 +232,12 @@ class _LauncherSource:
         self.current["cupy"] = f"stream_for(on_cupy, its) if {found} else default"
         self.refuse_if(f"({a}_data := {a}.data).device_id != {gpu}")
         self._read_layout(a, f"{a}_data.ptr", a, kind)
+        # While only one stream has allocated from the pool, no block needs a look.
+        self.names[f"{a}_pool"], self.names[f"{a}_arenas"] = allocators.pool_of(sample.data.mem)
         self.afterwards += (
-            f"if not is_on_current({a}_data.mem, on_cupy, {a}_memory):",
+            f"if not (getattr(memory := {a}_data.mem, 'pool', 0) is {a}_pool",
+            f"        and len({a}_arenas) == 1 and on_cupy in {a}_arenas",
+            f"        or is_on_current(memory, on_cupy, {a}_memory)):",
             f"  keep(stream, {a}, {a}_span, (id({a}), {a}_span))",
         )
 
@@ -255,7 +252,7 @@ class _LauncherSource:
         if (special := self.variant.specializations) is None:
             return []
         least = 1 << special.policy.least_bits
-        places = ", ".join(f"{a}_bytes, {a}_span" for a in self.arrays)
+        places = ", ".join(f"{a}_bytes, {a}_span, {a}_size" for a in self.arrays)
         return [
             f"    if {' or '.join(f'{a}_size >= {least}' for a in self.arrays)}:",
             f"      chosen = special.choose(launch._geometry, launch._threads, {places})",
@@ -273,7 +270,6 @@ class _LauncherSource:
         if others:
             is_alone = " is ".join(["stream", *others])
             call = f"({call}) if {is_alone} else {call}, ({', '.join(others)},))"
-        sources = " is ".join([*(f"{ref}.source" for ref in self.refs), "None"])
         return [
             "def launcher(launch, arguments):",
             *[f"  if launch._threads > {variant.max_threads}: return True"]
@@ -281,6 +277,7 @@ class _LauncherSource:
             f"  if launch._shared > {variant.function.max_dynamic_shared}: return True",
             *["  if not general.fits(launch._geometry): return True"]
             * bool(variant.function.most_blocks),
+            "  is_plain = True",
             "  try:",
             f"    [{', '.join(parameters)}] = arguments"
             + f" + function.__defaults__[-{defaults}:]" * bool(defaults),
@@ -292,10 +289,9 @@ class _LauncherSource:
             *self._choice(),
             "    command = pack(chosen.handle, stream.handle, launch._geometry,",
             f"                   {', '.join(self.values)})",
-            *[f"    is_plain = {sources}"] * bool(self.refs),
             "  except Unfit: return True",
             *["  if check := watch.check: check()"] * variant.watch.has_variables,
-            f"  if not ({'is_plain and ' * bool(self.refs)}{call})):",
+            f"  if not (is_plain and {call})):",
             f"    return enqueue(stream, [{', '.join(reads)}], [{', '.join(writes)}],",
             "                   work(chosen, launch._geometry, command))",
             *(f"  {line}" for line in self.afterwards),

@@ -1,8 +1,7 @@
 ; An array as a kernel takes it: (parameters, (low, high), size). See packing.py.
 
-; ndim, item size, alignment less one, order; for tensors, their device and dtype as one number and
-; PyTorch's `dltensor_from_py_object_no_sync`
-%Kind = type { i64, i64, i64, i64, i64, ptr }
+; ndim, item size, alignment less one, order; for tensors, the `TensorFields`
+%Kind = type { i64, i64, i64, i64, i64, ptr, i64, i64, i64, i64, i64, i64 }
 ; Numba's ABI: two null pointers, size, item size, address; the shape, then the strides
 %Parameters = type { i64, i64, i64, i64, i64, [0 x i64] }
 ; data; device type and id; ndim; dtype's code, bits and lanes; shape; strides; byte offset
@@ -10,11 +9,8 @@
 
 @PyExc_ValueError = external global ptr
 
-declare ptr @PyBytes_AsString(ptr)
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
-declare i64 @PyTuple_Size(ptr)
-declare ptr @PyTuple_GetItem(ptr, i64)
-declare ptr @PyTuple_Pack(i64, ...)
+declare ptr @PyTuple_New(i64)
 declare i64 @PyLong_AsLongLong(ptr)
 declare ptr @PyLong_FromLongLong(i64)
 declare ptr @PyErr_Occurred()
@@ -27,8 +23,10 @@ define internal ptr @refuse() {
   ret ptr null
 }
 
-; The bytes that hold the parameters, and the pair of addresses, are made only if the array fits.
-define internal ptr @pack(ptr %kind.at, i64 %address, ptr %shape, ptr %strides, i64 %unit) {
+; A tuple of `count` items, the first three filled, if the array fits and lies below `limit`.
+define internal ptr @pack(
+  ptr %kind.at, i64 %address, ptr %shape, ptr %strides, i64 %unit, i64 %limit, i64 %count
+) {
 entry:
   %kind = load %Kind, ptr %kind.at, align 8
   %ndim = extractvalue %Kind %kind, 0
@@ -48,14 +46,14 @@ next:
   br i1 %is.left, label %step, label %judge
 step:
   %axis.next = add i64 %axis, 1
-  %extent = call i64 @item(ptr %shape, i64 %axis, i64 1)
-  %stride = call i64 @item(ptr %strides, i64 %axis, i64 %unit)
+  %extent = call i64 @scaled(ptr %shape, i64 %axis, i64 1)
+  %stride = call i64 @scaled(ptr %strides, i64 %axis, i64 %unit)
   %outer = mul i64 %size, %itemsize
   %is.f.next = call i1 @stays_dense(i1 %is.f, i64 %extent, i64 %stride, i64 %outer)
   %size.next = mul i64 %size, %extent
   %last = sub i64 %ndim, %axis.next
-  %last.extent = call i64 @item(ptr %shape, i64 %last, i64 1)
-  %last.stride = call i64 @item(ptr %strides, i64 %last, i64 %unit)
+  %last.extent = call i64 @scaled(ptr %shape, i64 %last, i64 1)
+  %last.stride = call i64 @scaled(ptr %strides, i64 %last, i64 %unit)
   %is.c.next = call i1 @stays_dense(i1 %is.c, i64 %last.extent, i64 %last.stride, i64 %inner)
   %inner.next = mul i64 %inner, %last.extent
   %steps = sub i64 %extent, 1
@@ -79,20 +77,24 @@ judge:
   %faults = or i64 %misalignment, %other.order
   %is.sound = icmp eq i64 %faults, 0
   %has.elements = icmp ne i64 %size, 0
-  %fits = and i1 %is.sound, %has.elements
+  %is.inside = icmp ule i64 %high, %limit
+  %has.memory = and i1 %has.elements, %is.inside
+  %fits = and i1 %is.sound, %has.memory
   br i1 %fits, label %allocate, label %refused
 allocate:
   %axes.bytes = mul i64 %ndim, 16
   %length = add i64 %axes.bytes, 40
   %bytes = call ptr @PyBytes_FromStringAndSize(ptr null, i64 %length)
+  %span = call ptr @PyTuple_New(i64 2)
+  %whole = call ptr @PyTuple_New(i64 %count)
   %low.object = call ptr @PyLong_FromLongLong(i64 %low)
   %high.object = call ptr @PyLong_FromLongLong(i64 %high)
   %size.object = call ptr @PyLong_FromLongLong(i64 %size)
   %error = call ptr @PyErr_Occurred()
   %are.made = icmp eq ptr %error, null
-  br i1 %are.made, label %head, label %done
+  br i1 %are.made, label %head, label %failed
 head:
-  %parameters = call ptr @PyBytes_AsString(ptr %bytes)
+  %parameters = call ptr @contents(ptr %bytes)
   %head.2 = insertvalue %Parameters zeroinitializer, i64 %size, 2
   %head.3 = insertvalue %Parameters %head.2, i64 %itemsize, 3
   %head.4 = insertvalue %Parameters %head.3, i64 %address, 4
@@ -104,34 +106,34 @@ axes:
   br i1 %is.copied, label %pair, label %copy
 copy:
   %i.next = add i64 %i, 1
-  %n = call i64 @item(ptr %shape, i64 %i, i64 1)
-  %s = call i64 @item(ptr %strides, i64 %i, i64 %unit)
+  %n = call i64 @scaled(ptr %shape, i64 %i, i64 1)
+  %s = call i64 @scaled(ptr %strides, i64 %i, i64 %unit)
   %n.at = getelementptr %Parameters, ptr %parameters, i32 0, i32 5, i64 %i
   %s.at = getelementptr i64, ptr %n.at, i64 %ndim
   store i64 %n, ptr %n.at
   store i64 %s, ptr %s.at
   br label %axes
 pair:
-  %span = call ptr (i64, ...) @PyTuple_Pack(i64 2, ptr %low.object, ptr %high.object)
-  %has.span = icmp ne ptr %span, null
-  br i1 %has.span, label %triple, label %done
-triple:
-  %whole = call ptr (i64, ...) @PyTuple_Pack(i64 3, ptr %bytes, ptr %span, ptr %size.object)
-  call void @Py_DecRef(ptr %span)
-  br label %done
-done:
-  %result = phi ptr [ null, %allocate ], [ null, %pair ], [ %whole, %triple ]
+  call void @set_item(ptr %span, i64 0, ptr %low.object)
+  call void @set_item(ptr %span, i64 1, ptr %high.object)
+  call void @set_item(ptr %whole, i64 0, ptr %bytes)
+  call void @set_item(ptr %whole, i64 1, ptr %span)
+  call void @set_item(ptr %whole, i64 2, ptr %size.object)
+  ret ptr %whole
+failed:
   call void @Py_DecRef(ptr %bytes)
+  call void @Py_DecRef(ptr %span)
+  call void @Py_DecRef(ptr %whole)
   call void @Py_DecRef(ptr %low.object)
   call void @Py_DecRef(ptr %high.object)
   call void @Py_DecRef(ptr %size.object)
-  ret ptr %result
+  br label %refused
 refused:
   %none = call ptr @refuse()
   ret ptr %none
 }
 
-define internal i64 @item(ptr %numbers, i64 %index, i64 %unit) {
+define internal i64 @scaled(ptr %numbers, i64 %index, i64 %unit) {
   %at = getelementptr i64, ptr %numbers, i64 %index
   %number = load i64, ptr %at
   %scaled = mul i64 %number, %unit
@@ -146,18 +148,23 @@ define internal i1 @stays_dense(i1 %was, i64 %extent, i64 %stride, i64 %expected
   ret i1 %is
 }
 
-; Whether the tuple has that length. A number that is too large leaves an exception.
+; Whether it is a tuple of that length. A number that is too large leaves an exception.
 define internal i1 @read(ptr %tuple, ptr %numbers, i64 %count) {
 entry:
-  %length = call i64 @PyTuple_Size(ptr %tuple)
+  %is.tuple = call i1 @is_a(ptr %tuple, i64 $tuple)
+  br i1 %is.tuple, label %measure, label %other
+other:
+  ret i1 false
+measure:
+  %length = call i64 @length(ptr %tuple)
   %fits = icmp eq i64 %length, %count
   br i1 %fits, label %next, label %done
 next:
-  %i = phi i64 [ 0, %entry ], [ %i.next, %one ]
+  %i = phi i64 [ 0, %measure ], [ %i.next, %one ]
   %is.read = icmp eq i64 %i, %count
   br i1 %is.read, label %done, label %one
 one:
-  %object = call ptr @PyTuple_GetItem(ptr %tuple, i64 %i)
+  %object = call ptr @item(ptr %tuple, i64 %i)
   %number = call i64 @PyLong_AsLongLong(ptr %object)
   %at = getelementptr i64, ptr %numbers, i64 %i
   store i64 %number, ptr %at
@@ -171,7 +178,7 @@ done:
 define ptr @nk_pack_array(ptr %self, ptr %arguments, i64 %count) {
   %shape = alloca [64 x i64]
   %strides = alloca [64 x i64]
-  %kind = call ptr @PyBytes_AsString(ptr %self)
+  %kind = call ptr @contents(ptr %self)
   %ndim = load i64, ptr %kind, align 8
   %given = load [3 x ptr], ptr %arguments
   %address.object = extractvalue [3 x ptr] %given, 0
@@ -180,23 +187,20 @@ define ptr @nk_pack_array(ptr %self, ptr %arguments, i64 %count) {
   %address = call i64 @PyLong_AsLongLong(ptr %address.object)
   %has.shape = call i1 @read(ptr %shape.object, ptr %shape, i64 %ndim)
   %has.strides = call i1 @read(ptr %strides.object, ptr %strides, i64 %ndim)
-  %error = call ptr @PyErr_Occurred()
-  %are.numbers = icmp eq ptr %error, null
-  %has.both = and i1 %has.shape, %has.strides
-  %fits = and i1 %has.both, %are.numbers
+  %fits = and i1 %has.shape, %has.strides
   br i1 %fits, label %pack, label %refused
 pack:
-  %packed = call ptr @pack(ptr %kind, i64 %address, ptr %shape, ptr %strides, i64 1)
+  %packed = call ptr @pack(ptr %kind, i64 %address, ptr %shape, ptr %strides, i64 1, i64 -1, i64 3)
   ret ptr %packed
 refused:
   %none = call ptr @refuse()
   ret ptr %none
 }
 
-; pack(tensor)
+; pack(tensor) gives the address of its storage too.
 define ptr @nk_pack_tensor(ptr %self, ptr %object) {
   %tensor.at = alloca %Tensor
-  %kind.at = call ptr @PyBytes_AsString(ptr %self)
+  %kind.at = call ptr @contents(ptr %self)
   %kind = load %Kind, ptr %kind.at, align 8
   %describe = extractvalue %Kind %kind, 5
   %status = call i32 %describe(ptr %object, ptr %tensor.at)
@@ -219,17 +223,47 @@ compare:
   %ndim = zext i32 %ndim.32 to i64
   %wanted.ndim = extractvalue %Kind %kind, 0
   %has.axes = icmp eq i64 %ndim, %wanted.ndim
-  %fits = and i1 %is.same, %has.axes
-  br i1 %fits, label %pack, label %refused
+  %impl.at = extractvalue %Kind %kind, 6
+  %keys.at = extractvalue %Kind %kind, 7
+  %lazy.keys = extractvalue %Kind %kind, 11
+  %impl = call ptr @slot(ptr %object, i64 %impl.at)
+  %keys = call i64 @word(ptr %impl, i64 %keys.at)
+  %lazy = and i64 %keys, %lazy.keys
+  %is.resolved = icmp eq i64 %lazy, 0
+  %is.like = and i1 %is.same, %has.axes
+  %fits = and i1 %is.like, %is.resolved
+  br i1 %fits, label %storage, label %refused
+storage:  ; A tensor that PyTorch could describe has one.
+  %storage.at = extractvalue %Kind %kind, 8
+  %start.at = extractvalue %Kind %kind, 9
+  %nbytes.at = extractvalue %Kind %kind, 10
+  %storage.impl = call ptr @slot(ptr %impl, i64 %storage.at)
+  %start = call i64 @word(ptr %storage.impl, i64 %start.at)
+  %nbytes = call i64 @word(ptr %storage.impl, i64 %nbytes.at)
+  switch i64 %start, label %pack [ i64 0, label %refused ]
 pack:
+  %end = add i64 %start, %nbytes
   %data = extractvalue %Tensor %tensor, 0
   %offset = extractvalue %Tensor %tensor, 7
   %address = add i64 %data, %offset
   %shape = extractvalue %Tensor %tensor, 5
   %strides = extractvalue %Tensor %tensor, 6
   %itemsize = extractvalue %Kind %kind, 1
-  %packed = call ptr @pack(ptr %kind.at, i64 %address, ptr %shape, ptr %strides, i64 %itemsize)
+  %packed = call ptr @pack(
+    ptr %kind.at, i64 %address, ptr %shape, ptr %strides, i64 %itemsize, i64 %end, i64 4
+  )
+  %is.packed = icmp ne ptr %packed, null
+  br i1 %is.packed, label %finish, label %failed
+finish:
+  %start.object = call ptr @PyLong_FromLongLong(i64 %start)
+  call void @set_item(ptr %packed, i64 3, ptr %start.object)
+  %is.made = icmp ne ptr %start.object, null
+  br i1 %is.made, label %done, label %discard
+done:
   ret ptr %packed
+discard:
+  call void @Py_DecRef(ptr %packed)
+  ret ptr null
 refused:
   %none = call ptr @refuse()
   ret ptr %none

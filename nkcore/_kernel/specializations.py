@@ -106,7 +106,7 @@ class Policy:
 class Specializations:
     """`choose` gives the code to run, or `None` if more is wanted.
 
-    It takes the geometry, a block's threads, and each array's parameters and span.
+    It takes the geometry, a block's threads, and each array's parameters, span and size.
     """
 
     choose: Callable[..., Function | None]
@@ -132,7 +132,7 @@ class Specializations:
     def function_for(self, views: Sequence[View], geometry: bytes, threads: int) -> Function:
         if not self.policy.suits(views):
             return self._general
-        places = [part for view in views for part in (_parameters(view), view.span())]
+        places = [part for v in views for part in (_parameters(v), v.span(), v.layout.size)]
         if (found := self.choose(geometry, threads, *places)) is None:
             self._grow(self.policy.next(views, geometry, list(self._loaded)))
         return found or self.choose(geometry, threads, *places) or self._general
@@ -163,7 +163,7 @@ class Specializations:
         return number < MOST_EXACT
 
     def add(self, assumed: Assumptions, binary: Binary) -> None:
-        if [*map(tuple, binary.sites)] != [*map(tuple, self._binary.sites)]:
+        if binary.sites != self._binary.sites:
             self._close()  # The general code's sites could not explain its reports.
             return
         with contextlib.suppress(LatchError):  # Another thread has just taken one.
@@ -178,13 +178,17 @@ class Specializations:
     def _generate(self) -> None:
         written = written_arrays(self.policy.signature, self._binary.written)
         names: dict[str, Any] = {"general": self._general, "read_blocks": _read_blocks}
-        parameters = ", ".join(f"a{i}, span{i}" for i in range(len(written)))
-        lines = [f"def choose(geometry, threads, {parameters}):"]
+        parameters = ", ".join(f"a{i}, span{i}, size{i}" for i in range(len(written)))
+        lines, loaded = [f"def choose(geometry, threads, {parameters}):"], [*self._loaded.items()]
         for i, kind in enumerate(self.policy.kinds):
-            names[f"read{i}"] = struct.Struct(f"@16xq8x{1 + 2 * kind.ndim}q").unpack
+            known = (n for one, _ in loaded for n in (*one.shapes[i], *one.strides[i]))
+            if kind.order != "A" and all(n is None for n in known):
+                lines.append(f"  at{i} = span{i}[0]")
+                continue
+            names[f"read{i}"] = struct.Struct(f"@32x{1 + 2 * kind.ndim}q").unpack
             axes = (f"{name}{i}_{a}" for name in ("shape", "strides") for a in range(kind.ndim))
-            lines.append(f"  size{i}, at{i}, {', '.join(axes)} = read{i}(a{i})")
-        for n, (assumed, (binary, function)) in enumerate(list(self._loaded.items())):
+            lines.append(f"  at{i}, {', '.join(axes)} = read{i}(a{i})")
+        for n, (assumed, (binary, function)) in enumerate(loaded):
             names[f"f{n}"] = function
             fits = f" and f{n}.fits(geometry)" * binary.is_cooperative
             lines += (

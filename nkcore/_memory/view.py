@@ -11,7 +11,7 @@ from nkcore._memory.allocation import Allocation, AllocationRef
 from nkcore._runtime import process
 from nkcore._runtime.stream_state import StreamState
 
-NOT_PACKED = (None,)
+NOT_PACKED = (None,) * 6
 
 
 class ForeignArray:

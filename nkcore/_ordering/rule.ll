@@ -3,18 +3,13 @@
 ;
 ; A name after a dollar sign is where an object keeps that slot.
 
-%State = type [10 x ptr]
+%State = type [8 x ptr]
 
-declare ptr @PyBytes_AsString(ptr)
 declare i64 @PySet_Size(ptr)
-declare i64 @PyTuple_Size(ptr)
-declare ptr @PyTuple_GetItem(ptr, i64)
-declare i64 @PyDict_Size(ptr)
 declare i32 @PyDict_SetItem(ptr, ptr, ptr)
 declare i64 @PyLong_AsLongLong(ptr)
 declare ptr @PyLong_FromLongLong(i64)
 declare i32 @PyObject_SetAttr(ptr, ptr, ptr)
-declare i32 @PyObject_IsTrue(ptr)
 declare ptr @PyObject_CallNoArgs(ptr)
 declare ptr @PyObject_CallOneArg(ptr, ptr)
 declare ptr @PyObject_Vectorcall(ptr, ptr, i64, ptr)
@@ -23,88 +18,76 @@ declare void @PyErr_Fetch(ptr, ptr, ptr)
 declare void @PyErr_Restore(ptr, ptr, ptr)
 declare void @Py_DecRef(ptr)
 
-define internal ptr @slot(ptr %object, i64 %offset) {
-  %at = getelementptr i8, ptr %object, i64 %offset
-  %value = load ptr, ptr %at
-  ret ptr %value
-}
-
 define internal i64 @number(ptr %object, i64 %offset) {
   %value = call ptr @slot(ptr %object, i64 %offset)
   %number = call i64 @PyLong_AsLongLong(ptr %value)
   ret i64 %number
 }
 
-; Whether a call's result is true, or -1 if it raised.
-define internal i32 @truth(ptr %result) {
+; Whether a call's result is that very object, or -1 if it raised.
+define internal i32 @gave(ptr %result, i64 %id) {
   %raised = icmp eq ptr %result, null
-  br i1 %raised, label %failed, label %answered
-answered:
-  %truth = call i32 @PyObject_IsTrue(ptr %result)
+  %is = call i1 @is(ptr %result, i64 %id)
   call void @Py_DecRef(ptr %result)
-  ret i32 %truth
-failed:
-  ret i32 -1
+  %truth = zext i1 %is to i32
+  %answer = select i1 %raised, i32 -1, i32 %truth
+  ret i32 %answer
 }
 
-define internal i32 @ask(ptr %function) {
+define internal i32 @gives(ptr %function, i64 %id) {
   %result = call ptr @PyObject_CallNoArgs(ptr %function)
-  %truth = call i32 @truth(ptr %result)
-  ret i32 %truth
+  %answer = call i32 @gave(ptr %result, i64 %id)
+  ret i32 %answer
 }
 
-; It keeps any exception that is on its way.
 define internal void @unlock(ptr %release) {
-  %kind.at = alloca ptr
-  %value.at = alloca ptr
-  %traceback.at = alloca ptr
-  call void @PyErr_Fetch(ptr %kind.at, ptr %value.at, ptr %traceback.at)
-  %none = call ptr @PyObject_CallNoArgs(ptr %release)
-  call void @Py_DecRef(ptr %none)
-  %kind = load ptr, ptr %kind.at
-  %value = load ptr, ptr %value.at
-  %traceback = load ptr, ptr %traceback.at
-  call void @PyErr_Restore(ptr %kind, ptr %value, ptr %traceback)
+  call i32 @gives(ptr %release, i64 $None)
   ret void
 }
 
 ; The log in which the access is noted, or null if that is not all there is to do.
-define internal ptr @log_of(ptr %access, ptr %stream, ptr %None, ptr %True) {
-  %allocation = call ptr @PyTuple_GetItem(ptr %access, i64 0)
-  %write = call ptr @PyTuple_GetItem(ptr %access, i64 2)
+define internal ptr @log_of(ptr %access, ptr %stream) {
+  %allocation = call ptr @item(ptr %access, i64 0)
+  %write = call ptr @item(ptr %access, i64 2)
   %history = call ptr @slot(ptr %allocation, i64 $history)
   %owner = call ptr @slot(ptr %history, i64 $owner)
   %logs = call ptr @slot(ptr %history, i64 $logs)
   %tensors = call ptr @slot(ptr %allocation, i64 $tensors)
-  %is.write = icmp eq ptr %write, %True
+  %is.write = call i1 @is(ptr %write, i64 $True)
   %index = zext i1 %is.write to i64
-  %log = call ptr @PyTuple_GetItem(ptr %logs, i64 %index)
-  %length = call i64 @PyDict_Size(ptr %log)
-  %limit = call i64 @number(ptr %history, i64 $limit)
+  %log = call ptr @item(ptr %logs, i64 %index)
   %is.contested = icmp ne ptr %owner, %stream
+  %has.no.tensors = call i1 @is(ptr %tensors, i64 $None)
+  %tells.autograd = select i1 %has.no.tensors, i1 false, i1 %is.write
+  %is.unusual = or i1 %is.contested, %tells.autograd
+  %found = select i1 %is.unusual, ptr null, ptr %log
+  %length = call i64 @length(ptr %log)
+  %is.short = icmp sle i64 %length, $short
+  br i1 %is.short, label %short, label %long
+short:
+  ret ptr %found
+long:
+  %limit = call i64 @number(ptr %history, i64 $limit)
   %is.crowded = icmp sgt i64 %length, %limit
-  %has.tensors = icmp ne ptr %tensors, %None
-  %tells.autograd = and i1 %is.write, %has.tensors
-  %has.chores = or i1 %is.crowded, %tells.autograd
-  %is.unusual = or i1 %is.contested, %has.chores
-  %result = select i1 %is.unusual, ptr null, ptr %log
+  %result = select i1 %is.crowded, ptr null, ptr %found
   ret ptr %result
 }
 
 define ptr @nk_queue(ptr %self, ptr %arguments, i64 %count) {
   %logs = alloca [64 x ptr]
-  %state.at = call ptr @PyBytes_AsString(ptr %self)
-  %state = load %State, ptr %state.at, align 8
+  %kind.at = alloca ptr
+  %value.at = alloca ptr
+  %traceback.at = alloca ptr
+  %state.at = call ptr @items(ptr %self)
+  %state = load %State, ptr %state.at
   %general = extractvalue %State %state, 0
   %launch_failed = extractvalue %State %state, 1
   %slow_path = extractvalue %State %state, 2
   %setting = extractvalue %State %state, 3
   %acquire = extractvalue %State %state, 4
   %release = extractvalue %State %state, 5
-  %position.name = extractvalue %State %state, 6
-  %None = extractvalue %State %state, 7
-  %True = extractvalue %State %state, 8
-  %take_unused = extractvalue %State %state, 9
+  %take_unused = extractvalue %State %state, 6
+  %position.name = extractvalue %State %state, 7
   %is.plain = icmp eq i64 %count, 4
   br i1 %is.plain, label %read, label %delegate
 read:
@@ -113,17 +96,17 @@ read:
   %accesses = extractvalue [4 x ptr] %given, 1
   %issue = extractvalue [4 x ptr] %given, 2
   %argument = extractvalue [4 x ptr] %given, 3
-  %length = call i64 @PyTuple_Size(ptr %accesses)
+  %length = call i64 @length(ptr %accesses)
   %reasons = call i64 @PySet_Size(ptr %slow_path)
   %fits = icmp ule i64 %length, 64
   %has.no.reason = icmp eq i64 %reasons, 0
   %may.go = and i1 %fits, %has.no.reason
   br i1 %may.go, label %modes, label %delegate
 modes:
-  %has.mode = call i32 @ask(ptr %setting)
-  switch i32 %has.mode, label %delegate [ i32 0, label %lock  i32 -1, label %failed ]
+  %has.no.mode = call i32 @gives(ptr %setting, i64 $None)
+  switch i32 %has.no.mode, label %delegate [ i32 1, label %lock  i32 -1, label %failed ]
 lock:
-  %locked = call i32 @ask(ptr %acquire)
+  %locked = call i32 @gives(ptr %acquire, i64 $True)
   switch i32 %locked, label %room [ i32 -1, label %failed ]
 room:
   %last = call i64 @number(ptr %stream, i64 $position)
@@ -135,25 +118,25 @@ check:
   %is.checked = icmp eq i64 %i, %length
   br i1 %is.checked, label %captures, label %check.one
 check.one:
-  %checked = call ptr @PyTuple_GetItem(ptr %accesses, i64 %i)
-  %found = call ptr @log_of(ptr %checked, ptr %stream, ptr %None, ptr %True)
+  %checked = call ptr @item(ptr %accesses, i64 %i)
+  %found = call ptr @log_of(ptr %checked, ptr %stream)
   %found.at = getelementptr ptr, ptr %logs, i64 %i
   store ptr %found, ptr %found.at
   %i.next = add i64 %i, 1
   %is.usual = icmp ne ptr %found, null
   br i1 %is.usual, label %check, label %is.first.use
 is.first.use:
-  %allocation = call ptr @PyTuple_GetItem(ptr %checked, i64 0)
+  %allocation = call ptr @item(ptr %checked, i64 0)
   %answer = call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %take_unused, ptr %allocation, ptr %stream, ptr null)
-  %is.taken = call i32 @truth(ptr %answer)
+  %is.taken = call i32 @gave(ptr %answer, i64 $True)
   switch i32 %is.taken, label %check [ i32 0, label %give.up  i32 -1, label %raised ]
 captures:
   %probe = call ptr @slot(ptr %stream, i64 $captured_handle)
-  %has.probe = icmp ne ptr %probe, %None
-  br i1 %has.probe, label %ask.libraries, label %advance
+  %has.no.probe = call i1 @is(ptr %probe, i64 $None)
+  br i1 %has.no.probe, label %advance, label %ask.libraries
 ask.libraries:
-  %is.captured = call i32 @ask(ptr %probe)
-  switch i32 %is.captured, label %give.up [ i32 0, label %advance  i32 -1, label %raised ]
+  %is.free = call i32 @gives(ptr %probe, i64 $zero)
+  switch i32 %is.free, label %give.up [ i32 1, label %advance  i32 -1, label %raised ]
 advance:
   %next = add i64 %last, 1
   %position = call ptr @PyLong_FromLongLong(i64 %next)
@@ -167,8 +150,8 @@ note:
   %is.noted = icmp eq i64 %j, %length
   br i1 %is.noted, label %run, label %note.one
 note.one:
-  %noted = call ptr @PyTuple_GetItem(ptr %accesses, i64 %j)
-  %span = call ptr @PyTuple_GetItem(ptr %noted, i64 1)
+  %noted = call ptr @item(ptr %accesses, i64 %j)
+  %span = call ptr @item(ptr %noted, i64 1)
   %log.at = getelementptr ptr, ptr %logs, i64 %j
   %log = load ptr, ptr %log.at
   %error = call i32 @PyDict_SetItem(ptr %log, ptr %span, ptr %position)
@@ -181,8 +164,10 @@ run:
   br i1 %has.status, label %finish, label %discard
 finish:
   call void @unlock(ptr %release)
-  %is.bad = call i32 @PyObject_IsTrue(ptr %status)
-  switch i32 %is.bad, label %report [ i32 0, label %done ]
+  %is.zero = call i1 @is(ptr %status, i64 $zero)
+  %is.none = call i1 @is(ptr %status, i64 $None)
+  %is.good = or i1 %is.zero, %is.none
+  br i1 %is.good, label %done, label %report
 done:
   call void @Py_DecRef(ptr %status)
   ret ptr %position
@@ -195,7 +180,12 @@ discard:
   call void @Py_DecRef(ptr %position)
   br label %raised
 raised:
+  call void @PyErr_Fetch(ptr %kind.at, ptr %value.at, ptr %traceback.at)
   call void @unlock(ptr %release)
+  %kind = load ptr, ptr %kind.at
+  %value = load ptr, ptr %value.at
+  %traceback = load ptr, ptr %traceback.at
+  call void @PyErr_Restore(ptr %kind, ptr %value, ptr %traceback)
   br label %failed
 failed:
   ret ptr null

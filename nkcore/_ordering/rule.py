@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 import threading
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from nkcore._base import native
 from nkcore._memory.allocation import UNUSED, Allocation, Span
 from nkcore._ordering import strict
 from nkcore._runtime import libraries, process
-from nkcore._runtime.history import History
+from nkcore._runtime.history import SHORT, History
 from nkcore._runtime.modes import OFF, STRICT, setting, slow_path
 from nkcore._runtime.process import lock
 from nkcore._runtime.stream_state import StreamState
@@ -46,7 +45,9 @@ def _queue(
             return 0
         is_contested = others
         for allocation, _, _ in accesses:
-            if allocation.history.owner is not stream and not take_unused(allocation, stream):
+            if (history := allocation.history).owner is not stream and not (
+                history is UNUSED and take_unused(allocation, stream)
+            ):
                 is_contested = True  # type: ignore[assignment]
         if is_contested:
             if (found := _wait(stream, accesses, others, mode)) is None:
@@ -87,11 +88,10 @@ def _load(*arguments: Any) -> int:
         History: ("owner", "logs", "limit"),
     }
     offsets = {name: native.slot_offset(kind, name) for kind in slots for name in slots[kind]}
-    address = native.load_source(Path(__file__).with_name("rule.ll"), **offsets)["nk_queue"]
-    calls = _queue, _launch_failed, slow_path, setting, lock.acquire, lock.release
-    native.leak(state := (*calls, "position", None, True, take_unused))
-    queue = native.builtin(address, struct.pack("@10P", *map(id, state)), variadic=True)
-    return queue(*arguments)
+    symbols = native.load_with_objects(Path(__file__).with_name("rule.ll"), short=SHORT, **offsets)
+    state = _queue, _launch_failed, slow_path, setting, lock.acquire, lock.release, take_unused
+    queue = native.builtin(symbols["nk_queue"], (*state, "position"), variadic=True)
+    return int(queue(*arguments))
 
 
 queue: Callable[..., int] = _load  # As `_queue`. Call it as `rule.queue`, since it is replaced.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nkcore._backends import Backend, Function
@@ -44,6 +45,8 @@ class Context:
         self._mortal: list[StreamState] = []  # Other libraries' streams that we keep alive.
         self._retire_at = _FEW_MORTAL
         self.libraries: tuple[Any, Any] = None, None  # PyTorch and CuPy, once they are watched
+        self.current_stream_of: list[Callable[[int], Any]] = []  # for each of them
+        self.ask_libraries = None if backend.is_host else libraries.capture_probe(self)
         self.builtins: dict[str, Function] = {}
         # Other libraries' arrays can overlap in any way, so they share one history.
         self.foreign_history: History[Timeline] = History()

@@ -12,7 +12,7 @@ from nkcore._runtime.segments import Segments, Span, T
 Logs = tuple[dict[Span, int], dict[Span, int]]  # the positions of reads, and of writes
 
 _FEW = 8
-_SHORT, _LONG = 256, 4096
+SHORT, _LONG = 256, 4096
 _SCANS_PER_SORT = 16  # Sorting an entry costs about as much as this many looks at it.
 
 
@@ -32,7 +32,7 @@ class History(Generic[T]):
     __slots__ = ("_all", "_scans", "_sorted", "limit", "logs", "owner")
 
     def __init__(self, owner: T | None = None) -> None:
-        self.owner, self.limit, self._scans = owner, _SHORT, 0
+        self.owner, self.limit, self._scans = owner, SHORT, 0
         self.logs: Logs = {}, {}
         self._all: dict[T, Logs] = {} if owner is None else {owner: self.logs}
         self._sorted: Segments[T] | None = None
@@ -149,7 +149,7 @@ class History(Generic[T]):
         if (rest := self._sorted) is not None and (thorough or rest.is_worth_tidying()):
             rest.tidy()
             self._sorted = rest if rest.latest else None
-        self.limit = max(_SHORT, 2 * max(map(len, self.logs)), 64 * len(self._all))
+        self.limit = max(SHORT, 2 * max(map(len, self.logs)), 64 * len(self._all))
 
     def _sort(self) -> None:
         self._scans = 0

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nkcore._base import native
 from nkcore._base.imports import when_imported
 
 if TYPE_CHECKING:
@@ -48,21 +51,21 @@ def watch(context: Context) -> None:
     if context.libraries == (torch, cupy) or context.backend.is_host:
         return
     # torch.cuda.current_stream() costs more than a whole launch.
-    of_torch = torch and torch._C._cuda_getCurrentRawStream
-    of_cupy = cupy and cupy.cuda.get_current_stream
-    index, is_capturing = context.index, context.backend.is_capturing
-
-    def captured_handle(own: int = 0) -> int:
-        if own and is_capturing(own):
-            return own
-        if of_torch and (handle := of_torch(index)) and handle != own and is_capturing(handle):
-            return handle  # type: ignore[no-any-return]
-        if of_cupy and (handle := of_cupy(index).ptr) and handle != own and is_capturing(handle):
-            return handle  # type: ignore[no-any-return]
-        return 0
-
-    context.default_stream.captured_handle = captured_handle
+    found = torch and torch._C._cuda_getCurrentRawStream, cupy and cupy.cuda.get_current_stream
+    context.current_stream_of += [f for f in found if f and f not in context.current_stream_of]
+    context.default_stream.captured_handle = context.ask_libraries
     context.libraries = torch, cupy
+
+
+def capture_probe(context: Context, own: int = 0) -> Callable[[], int]:
+    """It gives the handle that is being captured: `own`, or a library's current stream, or 0."""
+    state = own, context.backend.is_capturing, context.index, context.current_stream_of, "ptr"
+    return native.builtin(_symbols()["nk_captured_handle"], state, variadic=True)
+
+
+@functools.cache
+def _symbols() -> dict[str, int]:
+    return native.load_with_objects(Path(__file__).with_name("libraries.ll"))
 
 
 def torch_stream(context: Context) -> StreamState:

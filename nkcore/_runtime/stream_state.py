@@ -77,14 +77,15 @@ class StreamState(Timeline):
 
         self.is_exposed = priority is None  # Other libraries know its handle, so can capture it.
         # Gives the stream on which a graph is being captured, this one or a library's current one.
-        self.captured_handle: Callable[..., int] | None = None
+        self.captured_handle: Callable[[], int] | None = None
         self.end_own_capture: Callable[[], None] | None = None
         self.thread = threading.get_ident()  # that used it last
 
     def expose(self) -> None:
         self.is_exposed, self.thread = True, threading.get_ident()
-        if self is not self.context.default_stream and not self.backend.is_host:
-            self.captured_handle = self.captured_handle or _capture_probe(self.context, self.handle)
+        is_default = self is self.context.default_stream
+        if not (self.captured_handle or is_default or self.backend.is_host):
+            self.captured_handle = libraries.capture_probe(self.context, self.handle)
 
     def is_capturing(self) -> bool:
         """Whether it is out of bounds. The default stream is while a blocking one is captured."""
@@ -352,17 +353,6 @@ class StreamState(Timeline):
             process.discarded.append(self.owner)
             self.owner, self.is_retired, self.captured_handle = None, True, None
         return self.is_retired
-
-
-def _capture_probe(context: Context, handle: int) -> Callable[[], int]:
-    is_capturing, default = context.backend.is_capturing, context.default_stream
-
-    def captured_handle() -> int:
-        if default.captured_handle:
-            return default.captured_handle(handle)
-        return handle if is_capturing(handle) else 0
-
-    return captured_handle
 
 
 _keeping: set[StreamState] = set()

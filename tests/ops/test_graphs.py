@@ -207,7 +207,7 @@ def test_work_that_borrows_scratch_memory_stays_out_of_a_foreign_graph(device, f
     a.synchronize()
     handle = first.handle
     with monkeypatch.context() as patch:
-        patch.setattr(type(backend_of(device)), "is_capturing", lambda _, at: at == handle)
+        patch.setattr(backend_of(device), "is_capturing", lambda at: at == handle)
         for call in (nk.compare, nk.copy):
             with pytest.raises(ValueError, match="cannot join another library's graph"):
                 call(a, np.ones(4, "i4"), stream=first)

@@ -57,7 +57,7 @@ def test_history_knows_exactly_what_each_byte_needs(program, few):
         assert set(needs.items()) <= {uses[i][:2] for i in real}
         return real
 
-    with mock.patch.multiple(history_module, _FEW=few, _SHORT=few + 1, _SCANS_PER_SORT=few):
+    with mock.patch.multiple(history_module, _FEW=few, SHORT=few + 1, _SCANS_PER_SORT=few):
         for index, (low, high), action in program:
             stream, write = streams[index], action != "read"
             if action == "finish":

@@ -182,9 +182,6 @@ class CudaBackend(SlabContext):
     def is_idle(self, stream: int) -> bool:
         return self.call_quickly("cuStreamQuery", stream)
 
-    def is_capturing(self, stream: int) -> bool:
-        return bool(self._is_capturing(stream))
-
     def begin_capture(self, stream: int) -> bool:
         # Capturing a blocking stream would put the default stream out of bounds for all threads.
         if stream == _LEGACY_STREAM or not self.call(cu.cuStreamGetFlags, stream) & _NON_BLOCKING:

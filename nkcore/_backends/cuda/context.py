@@ -51,7 +51,7 @@ class PrimaryContext:
         captures = map(address_of, ("cuThreadExchangeStreamCaptureMode", "cuStreamIsCapturing"))
         addresses = *map(address_of, names), self.recent.address, *captures
         state = struct.pack("@8P", self._address, *addresses)
-        self._is_capturing = native.builtin(symbols()["nk_is_capturing"], state)
+        self.is_capturing = native.builtin(symbols()["nk_is_capturing"], state)
         self.submit = native.builtin(symbols()["nk_submit"], state)
         self._call = native.builtin(symbols()["nk_call"], state, variadic=True)
 

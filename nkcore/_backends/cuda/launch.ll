@@ -4,7 +4,7 @@
 ; driver as they lie. A handle with bit 0 set may start early, and one with bit 1 is cooperative;
 ; none has both. See `CudaBackend.load`.
 ; call(function, ...) takes a function's address and up to four integers.
-; is_capturing(stream) gives 0 only if the stream is certainly not being captured.
+; is_capturing(stream) is False only if the stream is certainly not being captured.
 
 %Command = type { i64, ptr, [6 x i32], i32, i32, [0 x i8] }
 ; context, cuLaunchKernelEx, cuCtxGetCurrent, push, pop, the ring of recent.py,
@@ -22,6 +22,7 @@
 declare ptr @PyBytes_AsString(ptr)
 declare i64 @PyBytes_Size(ptr)
 declare ptr @PyLong_FromLong(i64)
+declare ptr @PyBool_FromLong(i64)
 declare i64 @PyLong_AsUnsignedLongLong(ptr)
 declare ptr @PyErr_Occurred()
 declare ptr @PyEval_SaveThread()
@@ -96,7 +97,7 @@ done:
   ret { ptr, i1 } %visit.2
 }
 
-define internal ptr @leave(%State %state, { ptr, i1 } %visit, i32 %status) {
+define internal void @restore(%State %state, { ptr, i1 } %visit) {
   %popped = alloca ptr
   %thread = extractvalue { ptr, i1 } %visit, 0
   %was.pushed = extractvalue { ptr, i1 } %visit, 1
@@ -107,6 +108,11 @@ switch:
   br label %done
 done:
   call void @PyEval_RestoreThread(ptr %thread)
+  ret void
+}
+
+define internal ptr @leave(%State %state, { ptr, i1 } %visit, i32 %status) {
+  call void @restore(%State %state, { ptr, i1 } %visit)
   %wide = zext i32 %status to i64
   %result = call ptr @PyLong_FromLong(i64 %wide)
   ret ptr %result
@@ -179,7 +185,9 @@ define ptr @nk_is_capturing(ptr %self, ptr %handle) {
   %capture = load i32, ptr %capture.at
   %is.implicit = icmp eq i32 %status, 906
   %answer = select i1 %is.implicit, i32 1, i32 %capture
-  %result = call ptr @leave(%State %state, { ptr, i1 } %visit, i32 %answer)
+  call void @restore(%State %state, { ptr, i1 } %visit)
+  %wide = zext i32 %answer to i64
+  %result = call ptr @PyBool_FromLong(i64 %wide)
   ret ptr %result
 }
 

@@ -72,12 +72,26 @@ def load_source(*paths: Path, **constants: int) -> dict[str, int]:
         source = source.replace(f"${name}", str(value))
     machine = target_machine()
     module = parse(source, machine)
+    inliner = llvm().create_new_module_pass_manager()
+    inliner.add_always_inliner_pass()
+    inliner.run(
+        module, llvm().create_pass_builder(machine, llvm().create_pipeline_tuning_options())
+    )
     exports = [
         function.name
         for function in module.functions
         if not function.is_declaration and function.linkage == llvm().Linkage.external
     ]
     return link(machine.emit_object(module), exports, {})
+
+
+def load_with_objects(path: Path, **constants: int) -> dict[str, int]:
+    """For a file that reads Python's objects with objects.ll, or names these by their address."""
+    known = {"None": None, "True": True, "zero": 0, "int": int, "tuple": tuple}
+    constants |= {name: id(value) for name, value in known.items()}
+    constants |= {"ob_type": object.__basicsize__ - 8, "ob_size": object.__basicsize__}
+    constants |= {"ob_item": tuple.__basicsize__, "ob_sval": bytes.__basicsize__ - 1}
+    return load_source(Path(__file__).with_name("objects.ll"), path, **constants)
 
 
 def slot_offset(kind: type, name: str) -> int:
@@ -97,7 +111,7 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def builtin(address: int, state: bytes = b"", *, variadic: bool = False) -> Callable[..., int]:
+def builtin(address: int, state: object = b"", *, variadic: bool = False) -> Callable[..., Any]:
     """Wrap `PyObject *f(state, argument)` as a builtin, which is far cheaper than a ctypes call.
 
     A variadic one is `f(state, arguments, count)`.
@@ -108,5 +122,5 @@ def builtin(address: int, state: bytes = b"", *, variadic: bool = False) -> Call
         ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )
     create = signature(("PyCFunction_NewEx", ctypes.pythonapi))
-    function: Callable[..., int] = create(ctypes.addressof(definition), state, None)
+    function: Callable[..., Any] = create(ctypes.addressof(definition), state, None)
     return function
