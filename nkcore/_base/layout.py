@@ -85,6 +85,8 @@ class Layout:
     def index(self, key: Any) -> tuple[int, Layout]:
         """Apply basic indexing; return the byte offset and the layout of the result."""
         extents, steps = self.shape, self.strides
+        if type(key) is int and extents and 0 <= key < extents[0]:
+            return key * steps[0], Layout(self.dtype, extents[1:], steps[1:])
         parts = key if isinstance(key, tuple) else (key,)
         shape: tuple[int, ...] = ()
         strides: tuple[int, ...] = ()

@@ -12,8 +12,8 @@ from nkcore._backends.cuda import driver
 from nkcore._base import HostArray, Layout, as_dtype
 from nkcore._device import context_of
 from nkcore._exchange import dlpack, interface, libraries
-from nkcore._memory.allocation import ForeignAllocation, exported
-from nkcore._memory.view import ForeignArray, ForeignRef, ForeignView, HasView, View, host_array
+from nkcore._memory.allocation import AllocationRef, ForeignAllocation, exported
+from nkcore._memory.view import ForeignArray, ForeignView, HasView, View, host_array
 from nkcore._runtime import process
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
@@ -95,11 +95,11 @@ def _adopt(
         ours = exported.covering(low, high) if layout.size else None
         if ours is not None:
             ours.revive()
-            return ForeignView(ForeignRef(ours, source), ptr, layout, readonly)
+            return ForeignView(AllocationRef(ours, source), ptr, layout, readonly)
     # PyTorch's and CuPy's arrays go when their last view does, and not at the next collection.
     owner = None if source.has_current_stream else source.owner
     allocation = ForeignAllocation(where, kind, low, high - low, owner)
-    return ForeignView(ForeignRef(allocation, source), ptr, layout, readonly)
+    return ForeignView(AllocationRef(allocation, source), ptr, layout, readonly)
 
 
 def _from_numpy(array: HostArray) -> Host:

@@ -9,7 +9,7 @@ from nkcore._base import as_int, dense_layout, parse_bytes
 from nkcore._device import MemoryResource, context_of, place
 from nkcore._device.resource import ResourceAllocation
 from nkcore._memory.allocation import Allocation, AllocationRef, ForeignAllocation
-from nkcore._memory.view import ForeignArray, ForeignRef, HasView, View, view_of
+from nkcore._memory.view import ForeignArray, HasView, View, view_of
 from nkcore._runtime.context import Context
 
 
@@ -31,7 +31,7 @@ def view_at(ptr: Any, nbytes: Any, device: Any, memory: MemoryResource | None, o
             return view.part(ptr - view.ptr, layout)  # It keeps its order.
     kind = "host" if where is None else _kind_at(where, ptr, nbytes)
     allocation = ForeignAllocation(where or context_of("cpu"), kind, ptr, nbytes, owner)
-    return View(ForeignRef(allocation, ForeignArray(owner)), ptr, layout)
+    return View(AllocationRef(allocation, ForeignArray(owner)), ptr, layout)
 
 
 def _kind_at(context: Context, ptr: int, nbytes: int) -> str:

@@ -36,15 +36,18 @@ _waiting: defaultdict[Timeline, list[tuple[int, int, Allocation]]] = defaultdict
 class Allocation:
     """As it stands, memory that needs no freeing. Use it only under the lock."""
 
-    __slots__ = ("__dict__", "__weakref__", "history", "tensors")  # for rule.ll
+    # What every allocation reads is in slots: Python finds a class's default five times slower.
+    __slots__ = (
+        *("__dict__", "__weakref__", "context", "history", "in_flight", "is_freed", "is_logged"),
+        *("kind", "lent", "nbytes", "ptr", "ready_after", "refs", "tensors"),
+    )
     history: History[Timeline]
     tensors: dict[VersionCounter, Span] | None  # that PyTorch has been given
-    refs = 1
-    lent = 0  # handles in flight, and holders in other processes
-    ready_after: tuple[StreamState, int] | None = None  # the block's last user
+    lent: int  # handles in flight, and holders in other processes
+    ready_after: tuple[StreamState, int] | None  # the block's last user
+    in_flight: tuple[Timeline, int] | None  # unseen work that may still use it
     exports: dict[StreamState, int] | None = None  # other libraries' streams, each with a count
     in_graphs = 0  # other libraries' graphs, which they replay on their current streams
-    in_flight: tuple[Timeline, int] | None = None  # unseen work that may still use it
     peer_work: frozenset[Blocker] = frozenset()  # Unfinished, and the contents depend on it.
     buffer: weakref.ref[Any] | None = None
     shared_as: tuple[str, int] | None = None
@@ -52,8 +55,6 @@ class Allocation:
     access: dict[Context, tuple[int, bool]] | None = None  # `Buffer.allow_access` and its reverse
     site: CallSite | None = None
     library: str | None = None  # that allocated it from us
-    is_logged = False
-    is_freed = False
     is_internal = False
     is_foreign = False
     is_borrowed = False  # Another process made it.
@@ -62,7 +63,9 @@ class Allocation:
 
     def __init__(self, context: Context, kind: str, ptr: int, nbytes: int) -> None:
         self.context, self.kind, self.ptr, self.nbytes = context, kind, ptr, nbytes
-        self.history, self.tensors = UNUSED, None
+        self.history, self.refs, self.lent = UNUSED, 1, 0
+        self.tensors = self.ready_after = self.in_flight = None
+        self.is_logged = self.is_freed = False
 
     @property
     def is_on_host(self) -> bool:
@@ -214,11 +217,10 @@ class ForeignAllocation(Allocation):
 class AllocationRef:
     """Arrays, buffers and exports refer to this; when the last of them goes, so does it."""
 
-    __slots__ = ("allocation",)
-    source: Any = None  # The other library's array, in a subclass.
+    __slots__ = ("allocation", "source")
 
-    def __init__(self, allocation: Allocation) -> None:
-        self.allocation = allocation
+    def __init__(self, allocation: Allocation, source: Any = None) -> None:
+        self.allocation, self.source = allocation, source  # the other library's array, if any
 
     @classmethod
     def another(cls, allocation: Allocation) -> AllocationRef:

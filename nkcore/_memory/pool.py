@@ -35,6 +35,7 @@ class PoolStats:
 
 
 class PoolAllocation(Allocation):
+    __slots__ = ("block", "heap")
     frees_in_stream_order = True
     heap: Heap
     block: Block
@@ -81,11 +82,12 @@ def allocate_in(heap: Heap, nbytes: int, stream: StreamState | None) -> Allocati
     block, allocation, ref = take(heap, nbytes, stream), PoolAllocation(), _new(AllocationRef)
     allocation.heap, allocation.context, allocation.kind = heap, heap.context, heap.kind
     allocation.block, allocation.ptr, allocation.nbytes = block, block.ptr, nbytes
-    allocation.history, allocation.tensors = UNUSED, None
-    if block.stream is not None:
-        allocation.ready_after = block.stream, block.position
+    allocation.history, allocation.refs, allocation.lent = UNUSED, 1, 0
+    allocation.tensors = allocation.in_flight = None
+    allocation.is_logged = allocation.is_freed = False
+    allocation.ready_after = None if block.stream is None else (block.stream, block.position)
     owned[allocation] = None
-    ref.allocation = allocation
+    ref.allocation, ref.source = allocation, None
     if heap.is_internal:
         allocation.is_internal = True
     elif nbytes >= _WORTH_A_SITE or listeners or is_enabled(LEVEL):

@@ -44,14 +44,6 @@ class ForeignArray:
         return 0
 
 
-class ForeignRef(AllocationRef):
-    __slots__ = ("source",)
-
-    def __init__(self, allocation: Allocation, source: ForeignArray) -> None:
-        super().__init__(allocation)
-        self.source = source
-
-
 class View:
     __slots__ = ("_closed_as", "layout", "packed", "ptr", "readonly", "ref")
 

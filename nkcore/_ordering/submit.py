@@ -150,7 +150,9 @@ def unfinished(view: View, write: bool) -> Positions:
     if not view.layout.size:
         return {}
     needs = ref.allocation.unfinished(*view.span(), write)
-    return needs | {stream: stream.advance() for stream in foreign_streams(ref)}
+    if ref.source is not None or ref.allocation.exports:
+        needs |= {stream: stream.advance() for stream in foreign_streams(ref)}
+    return needs
 
 
 def _spread_peer_work(stream: StreamState, accesses: tuple[Access, ...]) -> None:

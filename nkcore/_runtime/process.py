@@ -82,8 +82,16 @@ def finish_outside_lock() -> None:
         chore()
 
 
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.is_own = threading.current_thread().name.startswith("nkcore-")
+
+
+_this_thread = _ThisThread()
+
+
 def is_own_thread() -> bool:
-    return threading.current_thread().name.startswith("nkcore-")
+    return _this_thread.is_own
 
 
 def spare_descriptors() -> None:

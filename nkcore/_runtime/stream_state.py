@@ -51,7 +51,7 @@ class KeepAlive:
 
 
 class StreamState(Timeline):
-    __slots__ = ("captured_handle", "full_at", "position")  # for rule.ll
+    __slots__ = ("captured_handle", "done", "full_at", "is_retired", "position")  # read most
 
     def __init__(self, context: Context, handle: int, priority: int | None) -> None:
         self.context, self.backend, self.handle = context, context.backend, handle
@@ -59,7 +59,7 @@ class StreamState(Timeline):
         self.owner: object = None  # Keeps another library's stream alive.
         self.users = 0
         self.forget_name()
-        self.position = 0
+        self.position, self.done, self.is_retired = 0, 0, False
         self.order = Order()
         self.last_wait_at = 0  # The latest latch or wait came after this position.
         self.last_latch_at = 0
