@@ -1,6 +1,7 @@
 """The choices for one call as kernels: compiled side by side, loaded, and ready to queue."""
 
 import contextlib
+import dis
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from nkcore._base import DeviceError, KernelError
 from nkcore._base.interrupts import checkpoint, long_step
 from nkcore._base.native.workers import core_count
 from nkcore._compiler.fingerprint import Reach
+from nkcore._compiler.references import code_objects
 from nkcore._compiler.signature import constants_in
 from nkcore._device import Stream
 from nkcore._kernel.core import Kernel, Launch
@@ -52,6 +54,7 @@ class Build:
         self.variant: Variant | None = None
         self.error: str | None = None
         self.has_atomics = "atomic" in reach.words
+        self.has_while = _has_while(reach)  # It may never end on integers that are not its own.
         self._is_transparent = not reach.opaque
 
     def use(self, views: Sequence[View]) -> None:
@@ -89,6 +92,17 @@ class Build:
         """The numbers of the arrays."""
         parameters = self.variant.written if self.variant else ()
         return {i for i, at in enumerate(self._arguments.parameter_of) if at in parameters}
+
+
+def _has_while(reach: Reach) -> bool:
+    """In the kernel or its helpers. A `for` loop jumps back too, but to its iterator."""
+    variables = *reach.variables.values(), *reach.rarely_changed.values()
+    for code in (c for v in variables if v.name == "__code__" for c in code_objects(v.value)):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for target in (step.argval for step in steps if "JUMP_BACKWARD" in step.opname):
+            if next(step for step in steps if step.offset >= target).opname != "FOR_ITER":
+                return True
+    return False
 
 
 @dataclass(eq=False)

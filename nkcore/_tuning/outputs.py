@@ -1,5 +1,6 @@
 """Compares what two choices wrote, and gets the right outputs from a reference."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from nkcore._runtime.work import Work
 from nkcore._tools.workspace import Outputs, Workspace
 from nkcore._tuning.space import ByName, Call, leaves
 
-_MARK = 85  # Nearly every dtype holds it, and few results are it.
+_MARK = 12  # Nearly every dtype holds it, the 8-bit floats too.
 
 
 def _is_number(dtype: DType) -> bool:
@@ -39,17 +40,35 @@ def as_numbers(view: View) -> Iterator[View]:
         yield view.part(0, Layout(np.dtype(np.uint8), (*shape, dtype.itemsize), (*strides, 1)))
 
 
-def count_unwritten(workspace: Workspace, work: Work) -> int:
-    """For outputs that held the result already, where a choice that skips work looks right."""
+def count_gaps(
+    workspace: Workspace, work: Work, names: list[str], only_floats: bool
+) -> dict[str, int]:
+    """The unwritten elements of outputs that held the result, so that skipping looks right."""
     stream = workspace.stream
-    parts = [part for view in workspace.outputs.values() for part in as_numbers(view)]
-    marks = [True if part.layout.dtype.kind == "b" else _MARK for part in parts]
-    for part, mark in zip(parts, marks, strict=True):
+    marks = [
+        (name, part, True if part.layout.dtype.kind == "b" else _MARK)
+        for name in names
+        for part in as_numbers(workspace.outputs[name])
+        if not (only_floats and part.layout.dtype.kind in "biu")
+    ]
+    if not marks:
+        return {}
+
+    def marked() -> list[int]:
+        found = (compare(part, mark, stream=stream) for _, part, mark in marks)
+        return [one.size - one.mismatches for one in found]
+
+    workspace.run(work)
+    results = marked()  # Choices that round differently differ in these.
+    workspace.restore()
+    for _, part, mark in marks:
         fill_view(part, encode(mark, part.layout.dtype), state_of(stream))
     workspace.queue(work)
     stream.synchronize()
-    found = (compare(p, mark, stream=stream) for p, mark in zip(parts, marks, strict=True))
-    return sum(one.size - one.mismatches for one in found)
+    gaps = Counter[str]()
+    for (name, *_), before, after in zip(marks, results, marked(), strict=True):
+        gaps[name] += after - before
+    return gaps
 
 
 def difference(

@@ -18,7 +18,7 @@ class Record:
     seconds: float = 0.0
     group: str = ""  # The choices of one group gave the same outputs.
     differs: dict[str, str] = dataclasses.field(default_factory=dict)  # from these groups, and how
-    unwritten: int | None = None  # See `outputs.count_unwritten`.
+    gaps: dict[str, int] = dataclasses.field(default_factory=dict)  # See `outputs.count_gaps`.
 
 
 class Records:

@@ -17,7 +17,7 @@ from nkcore._tuning.progress import progress
 from nkcore._tuning.records import Record, Records
 from nkcore._tuning.result import spelled
 from nkcore._tuning.space import Call
-from nkcore._tuning.verdicts import Verdicts
+from nkcore._tuning.verdicts import Verdicts, skipping
 
 _GROUPS_KEPT = 8  # Each holds a copy of the outputs.
 
@@ -27,7 +27,8 @@ _one_at_a_time = threading.RLock()
 def settle(call: Call, candidates: list[Candidate], records: Records) -> dict[Candidate, Record]:
     """A record for each."""
     known = records.find(candidates, call.extents)
-    if len(known) == len(candidates) and not Verdicts(known).accepted:
+    _reject_skipping(known, records)  # An earlier tuning may have been cut short.
+    if not Verdicts(known).accepted:
         known = {}  # A failure may have come from the data, so it is never final.
     # A second pass is for those whose outputs were dropped before the largest group's appeared.
     for _ in range(2):
@@ -36,6 +37,13 @@ def settle(call: Call, candidates: list[Candidate], records: Records) -> dict[Ca
                 while not _Pass(call, stream, records, known).run(pending):
                     pass
     return known
+
+
+def _reject_skipping(known: dict[Candidate, Record], records: Records) -> None:
+    """For good, since the choice that showed it may run again on other data, or leave the space."""
+    for one, count in skipping(known).items():
+        known[one].failure = f"it leaves out {count:,} elements that other choices write"
+        records.keep(one, known[one])
 
 
 def tune_first(call: Call, obstacle: str) -> str:
@@ -100,6 +108,7 @@ class _Pass:
                     if not self._try(candidate) and candidate is anchor:
                         return False
                     step()
+                _reject_skipping(self._known, self._records)
                 self._race()
         return True
 
@@ -133,10 +142,13 @@ class _Pass:
         elif how := self._difference(self._expected):
             raise Rejection(f"its outputs are not the reference's: {how}")
         # A kernel with atomics may wait for a lock or a flag, which the marks would hold for good.
-        if not candidate.plain.has_atomics and not self._difference(workspace.at_start):
+        if not candidate.plain.has_atomics:
+            compared = self._expected or workspace.outputs
+            held = [n for n in compared if not self._difference({n: workspace.at_start[n]})]
             # A failure means only that it reads its outputs too, and that the marks do not suit it.
             with contextlib.suppress(Rejection), rejecting(self._call.stream.context):
-                record.unwritten = outputs.count_unwritten(workspace, checked)
+                only_floats = candidate.plain.has_while
+                record.gaps = outputs.count_gaps(workspace, checked, held, only_floats)
         return work
 
     def _difference(self, expected: Outputs) -> str | None:
@@ -145,7 +157,9 @@ class _Pass:
 
     def _vote(self, candidate: Candidate, record: Record) -> None:
         by_size = sorted(self._groups, key=lambda group: -self._votes[group])
-        record.group = candidate.name[:16]
+        record.group = candidate.name[:16]  # the same in processes that tune side by side
+        while record.group in self._votes:  # It has founded one before, perhaps on other outputs.
+            record.group += "'"
         if candidate is self._anchor:
             was = self._known[candidate]
             record.group, record.differs = was.group, was.differs

@@ -20,26 +20,17 @@ class Verdicts(Generic[_T]):
         self.has_majority = 2 * most > len(ran)
 
         self._differences: dict[str, str] = {}  # from the largest group
-        self._fewest: dict[tuple[int, ...], int] = {}
         for record in ran.values():
             if record.group == self._leader:
                 self._differences |= record.differs
-                if (count := record.unwritten) is not None:
-                    extents = tuple(record.extents)
-                    self._fewest[extents] = min(count, self._fewest.get(extents, count))
             elif self._leader in record.differs:
                 self._differences[record.group] = record.differs[self._leader]
 
-        agreeing = [one for one, record in ran.items() if record.group == self._leader]
-        leading = [one for one in agreeing if not self._skipped(records[one])]
+        leading = [one for one, record in ran.items() if record.group == self._leader]
         self.leading = sorted(leading, key=lambda one: records[one].seconds)
         self.accepted = self.leading if self.has_majority else []
         compared = {self._leader, *self._differences}
         self.unsure = [one for one, record in ran.items() if record.group not in compared]
-
-    def _skipped(self, record: Record) -> int:
-        count = record.unwritten
-        return 0 if count is None else count - self._fewest[tuple(record.extents)]
 
     def reason(self, one: _T) -> str | None:
         record = self._records[one]
@@ -49,9 +40,21 @@ class Verdicts(Generic[_T]):
             others = "most choices'" if self.has_majority else "the largest group's"
             how = self._differences.get(record.group, "they were not the same twice")
             return f"its outputs are not {others}: {how}"
-        if skipped := self._skipped(record):
-            return f"it leaves out {skipped:,} elements that other choices write"
         if not self.has_majority:
             most, ran = self.votes[self._leader], self.votes.total()
             return f"the largest group with the same outputs has only {most} of {ran} choices"
         return None
+
+
+def skipping(records: Mapping[_T, Record]) -> dict[_T, int]:
+    """How many more elements of an output each leaves out than another with the same outputs."""
+    gaps = [
+        (one, (record.group, name, *record.extents), count)
+        for one, record in records.items()
+        for name, count in record.gaps.items()
+        if record.failure is None
+    ]
+    fewest: dict[object, int] = {}
+    for _, key, count in gaps:
+        fewest[key] = min(count, fewest.get(key, count))
+    return {one: count - fewest[key] for one, key, count in gaps if count > fewest[key]}

@@ -1,5 +1,6 @@
 """`nk.autotune`. Most choices here are plain arguments, so that one compilation serves them all."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -18,10 +19,11 @@ from targets import define
 import nkcore as nk
 from nkcore._compiler import forked
 from nkcore._tools import stopwatch
-from nkcore._tuning import candidates, trials
+from nkcore._tuning import candidates, outputs, trials
 
 N = 1024
 THREADS = {"threads": [64, 128, 256]}
+TOTALS = [("sum", "f4"), ("name", "S3")]
 
 
 @nk.kernel
@@ -164,10 +166,64 @@ def test_a_wrong_choice_that_is_the_fastest_is_rejected(out, x, reference):
 
 def test_a_choice_that_skips_work_is_found_though_the_output_was_right_already(out, x):
     double.forall(N)(out, x)
-    tuned = nk.autotune(double, {"blocks": [1, 4, 8]}, launch=lambda blocks: (blocks, 256))
-    assert reasons(tuned.tune(out, x), "blocks") == {
-        1: "it leaves out 768 elements that other choices write"
-    }
+    # The verdict outlives the run of the choice that it was compared with.
+    for counts, into in ([1, 4], out), ([1, 4, 8], nk.zeros_like(x)):
+        tuned = nk.autotune(double, {"blocks": counts}, launch=lambda blocks: (blocks, 256))
+        assert reasons(tuned.tune(into, x), "blocks") == {
+            1: "it leaves out 768 elements that other choices write"
+        }
+
+
+@pytest.mark.parametrize("reference", [None, lambda: {"pair[0]": np.arange(8)}])
+def test_skipped_work_is_found_in_one_output_of_several(device, reference):
+    pair, totals = (np.arange(8.0), nk.to_device(-np.arange(8.0))), np.zeros(1, TOTALS)
+    tuned = nk.autotune(split, {"n": [4, 8]}, launch=lambda n: (1, n), reference=reference)
+    assert "it leaves out 4 elements" in reasons(tuned.tune(pair, totals[0]), "n")[4]
+
+
+def test_a_result_that_equals_the_mark_is_not_taken_for_skipped_work(out, x):
+    nk.fill(x, outputs._MARK / 2)
+    nk.fill(out, outputs._MARK)
+    tuned = nk.autotune(double, {"extra": [0, 1]}, launch=cover, atol=1)
+    assert not reasons(tuned.tune(out, x), "extra")
+
+
+def test_a_kernel_that_loops_on_its_own_integers_never_sees_the_marks(device):
+    @cuda.jit(device=True)
+    def root_of(parents, i):
+        steps = 0
+        while parents[i] >= 0:
+            i, steps = parents[i], steps + 1
+            if steps == 1000:  # In place of running for ever.
+                print("lost")
+                break
+        return i
+
+    @nk.kernel
+    def flatten(parents):
+        i = cuda.grid(1)
+        if parents[i] >= 0:
+            parents[i] = root_of(parents, i)
+
+    parents = nk.to_device([-1] + [0] * 127)
+    with contextlib.redirect_stdout(screen := io.StringIO()):
+        nk.autotune(flatten, {}, launch=lambda: (1, 128)).tune(parents)
+    assert not screen.getvalue()
+
+
+def test_a_choice_that_has_become_wrong_does_not_pass_for_its_old_group(out, x):
+    blocks = {64: 16, 128: 8, 256: 4}
+    tuned = nk.autotune(double, THREADS, launch=lambda threads: (blocks[threads], threads))
+    tuned.tune(out, x)
+    blocks[64] = 1
+    assert reasons(tuned.tune(out, x), "threads").keys() == {64}
+
+
+def test_choices_that_failed_on_bad_data_still_vote_on_a_new_one(out, x):
+    with pytest.raises(ValueError, match="every choice was rejected"):
+        nk.autotune(double, {"threads": [128, 256]}, launch=cover)(out, x[:1000])
+    tuned = nk.autotune(double, {"threads": [128, 256, 100]}, launch=cover)
+    assert not reasons(tuned.tune(out, x), "threads")
 
 
 def test_an_out_of_bounds_choice_is_rejected_and_the_device_lives(out, x):
@@ -250,7 +306,7 @@ def in_place(pair):
     ids=["vote", "written", "dict"],
 )
 def test_tuples_and_records_are_copied_and_compared(device, reference):
-    pair, totals = (np.zeros(8), nk.zeros(8)), np.zeros(1, [("sum", "f4"), ("name", "S3")])
+    pair, totals = (np.zeros(8), nk.zeros(8)), np.zeros(1, TOTALS)
     tuned = nk.autotune(
         split, {"sizes": [(1, 8), (2, 4), (1, 4)]}, launch=lambda sizes: sizes, reference=reference
     )
