@@ -107,6 +107,8 @@ def from_reference(
         )
     expected = {}
     for name, value in values.items():
+        if value is None:
+            raise TypeError(f"reference gives None for {name}; return a dict that leaves it out")
         value = value.detach().resolve_conj() if is_tensor(value) else value
         view, want = view_of(to_device(value, memory=pool, stream=stream)), outputs[name].layout
         if view.layout.shape != want.shape and (view.layout.size, want.size) != (1, 1):

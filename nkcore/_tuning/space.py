@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from nkcore._base.interrupts import call_user
+from nkcore._compiler.fingerprint import Reach
 from nkcore._compiler.options import KEYWORDS
 from nkcore._compiler.references import jitted_source
 from nkcore._kernel import geometry
@@ -44,7 +45,8 @@ class ByName:
                 self.names.append(one.name)
             elif one.default is one.empty:
                 raise TypeError(
-                    f"{role} takes {one}, but it is called with keywords, out of {', '.join(known)}"
+                    f"{role} takes {one}, which is not one of {', '.join(known)}; it is given "
+                    "those that it names, by keyword"
                 )
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
@@ -133,7 +135,8 @@ class Call:
         choice = StreamChoice(stream)
         self.arguments = space.read(args, choice)
         self.stream = choice.choose(self.arguments.operands)
-        self.counts = {n: self.named[n] for n in space.sizing if is_count(self.named[n])}
+        sizing = (leaf for name in space.sizing for leaf in leaves(name, self.named[name]))
+        self.counts = {path: n for path, n in sizing if isinstance(n, int | np.integer)}
         self.shapes = [layout.shape for layout in self.arguments.staging.layouts]
         self.extents = [*itertools.chain(*self.shapes), *map(int, self.counts.values())]
         self.rounded = tuple(map(nearest_power, self.extents))
@@ -159,10 +162,6 @@ def pack(config: Any) -> Sizes | str:
         return geometry.pack(config[0], config[1], config[2] if config[2:] else 0)
     except ValueError as error:
         return str(error)
-
-
-def is_count(value: Any) -> bool:
-    return isinstance(value, int | np.integer)
 
 
 def nearest_power(n: int) -> int:
@@ -203,8 +202,9 @@ def _read_values(space: Any) -> dict[str, list[Any]]:
 
 def label_of(value: Any) -> str:
     """The same for one value in any process, and for no other."""
-    is_function = inspect.isfunction(value) or jitted_source(value)  # Its repr is an address.
-    return digest_of(value) + ("" if is_function else repr(value))
+    if inspect.isfunction(value) or jitted_source(value):  # Its repr is an address.
+        return Reach().of_value(value, set()).digest
+    return digest_of(value) + repr(value)
 
 
 def _without(base: Kernel, names: Collection[str]) -> FunctionType:

@@ -50,7 +50,8 @@ class TunedKernel:
         launch(*call.all_args(winner.choice))
         if (kind := (*call.key[:2], types_of(args))) not in self._shortcuts:
             self._shortcuts[kind] = Shortcut(call)
-        self._shortcuts[kind].learn(call, winner)
+        fastest = next(iter(self._winners[call.key].values()))
+        self._shortcuts[kind].learn(call, winner, winner is fastest)
 
     def tune(self, /, *args: Any, stream: Any = None, **named: Any) -> TuningResult:
         """Find and load the best choice for these arguments, which are left as they are.

@@ -18,6 +18,7 @@ _ONE_THREAD = GEOMETRY.pack(1, 1, 1, 1, 1, 1, 0)
 
 # Like a launcher, it returns true, having done nothing, if the arguments are not for it.
 Attempt = Callable[[tuple[Any, ...], Any], bool]
+_Key = tuple[Any, ...]  # the exponents of the integers that are sizes, and the arrays' shapes
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,8 +58,8 @@ class _Route:
 
     __slots__ = ("kernel", "last", "launcher", "values")
 
-    def __init__(self, kernel: Kernel, choice: Choice, made: launcher.Launcher) -> None:
-        self.kernel, self.values, self.launcher = kernel, tuple(choice.values()), made
+    def __init__(self, kernel: Kernel, values: tuple[Any, ...], made: launcher.Launcher) -> None:
+        self.kernel, self.values, self.launcher = kernel, values, made
         self.last: tuple[Any, Sizes | None, Launch | None] = object(), None, None
 
     def resize(self, config: Any) -> tuple[Any, Sizes | None, Launch | None]:
@@ -66,6 +67,27 @@ class _Route:
             return config, None, None
         last = self.last = config, sizes, Launch(self.kernel, sizes, None)
         return last
+
+
+class _Routes(dict[_Key, _Route]):
+    """A new shape gets the fastest choice for sizes like it, without the general path."""
+
+    def __init__(self) -> None:
+        self.fastest: dict[_Key, _Route] = {}
+
+    def __missing__(self, key: _Key) -> _Route:
+        like = self.fastest[_rounded(key)]
+        return self.keep(key, _Route(like.kernel, like.values, like.launcher))
+
+    def keep(self, key: _Key, route: _Route) -> _Route:
+        if len(self) >= _SHAPES_KEPT:
+            self.clear()
+        self[key] = route
+        return route
+
+
+def _rounded(key: _Key) -> _Key:
+    return tuple((*map(nearest_power, part),) if isinstance(part, tuple) else part for part in key)
 
 
 _SOURCE = """
@@ -77,7 +99,7 @@ def attempt(arguments, stream):
     try:
         [{given}] = arguments
         route = routes[({key})]
-    except (AttributeError, LookupError, TypeError, ValueError): return True
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError): return True
     [{chosen}] = route.values
     if not {where}: return True
     was, sizes, made = route.last
@@ -93,7 +115,7 @@ class Shortcut:
     """For one device and one set of types. It looks only at shapes: a launcher tests the rest."""
 
     def __init__(self, call: Call) -> None:
-        space, self._routes = call.space, dict[object, _Route]()
+        space, self._routes = call.space, _Routes()
         names = {"routes": self._routes, "Launch": Launch, "nearest_power": nearest_power}
         key = [f"nearest_power(a_{name})" for name in call.counts]
         for path, leaf in (leaf for item in call.named.items() for leaf in leaves(*item)):
@@ -116,17 +138,23 @@ class Shortcut:
         self._key = found["key"]
         self.attempt: Attempt = found["attempt"]
 
-    def learn(self, call: Call, winner: Winner) -> None:
+    def learn(self, call: Call, winner: Winner, is_fastest: bool) -> None:
         kernel, variant = winner.load(call)
+        if not variant.launchers_tried:  # The general path must see each of this kernel's launches.
+            return
         if (kinds := types_of(call.args)) not in winner.launchers:
             args = call.all_args(winner.choice)
             winner.launchers[kinds] = launcher.generate(variant, kernel.py_func, args)
         if made := winner.launchers[kinds]:
-            if len(self._routes) >= _SHAPES_KEPT:
-                self._routes.clear()
-            self._routes.setdefault(self._key(call.args), _Route(kernel, winner.choice, made))
+            key, route = self._key(call.args), _Route(kernel, (*winner.choice.values(),), made)
+            if is_fastest:
+                self._routes.fastest[_rounded(key)] = route
+            # One that has run stays: `where` may refuse it only for some of a number's values.
+            if (old := self._routes.get(key)) is None or old.last[1] is None:
+                self._routes.keep(key, route)
 
     def forget(self) -> None:
+        self._routes.fastest.clear()
         self._routes.clear()
 
 

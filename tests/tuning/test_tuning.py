@@ -323,6 +323,7 @@ def test_tuples_and_records_are_copied_and_compared(device, reference):
         (lambda x: x[:5], ValueError, r"gives shape \(5,\) for out"),
         (lambda x: (x, x), ValueError, "must return 1 outputs"),
         (lambda x: {"x": x}, ValueError, r"the kernel writes \['out'\]"),
+        (lambda x: {"out": None}, TypeError, "reference gives None for out"),
         (lambda x: 1 / 0, ZeroDivisionError, "division"),
     ],
 )
@@ -342,7 +343,12 @@ def test_a_bad_reference_is_an_error(out, x, reference, error, text):
         ({"x": [np.zeros(3)]}, {}, TypeError, "include an array"),
         (THREADS, {"launch": (1, 1)}, TypeError, "launch must be a function"),
         (THREADS, {"launch": lambda threads: 5}, TypeError, r"must return \(grid, block\)"),
-        (THREADS, {"where": lambda n: n}, TypeError, "where takes n, but"),
+        (
+            THREADS,
+            {"where": lambda n: n},
+            TypeError,
+            "where takes n, which is not one of out, x, .*threads",
+        ),
         (THREADS, {"reference": lambda threads: 0}, TypeError, "reference takes threads"),
         (THREADS, {"rtol": -1}, ValueError, "rtol must be zero or more"),
     ],
@@ -360,6 +366,47 @@ def test_like_sizes_share_a_tuning_and_other_sizes_dtypes_and_layouts_do_not(dev
         tuned(array, 1.0)
         assert len(tried) == tunings
     assert all(nk.compare(array, 2) for array in arrays)
+
+
+def test_integers_in_a_tuple_that_launch_names_are_sizes_too(device, tried):
+    def store(out, sizes):
+        out[0] = sizes[0]
+
+    tuned, out = nk.autotune(nk.kernel(store), {}, launch=lambda sizes: (1, 1)), nk.zeros(1)
+    for n, tunings in (100, 1), (101, 1), (1000, 2), (np.inf, 3):
+        tuned(out, (n,))
+        assert (out.item(), len(tried)) == (n, tunings)
+
+
+def test_a_new_size_takes_the_shortcut_and_so_does_one_with_a_runner_up(out, x, monkeypatch):
+    denied = {}
+    where = lambda x, threads: denied.get(x.size) != threads  # noqa: E731
+    tuned = nk.autotune(double, THREADS, launch=cover, where=where)
+    denied[999] = tuned.tune(out, x).best["threads"]
+    tuned(nk.zeros_like(x), x)
+    tuned(nk.zeros(999, "f4"), x[:999])
+    monkeypatch.setattr("nkcore._tuning.tuned.Call", None)
+    for n in 999, 1001:
+        tuned(out[:n], x[:n])
+        assert nk.compare(out, [*twice(x)[:n], *[0] * (N - n)])
+
+
+def test_no_shortcut_lets_the_evidence_of_races_pile_up(x, monkeypatch):
+    monkeypatch.setenv("NKCORE_CHECKED", "races")
+    tuned, calls = nk.autotune(increase, {}, launch=cover), []
+    tuned(x, 1.0)
+    monkeypatch.setattr("nkcore._runtime.faults.keep_up", lambda: calls.append(None))
+    tuned(x, 1.0)
+    x.synchronize()
+    assert calls
+
+
+def test_functions_that_differ_only_in_what_they_hold_are_different_choices(out, x):
+    def giving(sizes):
+        return lambda: sizes
+
+    space = {"sizes": [giving([8, 128]), giving([4, 256])]}
+    assert len(nk.autotune(double, space, launch=lambda sizes: sizes()).tune(out, x).trials) == 2
 
 
 def test_launch_and_where_are_asked_at_every_call(out, x):
