@@ -392,7 +392,8 @@ def test_a_new_size_takes_the_shortcut_and_so_does_one_with_a_runner_up(out, x, 
 
 
 def test_no_shortcut_lets_the_evidence_of_races_pile_up(x, monkeypatch):
-    monkeypatch.setenv("NKCORE_CHECKED", "races")
+    # As under NKCORE_CHECKED=races, which takes long to compile.
+    monkeypatch.setattr("nkcore._compiler.options.Options.sees_every_launch", True)
     tuned, calls = nk.autotune(increase, {}, launch=cover), []
     tuned(x, 1.0)
     monkeypatch.setattr("nkcore._runtime.faults.keep_up", lambda: calls.append(None))
