@@ -60,7 +60,7 @@ def wire_of(channel):
 
 
 def launchers_of(kernel):
-    return kernel._launchers
+    return kernel._state.launchers
 
 
 def waiters_on(events):

@@ -21,8 +21,10 @@ def define(source, **namespace):
 
 def binary_for(arch, kernel, *args):
     kernel = kernel if isinstance(kernel, nk.Kernel) else nk.kernel(kernel)
-    signature = kernel._read(args, None).signature
-    return _compiler.compile_kernel(kernel.py_func, signature, kernel._options, arch, kernel._cache)
+    signature = kernel._state.read(args, None).signature
+    return _compiler.compile_kernel(
+        kernel.py_func, signature, kernel._state.options, arch, kernel._state.cache
+    )
 
 
 def constant_stored(kernel, *args):

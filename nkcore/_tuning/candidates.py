@@ -16,8 +16,9 @@ from nkcore._compiler.fingerprint import Reach
 from nkcore._compiler.references import code_objects
 from nkcore._compiler.signature import constants_in
 from nkcore._device import Stream
-from nkcore._kernel.core import Kernel, Launch
+from nkcore._kernel.core import Kernel, kernel_state
 from nkcore._kernel.geometry import MAX_THREADS
+from nkcore._kernel.launch import Launch
 from nkcore._kernel.specializations import Policy, with_general
 from nkcore._kernel.variant import Variant
 from nkcore._memory.view import View
@@ -46,11 +47,13 @@ class Build:
 
     def __init__(self, call: Call, kernel: Kernel, args: tuple[Any, ...], sizes: Sizes) -> None:
         self.kernel, self._context, self._geometry = kernel, call.stream.context, sizes[0]
-        self._arguments = kernel._read(args, call.stream)
-        signature, options = self._arguments.signature, kernel._options
+        self._arguments = kernel_state(kernel).read(args, call.stream)
+        signature, options = self._arguments.signature, kernel_state(kernel).options
         reach = Reach().of_kernel(kernel.py_func, constants_in(signature))
         self.source = repr((reach.digest, options, signature, *map(str, signature)))
-        self.can_be_stored = kernel._cache and not reach.opaque and not options.jit.link
+        self.can_be_stored = (
+            kernel_state(kernel).cache and not reach.opaque and not options.jit.link
+        )
         self.variant: Variant | None = None
         self.error: str | None = None
         self.has_atomics = "atomic" in reach.words
@@ -63,10 +66,12 @@ class Build:
 
     def compile(self, only_cached: bool = False) -> list[Binary]:
         kernel, views = self.kernel, self._arguments.device_views()
-        given = kernel.py_func, self._arguments.signature, kernel._options
+        given = kernel.py_func, self._arguments.signature, kernel_state(kernel).options
         policy = Policy(*given, self._context.backend.arch)
         wanted = with_general(policy.first(views, self._geometry))
-        return _compiler.compile_variants(*given, policy.arch, kernel._cache, wanted, only_cached)
+        return _compiler.compile_variants(
+            *given, policy.arch, kernel_state(kernel).cache, wanted, only_cached
+        )
 
     def compile_in_child(self) -> list[Binary] | str:
         """Nothing, if only the parent can tell."""
@@ -84,7 +89,7 @@ class Build:
         try:
             with rejecting(self._context):
                 given = self._context, self._arguments, self._geometry, compiled
-                self.variant = self.kernel._variant(*given)
+                self.variant = kernel_state(self.kernel).variant(*given)
         except Rejection as rejection:
             self.error = str(rejection)
 
@@ -149,7 +154,10 @@ def candidates_for(call: Call) -> tuple[dict[int, Candidate], dict[int, str]]:
     builds: dict[object, Build] = {}
 
     def build(args: tuple[Any, ...], sizes: Sizes, options: dict[str, Any]) -> Build:
-        key = repr(sorted(options.items())), space.kernel._read(args, call.stream).signature
+        key = (
+            repr(sorted(options.items())),
+            kernel_state(space.kernel).read(args, call.stream).signature,
+        )
         if key not in builds:
             builds[key] = Build(call, space.kernel_with(**options), args, sizes)
         return builds[key]

@@ -18,7 +18,7 @@ from nkcore._compiler.options import KEYWORDS
 from nkcore._compiler.references import jitted_source
 from nkcore._kernel import geometry
 from nkcore._kernel.arguments import Arguments
-from nkcore._kernel.core import Kernel, kernel
+from nkcore._kernel.core import Kernel, kernel, kernel_state
 from nkcore._kernel.parameters import Parameters
 from nkcore._ops.closeness import as_tolerance
 from nkcore._ops.operands import StreamChoice
@@ -72,7 +72,7 @@ class Space:
     ) -> "Space":
         if not isinstance(base, Kernel):
             raise TypeError(f"autotune takes a kernel from @nk.kernel, not {base!r}")
-        if base._options.jit.extensions:
+        if kernel_state(base).options.jit.extensions:
             raise TypeError(
                 f"the extensions of kernel {base.__name__} would see every trial; convert its "
                 "arguments yourself, and tune it without them"
@@ -99,7 +99,7 @@ class Space:
 
     @property
     def all_names(self) -> tuple[str, ...]:
-        return self.kernel._parameters.names
+        return kernel_state(self.kernel).parameters.names
 
     @functools.cached_property
     def choices(self) -> list[Choice]:
@@ -119,10 +119,10 @@ class Space:
 
     def kernel_with(self, **options: Any) -> Kernel:
         """A new one, which takes its code along when it is dropped."""
-        return kernel(self.kernel, cache=self.kernel._cache, **options)
+        return kernel(self.kernel, cache=kernel_state(self.kernel).cache, **options)
 
     def read(self, args: tuple[Any, ...], stream: StreamChoice) -> Arguments:
-        left, promotion = self.parameters, self.kernel._options.promotion
+        left, promotion = self.parameters, kernel_state(self.kernel).options.promotion
         return Arguments(left.names, args, stream.state, promotion, left.constant_type)
 
 
@@ -209,7 +209,7 @@ def label_of(value: Any) -> str:
 
 def _without(base: Kernel, names: Collection[str]) -> FunctionType:
     """A function with the kernel's other parameters, for `Parameters` to read."""
-    function, signature = base.py_func, base._parameters.signature
+    function, signature = base.py_func, kernel_state(base).parameters.signature
     left = [one for one in signature.parameters.values() if one.name not in names]
     only_by_position = sum(one.kind is one.POSITIONAL_ONLY for one in left)
     code = function.__code__.replace(co_posonlyargcount=only_by_position)

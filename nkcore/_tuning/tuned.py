@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 from nkcore._compiler.signature import ConstType, NoneType, Signature
 from nkcore._kernel.arguments import types_of
-from nkcore._kernel.core import Kernel, Launch
+from nkcore._kernel.core import Kernel
+from nkcore._kernel.launch import Launch
 from nkcore._tuning import trials
 from nkcore._tuning.candidates import candidates_for
 from nkcore._tuning.records import Records

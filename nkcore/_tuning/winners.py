@@ -8,9 +8,10 @@ from nkcore._backends import GEOMETRY
 from nkcore._base import LatchError
 from nkcore._kernel import launcher
 from nkcore._kernel.arguments import types_of
-from nkcore._kernel.core import Kernel, Launch
+from nkcore._kernel.core import Kernel, kernel_state
+from nkcore._kernel.launch import Launch
 from nkcore._kernel.variant import Variant
-from nkcore._tuning.space import ByName, Call, Choice, Sizes, leaves, nearest_power, pack
+from nkcore._tuning.space import ByName, Call, Choice, leaves, nearest_power
 from nkcore._tuning.trials import tune_first
 
 _SHAPES_KEPT = 1024
@@ -36,9 +37,11 @@ class Winner:
         if self.kernel is None:
             self.kernel = call.space.kernel_with(**call.space.options(self.choice))
         if self.variant is None:
-            arguments = self.kernel._read(call.all_args(self.choice), call.stream)
+            arguments = kernel_state(self.kernel).read(call.all_args(self.choice), call.stream)
             try:
-                self.variant = self.kernel._variant(call.stream.context, arguments, geometry)
+                self.variant = kernel_state(self.kernel).variant(
+                    call.stream.context, arguments, geometry
+                )
             except LatchError:
                 raise LatchError(tune_first(call, "while a latch is held")) from None
         return self.kernel, self.variant
@@ -54,19 +57,12 @@ class Winner:
 
 
 class _Route:
-    """One winner at one exact shape. `last` is what `launch` gave, its sizes and their launch."""
+    """One winner at one exact shape."""
 
-    __slots__ = ("kernel", "last", "launcher", "values")
+    __slots__ = ("has_run", "kernel", "launcher", "values")
 
     def __init__(self, kernel: Kernel, values: tuple[Any, ...], made: launcher.Launcher) -> None:
-        self.kernel, self.values, self.launcher = kernel, values, made
-        self.last: tuple[Any, Sizes | None, Launch | None] = object(), None, None
-
-    def resize(self, config: Any) -> tuple[Any, Sizes | None, Launch | None]:
-        if isinstance(sizes := pack(config), str):
-            return config, None, None
-        last = self.last = config, sizes, Launch(self.kernel, sizes, None)
-        return last
+        self.kernel, self.values, self.launcher, self.has_run = kernel, values, made, False
 
 
 class _Routes(dict[_Key, _Route]):
@@ -102,11 +98,12 @@ def attempt(arguments, stream):
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError): return True
     [{chosen}] = route.values
     if not {where}: return True
-    was, sizes, made = route.last
-    if (config := {launch}) != was:
-        was, sizes, made = route.resize(config)
-        if made is None: return True
-    if stream is not None: made = Launch(route.kernel, sizes, stream)
+    config = {launch}
+    try:
+        grid, block, shared = config if len(config) != 2 else (config[0], config[1], 0)
+        made = route.kernel[grid, block, stream, shared]
+    except (TypeError, ValueError): return True
+    route.has_run = True
     return route.launcher(made, ({all}))
 """
 
@@ -116,7 +113,7 @@ class Shortcut:
 
     def __init__(self, call: Call) -> None:
         space, self._routes = call.space, _Routes()
-        names = {"routes": self._routes, "Launch": Launch, "nearest_power": nearest_power}
+        names = {"routes": self._routes, "nearest_power": nearest_power}
         key = [f"nearest_power(a_{name})" for name in call.counts]
         for path, leaf in (leaf for item in call.named.items() for leaf in leaves(*item)):
             if f"argument {path}" in call.arguments.operands:
@@ -150,7 +147,7 @@ class Shortcut:
             if is_fastest:
                 self._routes.fastest[_rounded(key)] = route
             # One that has run stays: `where` may refuse it only for some of a number's values.
-            if (old := self._routes.get(key)) is None or old.last[1] is None:
+            if (old := self._routes.get(key)) is None or not old.has_run:
                 self._routes.keep(key, route)
 
     def forget(self) -> None:

@@ -54,9 +54,9 @@ def test_nothing_is_loaded_through_the_read_only_cache_after_the_wait():
 def apart_in(statement):
     source = f"def k(out, x):\n  i = cuda.grid(1)\n  out[i] = x[i]\n  {statement}"
     kernel = nk.kernel(define(source, nk=nk, helper=fenced)["k"])
-    signature = kernel._read((np.zeros(4), np.zeros(4)), None).signature
+    signature = kernel._state.read((np.zeros(4), np.zeros(4)), None).signature
     assumed = Assumptions(((None,),) * 2, ((None,),) * 2, (True, True), (), True)
-    given = kernel.py_func, signature, kernel._options, "sm_90", True
+    given = kernel.py_func, signature, kernel._state.options, "sm_90", True
     return _compiler.compile_variants(*given, [assumed])[0].apart
 
 

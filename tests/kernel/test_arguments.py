@@ -14,7 +14,7 @@ from targets import ARCHES, binary_for, define, writes_on_both
 
 import nkcore as nk
 from nkcore import _compiler, lang
-from nkcore._kernel.core import Launch
+from nkcore._kernel.launch import Launch
 
 f4 = np.float32
 
@@ -197,7 +197,7 @@ def test_constants_that_are_equal_but_act_differently_are_told_apart():
         assert out.to_numpy().tobytes() == np.float64(expected).tobytes()
     for _ in range(2):
         store[1, 1](out, (float("nan"),))
-    assert len(store._variants) == 5
+    assert len(store._state.variants) == 5
 
 
 def test_a_string_chooses_code_that_need_not_compile_for_the_others():
@@ -266,7 +266,7 @@ def test_a_pickled_kernel_keeps_its_constants_and_options(device):
     script = (
         f"import pickle, nkcore as nk; k = pickle.loads({pickle.dumps(kernel)!r})\n"
         f"k[1, 1](out := nk.zeros(1, device={device.name!r}), 2, M=3)\n"
-        "print(out.item(), k._options.specialize)"
+        "print(out.item(), k._state.options.specialize)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "5.0 True\n"
 
@@ -321,7 +321,7 @@ def test_occupancy_is_the_drivers(device):
 
     kernel, x = nk.kernel(reverse), nk.zeros(64)
     info = pickle.loads(pickle.dumps(kernel.compile(x, x, 64)))
-    (variant,) = kernel._variants.values()
+    (variant,) = kernel._state.variants.values()
     most = variant.context.backend.multiprocessor.threads
     for threads, shared in (32, 0), (96, 0), (256, 1000), (1024, 0), (128, 30000):
         query = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor

@@ -1,5 +1,6 @@
 """The native reading of launch sizes, against the general one."""
 
+import functools
 import sys
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nkcore as nk
+from nkcore._kernel import launch
 
 EDGES = [-1, 0, 1, 2, 32, 64, 65, 1024, 1025, 65535, 65536, 2**31 - 1, 2**31, 2**32 + 1, 2**64 + 1]
 NUMBERS = st.sampled_from([1, 2, 8] * 12 + [*EDGES, True, 4.0, np.int32(4), None, "4"])
@@ -22,14 +24,16 @@ def nothing():
 
 def outcome(configure, config):
     try:
-        launch = configure(config)
+        made = configure(config)
     except (TypeError, ValueError) as error:
         return type(error), str(error)
-    return type(launch), *(getattr(launch, name) for name in SLOTS)
+    return type(made), *(getattr(made, name) for name in SLOTS)
 
 
 def assert_agree(config):
-    assert outcome(nothing.__getitem__, config) == outcome(nothing._configure_anything, config)
+    assert outcome(nothing.__getitem__, config) == outcome(
+        functools.partial(launch.configure_anything, nothing), config
+    )
 
 
 @given(SIZES, SIZES, st.sampled_from([None, 0]), NUMBERS, st.integers(0, 5))
@@ -49,7 +53,7 @@ def test_a_launch_holds_each_of_its_parts_once(first):
     shared = int("4096")
     parts = nothing, first, shared
     before = [sys.getrefcount(part) for part in parts]
-    launch = nothing[(2, 3), 512, first, shared]
+    made = nothing[(2, 3), 512, first, shared]
     assert [sys.getrefcount(part) - 1 for part in parts] == before
-    del launch
+    del made
     assert [sys.getrefcount(part) for part in parts] == before

@@ -14,7 +14,7 @@ from numba import cuda
 from support import PATIENCE, assert_waiting
 
 import nkcore as nk
-from nkcore._kernel.core import Launch
+from nkcore._kernel.launch import Launch
 
 Pair = collections.namedtuple("Pair", "out x")
 Level = enum.IntEnum("Level", "LOW HIGH")

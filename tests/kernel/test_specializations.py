@@ -143,7 +143,7 @@ def test_a_launch_does_not_wait_to_load_for_a_kernel_that_waits_for_it(
         kernel.forall(WIDTH, stream=first)(out, narrow)
         on_host[0] = 1
         first.synchronize()
-    (variant,) = kernel._variants.values()
+    (variant,) = kernel._state.variants.values()
     assert (on_host[1] < patience, len(variant.specializations._loaded)) == (True, 1)
     assert nk.compare(out, narrow.to_numpy().sum(1))
     device.synchronize()

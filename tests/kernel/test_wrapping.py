@@ -202,7 +202,7 @@ def test_the_carveout_reaches_the_driver(device, given, percent):
     if device.kind == "cuda":
         from cuda.bindings import driver
 
-        (variant,) = kernel._variants.values()
+        (variant,) = kernel._state.variants.values()
         name = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
         function = driver.CUfunction(variant.function.handle & ~1)  # The lowest bit is a flag.
         found = backend_of(device).call(driver.cuFuncGetAttribute, name, function)

@@ -19,7 +19,7 @@ from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.numba_cuda import target
 from nkcore._compiler.references import jitted_source
 from nkcore._kernel.arguments import Arguments
-from nkcore._kernel.core import Kernel, kernel
+from nkcore._kernel.core import Kernel, kernel, kernel_state
 from nkcore.interop._numba_cuda import devices, selection
 from nkcore.interop._numba_cuda.errors import KernelTypingError, not_served, refusal
 from nkcore.interop._numba_cuda.freezing import freeze
@@ -162,7 +162,7 @@ class CUDADispatcher:
     def signatures(self) -> list[tuple[Any, ...]]:
         if self.nopython_signatures:
             return [each.args for each in self.nopython_signatures]
-        launched = [_numba_types(signature) for _, signature in self.kernel._variants]
+        launched = [_numba_types(signature) for _, signature in kernel_state(self.kernel).variants]
         return list(dict.fromkeys([*self._compiled, *launched]))
 
     @property

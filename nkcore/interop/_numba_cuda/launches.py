@@ -10,7 +10,7 @@ from numba import cuda, types
 from numba.cuda import args as hints
 
 from nkcore._base import DeviceError, KernelError
-from nkcore._kernel.core import Launch
+from nkcore._kernel.launch import Launch
 from nkcore._memory.view import HasView
 from nkcore.interop._numba_cuda import placing, selection, streams
 from nkcore.interop._numba_cuda.arrays import DeviceRecord, is_cuda_array, on_device

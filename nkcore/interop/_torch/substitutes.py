@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch._dynamo.comptime import comptime
 
-from nkcore._kernel.core import Kernel, Launch
+from nkcore._kernel.core import Kernel
+from nkcore._kernel.launch import Launch
 from nkcore._tuning.tuned import TunedKernel
 from nkcore.interop._torch import untraced
 

@@ -16,7 +16,8 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from nkcore._base import Error
-from nkcore._kernel.core import Kernel
+from nkcore._kernel.core import Kernel, kernel_state
+from nkcore._kernel.parameters import Parameters
 from nkcore._tuning.tuned import TunedKernel
 from nkcore.interop._torch import aliasing, operators
 from nkcore.interop._torch.operators import INTEGER, NUMBER, READ, WRITTEN, name_of
@@ -53,7 +54,7 @@ class _TracedCall:
         if has_stream.as_python_constant():
             raise ValueError("it is given a stream; leave that out, and it runs on PyTorch's")
         launch = self._spell_launch(how, config)
-        signature = self._kernel._parameters.signature
+        signature = _parameters_of(self._kernel).signature
         names = [*signature.parameters, *[""] * len(given := args.unpack_var_sequence(self._tx))]
         positional = [self._spell_argument(*each) for each in zip(names, given, strict=False)]
         keywords = kwargs.keys_as_python_constant()
@@ -79,7 +80,8 @@ class _TracedCall:
         if isinstance(kernel, TunedKernel):
             return kernel._effects(*args, **named)
         writes = kernel.compile(*args, **named).writes
-        return writes, any(variant.submit_with_report for variant in kernel._variants.values())
+        variants = kernel_state(kernel).variants.values()
+        return writes, any(variant.submit_with_report for variant in variants)
 
     def _inputs(self) -> list[Any]:
         return _fakes(self._tx.output.root_tracer.graph.find_nodes(op="placeholder"))
@@ -111,7 +113,7 @@ class _TracedCall:
 
     def _spell_argument(self, name: str, value: Any) -> tuple[str, list[int]]:
         """Its text, and where its arrays are among the operator's arguments."""
-        first, is_fixed = len(self._proxies), name in self._kernel._parameters.constants
+        first, is_fixed = len(self._proxies), name in _parameters_of(self._kernel).constants
         return self._spell(value, is_fixed), [slot for slot in self._tensors if slot >= first]
 
     def _spell(self, value: Any, is_fixed: bool = False) -> str:
@@ -202,6 +204,10 @@ class _TracedCall:
 
 def _fake(proxy: Any) -> Any:
     return proxy.node.meta["example_value"]
+
+
+def _parameters_of(kernel: Kernel | TunedKernel) -> Parameters:
+    return kernel_state(kernel).parameters if isinstance(kernel, Kernel) else kernel._parameters
 
 
 def _fakes(nodes: Any) -> list[Any]:

@@ -6,7 +6,7 @@ import pytest
 from targets import changed_by, writes_on_both
 
 import nkcore as nk
-from nkcore._kernel.core import Launch
+from nkcore._kernel.launch import Launch
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +15,7 @@ def _inferred_writes_cover_each_run(monkeypatch):
 
     def check_and_launch(self, *args):
         kernel = self._kernel
-        if (key := (kernel, kernel._read(args, None).signature)) not in checked:
+        if (key := (kernel, kernel._state.read(args, None).signature)) not in checked:
             checked.add(key)
             nk.testing.assert_race_free(self, *args)
             changed = changed_by(functools.partial(launch, self), *args)
