@@ -288,7 +288,7 @@ def allocate_like(
     like: Operand, device: Any, memory: MemoryResource | None, stream: Any, dtype: Any = None
 ) -> tuple[View, StreamState]:
     own = None if isinstance(like, Host) else like.open_ref().allocation.context
-    if own is not None and device is None and memory is None and stream is None:
+    if own is not None and device is stream is None and (memory is None or memory is own.memory):
         memory, state = own.memory, own.default_stream
     else:
         memory, state = place(device, memory, stream, own)
