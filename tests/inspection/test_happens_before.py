@@ -189,3 +189,35 @@ def disagreements(seeds, features):
 )
 def test_races_are_those_of_the_model(features):
     assert not list(disagreements(range(100), features))
+
+
+@nk.kernel
+def relay(data, locks, taken, sources):
+    i, total = cuda.grid(1), 0
+    data[i] = 1
+    for lock in taken[i]:
+        while cuda.atomic.cas(locks, lock, 0, 1):
+            pass
+        cuda.threadfence()
+        cuda.atomic.exch(locks, lock, 0)
+    for source in sources[i]:
+        total += data[source]
+    data[cuda.gridsize(1) + i] = total
+
+
+@pytest.mark.parametrize("locks", [2, 40, 400])
+def test_order_is_exact_along_long_chains_of_hand_overs(locks):
+    rng, threads = np.random.default_rng(locks), 1024
+    taken, published = rng.integers(0, locks, (threads, 2)), [set() for _ in range(locks)]
+    sources, unordered = np.zeros((threads, 24), "i8"), 0
+    for thread in range(threads):
+        known = {thread}
+        for lock in taken[thread]:
+            published[lock] = known = known | published[lock]
+        sources[thread] = rng.choice(sorted(known), sources.shape[1])
+        if thread % 8 == 7:
+            sources[thread, ::3] = rng.integers(0, thread, 8)
+        unordered += sum(source not in known for source in sources[thread])
+    arguments = np.zeros(2 * threads, "i4"), np.zeros(locks, "i4"), taken, sources
+    (finding,) = relay[threads // 32, 32].check(*arguments).findings
+    assert (finding.kind, finding.count) == ("race", unordered)

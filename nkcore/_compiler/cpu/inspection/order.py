@@ -4,6 +4,7 @@ The epoch counts every barrier, fence and change of block. A block's and the gri
 settle most questions by their epochs alone. The rest go to a graph, which grows by a node or two at
 each `syncwarp`, fence and atomic, where vector clocks would grow with the grid. A node stands for
 all that its two parents do, and may add a fact: that some lanes' accesses before its time are over.
+Its `left` parent has the longer path behind it, and `skip` leads further down that path.
 
 A thread has five nodes. `known` happens before it. A fence turns that into what its atomics publish
 from then on (`released`), and adds to it what they have read (`seen`). A block's fence has only the
@@ -32,6 +33,7 @@ from nkcore._compiler.cpu.raw import halves_at
 from nkcore._compiler.inspected import BUCKETS, EPOCH_AT, THREAD_AT
 
 EVERY_WARP = _WHOLE_DEVICE = -1
+_NEARBY, _SHORT_LISTINGS = 256, 8
 _THREAD_BYTES, _NODES_AT = inspected.THREAD.itemsize, inspected.THREAD.fields["known"][1]  # type: ignore[index]
 
 
@@ -63,10 +65,17 @@ def is_in_block(s: Any, record: int) -> Any:
 
 @jit
 def _new_node(s: Any, left: int, right: int, time: int, warp: int, lanes: int) -> Any:
+    if node_at(s.nodes, left).depth < node_at(s.nodes, right).depth:
+        left, right = right, left
     s.node_count += 1
     node = node_at(s.nodes, s.node_count)
     node.left, node.right, node.time = left, right, time
     node.block, node.warp, node.lanes = s.block, warp, lanes
+    parent = node_at(s.nodes, left)
+    skipped = node_at(s.nodes, parent.skip)
+    # Two skips of one length make a longer one, so any node of a path is a logarithm away.
+    is_pair = parent.depth - skipped.depth == skipped.depth - node_at(s.nodes, skipped.skip).depth
+    node.depth, node.skip, node.listings = parent.depth + 1, skipped.skip if is_pair else left, 0
     return s.node_count
 
 
@@ -76,7 +85,7 @@ def _join(s: Any, one: int, other: int) -> Any:
     node, last = node_at(s.nodes, newer), node_at(s.nodes, s.last_join)
     if older == 0 or older == newer or node.left == older or node.right == older:
         return newer
-    if last.left != older or last.right != newer:
+    if min(last.left, last.right) != older or max(last.left, last.right) != newer:
         time = max(node.time, node_at(s.nodes, older).time)
         s.last_join = _new_node(s, older, newer, time, 0, 0)
     return s.last_join
@@ -161,29 +170,6 @@ def atomic(s: Any, address: int, access: int, is_global: bool) -> None:
 
 
 @jit
-def _push(s: Any, number: int, top: int) -> Any:
-    node = node_at(s.nodes, number)
-    if node.time <= s.walk_since or node.walk == s.walks:
-        return top
-    node.walk, node.next = s.walks, top
-    return types.int64(number)
-
-
-@jit
-def _list_facts(s: Any, root: int, since: int) -> None:
-    """File by block those that are later than `since`."""
-    s.walks, s.walk_root, s.walk_since = s.walks + 1, root, since
-    top = _push(s, root, 0)
-    while top:
-        number, node = top, node_at(s.nodes, top)
-        top = _push(s, node.right, _push(s, node.left, types.int64(node.next)))
-        if node.lanes:
-            bucket = fact_bucket_at(s.fact_buckets, node.block & BUCKETS - 1)
-            node.next = bucket.first if bucket.walk == s.walks else 0
-            bucket.walk, bucket.first = s.walks, number
-
-
-@jit
 def _covers(node: Any, block: int, record: int) -> Any:
     thread = thread_of(record)
     is_in_warp = node.warp == EVERY_WARP or node.warp == thread // WARP
@@ -192,13 +178,87 @@ def _covers(node: Any, block: int, record: int) -> Any:
 
 
 @jit
-def _is_known(s: Any, block: int, record: int) -> Any:
+def _visit_after(s: Any, number: int, before: int) -> Any:
+    """Returns whichever then comes later. A walk's list starts at node zero."""
+    node = node_at(s.nodes, number)
+    if node.time <= s.walk_since or node.walk == s.walks:
+        return before
+    node.walk, node.next = s.walks, node_at(s.nodes, before).next
+    node_at(s.nodes, before).next = number
+    return types.int64(number)
+
+
+@jit
+def _start_walk(s: Any, root: int, since: int) -> Any:
+    """With a few nodes of the root's longest path, the oldest first. Returns that one."""
+    s.walks, s.walk_root, s.walk_since = s.walks + 1, 0, since
+    number, node_at(s.nodes, 0).next = root, 0
+    while _visit_after(s, number, 0):
+        node = node_at(s.nodes, number)
+        number = types.int64(node.skip if node_at(s.nodes, node.skip).time > since else node.left)
+    return types.int64(node_at(s.nodes, 0).next)
+
+
+@jit
+def _is_nearby(s: Any, root: int, block: int, record: int) -> Any:
+    """A fact is mostly close to the root, or to where its longest path passes the record."""
+    number, last = _start_walk(s, root, record >> EPOCH_AT), root
+    for _ in range(_NEARBY):
+        node = node_at(s.nodes, number)
+        if not number or _covers(node, block, record):
+            return number != 0
+        last = _visit_after(s, node.right, _visit_after(s, node.left, last))
+        number = types.int64(node.next)
+    return False
+
+
+@jit
+def _file_fact(s: Any, number: int) -> None:
+    node = node_at(s.nodes, number)
+    bucket = fact_bucket_at(s.fact_buckets, node.block & BUCKETS - 1)
+    node.next = bucket.first if bucket.walk == s.walks else 0
+    first = node_at(s.nodes, node.next)
+    is_alike = first.block == node.block and first.warp == node.warp and first.lanes == node.lanes
+    if not is_alike or first.time < node.time:  # Or a lock's list would have all who took it.
+        bucket.walk, bucket.first = s.walks, number
+
+
+@jit
+def _list_facts(s: Any, root: int, since: int, block: int, record: int) -> Any:
+    """File by block those that are later than `since`, or return early if one covers the record.
+
+    A root that is often asked gets the whole list, which then serves for all its questions.
+    """
+    number, asked = _start_walk(s, root, since), node_at(s.nodes, root)
+    asked.listings += 1
+    while number:
+        node = node_at(s.nodes, number)
+        if asked.listings <= _SHORT_LISTINGS and _covers(node, block, record):
+            return True
+        _visit_after(s, node.right, _visit_after(s, node.left, number))
+        following = types.int64(node.next)
+        if node.lanes:
+            _file_fact(s, number)
+        number = following
+    s.walk_root = root
+    return False
+
+
+@jit
+def _is_known(s: Any, block: int, record: int, must_be_sure: bool) -> Any:
     epoch, root = record >> EPOCH_AT, types.int64(thread_at(s.me, 0).known)
     if _covers(node_at(s.nodes, root), block, record):
         return True
-    if root != s.walk_root or epoch < s.walk_since:
+    is_listed = root == s.walk_root
+    if not is_listed and _is_nearby(s, root, block, record):
+        return True
+    if not is_listed or epoch < s.walk_since:
         # Asked again, it goes back twice as far, so that it seldom starts anew.
-        _list_facts(s, root, epoch if root != s.walk_root else max(2 * epoch - s.epoch, 0))
+        since = max(2 * epoch - s.epoch, 0) if is_listed else epoch
+        if not must_be_sure:
+            return False
+        if _list_facts(s, root, since, block, record):
+            return True
     bucket = fact_bucket_at(s.fact_buckets, block & BUCKETS - 1)
     number = bucket.first if bucket.walk == s.walks else 0
     while number and not _covers(node_at(s.nodes, number), block, record):
@@ -212,16 +272,17 @@ def _knows_of_later(s: Any, record: int) -> Any:
 
 
 @jit
-def is_ordered(s: Any, record: int) -> Any:
+def is_ordered(s: Any, record: int, must_be_sure: bool) -> Any:
+    """A yes is always right. A no may take a walk over all that happened since the record."""
     epoch, thread, is_near = record >> EPOCH_AT, thread_of(record), is_in_block(s, record)
     if epoch < s.grid_time or (is_near and (epoch < s.barrier_time or thread == s.thread)):
         return True
     if not s.has_fences and not (is_near and thread // WARP == s.thread // WARP):
         return False
-    return _knows_of_later(s, record) and _is_known(s, block_of(s, record), record)
+    return _knows_of_later(s, record) and _is_known(s, block_of(s, record), record, must_be_sure)
 
 
 @jit
 def was_observed(s: Any, record: int, address: int) -> Any:
     """For an atomic at that address."""
-    return s.has_fences != 0 and _knows_of_later(s, record) and _is_known(s, ~address, record)
+    return s.has_fences != 0 and _knows_of_later(s, record) and _is_known(s, ~address, record, True)

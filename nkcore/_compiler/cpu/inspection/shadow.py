@@ -103,7 +103,7 @@ def _race(s: Any, number: int, access: int, record: int, space: int, offset: int
     address += offset & -1 << max(was - ATOMIC, 0)
     while number:
         other = entry_at(s.entries, number).record
-        if not is_ordered(s, other) and not (was >= ATOMIC and was_observed(s, other, address)):
+        if not (is_ordered(s, other, True) or (was >= ATOMIC and was_observed(s, other, address))):
             break
         number = entry_at(s.entries, number).peer
     if not number:
@@ -130,7 +130,8 @@ def _add_peer(s: Any, peers: int, record: int) -> Any:
     own = party
     while peers:
         old = entry_at(s.entries, peers).record
-        if is_ordered(s, old):
+        # A lock's last atomic may be long ago, and one that is kept is seldom looked at again.
+        if is_ordered(s, old, not s.has_fences or old & KIND_MASK < ATOMIC):
             peers = entry_at(s.entries, last).peer = _drop(s, peers)
             continue
         if s.has_fences:

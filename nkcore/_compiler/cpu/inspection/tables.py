@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -11,7 +12,12 @@ from nkcore._compiler import inspected, sites
 from nkcore._compiler.cpu.pipeline import jit
 from nkcore._compiler.cpu.raw import words_at
 
-_ENTRY_BYTES, _NODE_BYTES = inspected.ENTRY.itemsize, inspected.NODE.itemsize
+_NODE = np.dtype(
+    [(name, inspected.NODE[name]) for name in inspected.NODE.names or ()]
+    + [(name, np.dtype("i4")) for name in ("depth", "skip", "listings")],
+    align=True,
+)
+_ENTRY_BYTES, _NODE_BYTES = inspected.ENTRY.itemsize, _NODE.itemsize
 _CHAIN_BYTES, _TURN_BYTES = inspected.CHAIN.itemsize, inspected.TURN.itemsize
 
 
@@ -31,7 +37,7 @@ entry_at = _table_of(inspected.ENTRY)
 event_at = _table_of(inspected.EVENT)
 fact_bucket_at = _table_of(inspected.FACT_BUCKET)
 finding_at = _table_of(inspected.FINDING)
-node_at = _table_of(inspected.NODE)
+node_at = _table_of(_NODE)
 region_at = _table_of(inspected.REGION)
 resident_at = _table_of(inspected.RESIDENT)
 state_at = _table_of(inspected.STATE)
