@@ -15,7 +15,7 @@ import numpy as np
 from nkcore._backends import GEOMETRY, HEAD, host_memory
 from nkcore._base import Deadline, HostArray, KiB, MiB, OutOfMemoryError, format_bytes, round_up
 from nkcore._compiler import inspected, sites
-from nkcore._compiler.inspected import BUCKETS, CHUNK_BITS, Notice
+from nkcore._compiler.inspected import BUCKETS, CHUNK_BITS, SITE_AT, Notice
 from nkcore._inspection.copies import CopyPlan
 from nkcore._inspection.subject import InspectedLaunch
 
@@ -30,6 +30,11 @@ _PATIENCE = 5.0  # seconds, for stopped threads to reach the top of a loop
 
 _Inspector = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 _Fetch = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
+
+
+def _cell_bytes(nbytes: int, shift: int) -> int:
+    """Cells for single bytes are packed; see `shadow.note_byte`."""
+    return 8 * (nbytes >> shift) if shift else 8 + 6 * nbytes
 
 
 class Run:
@@ -55,7 +60,9 @@ class Run:
         needed = {"thread_states": slots * subject.threads * inspected.THREAD.itemsize}
         if self._is_check:
             cells = zip(copies.written, self._shifts[1:], strict=True)
-            needed |= {f"cells {r.start}": 8 * (r.end - r.start >> shift) for r, shift in cells}
+            needed |= {
+                f"cells {r.start}": _cell_bytes(r.end - r.start, shift) for r, shift in cells
+            }
             needed |= {
                 "memory": copies.nbytes,
                 "all_initialized": slots * block_bytes,
@@ -127,6 +134,9 @@ class Run:
         for number, region in enumerate(copies.written if self._is_check else ()):
             shift, cells = self._shifts[1 + number], self._addresses[f"cells {region.start}"]
             self.table("regions", inspected.REGION)[number] = region.start, region.end, shift, cells
+            if not shift:
+                bits = SITE_AT + (len(self.sites) - 1).bit_length()
+                self.table(f"cells {region.start}", np.int64, 1)[0] = bits
 
     @property
     def shifts(self) -> list[int]:

@@ -14,6 +14,7 @@ from support import run_script
 import nkcore as nk
 from nkcore import lang
 from nkcore._backends import host_memory
+from nkcore._inspection.run import Run
 
 
 @nk.kernel
@@ -245,6 +246,26 @@ def test_what_cannot_be_examined_is_an_error(first, monkeypatch):
     monkeypatch.setattr(host_memory, "free_memory", lambda: 1 << 20)
     with pytest.raises(nk.OutOfMemoryError, match=r"takes 4\.0 MiB"):
         shift[1, 8].check(np.zeros(1 << 18, "i4"), np.zeros(1 << 18, "i4"))
+
+
+def test_bytes_are_checked_in_under_eight_times_their_size(monkeypatch):
+    x = np.zeros(1 << 20, "u1")
+    monkeypatch.setattr(host_memory, "free_memory", lambda: 8 * x.nbytes)
+    assert shift.forall(x.size).check(x, x, 0).ok
+
+
+@pytest.mark.parametrize("epoch", [0, 1 << 24, 1 << 35])
+def test_races_on_bytes_are_found_however_late_in_a_run(monkeypatch, epoch):
+    def go(run, deadline, go=Run.go):
+        run.state["epoch"] = epoch
+        go(run, deadline)
+
+    monkeypatch.setattr(Run, "go", go)
+    x = np.zeros(2048, "u1")
+    assert shift[2, 1024].check(x, x, 0).ok
+    (finding,) = shift[2, 1024].check(x, x, 1024).findings
+    assert (finding.count, finding.index) == (2048, (0,))
+    assert finding.threads == (((0, 0, 0), (0, 0, 0)), ((1, 0, 0), (0, 0, 0)))
 
 
 def test_a_keyword_that_the_kernel_has_too_is_refused():

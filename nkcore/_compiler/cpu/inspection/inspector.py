@@ -176,9 +176,11 @@ def _access(s: Any, address: int, access: int) -> None:
         give_up(s, inspected.NEEDS_FINER_CELLS)
         return
     for cell in range(offset - start >> shift, offset - start + size >> shift):
-        is_settled &= shadow.note(
-            s, cells + 8 * cell, access, since, space, start + (cell << shift)
-        )
+        place = start + (cell << shift)
+        if space == GLOBAL and not shift:
+            shadow.note_byte(s, cells, cell, access, place)
+        else:
+            is_settled &= shadow.note(s, cells + 8 * cell, access, since, space, place)
     if is_settled and space == SHARED and access & KIND_MASK == READ and access >> STAMP_AT == 0:
         words_at(s.settled)[offset] = s.stamp + access
     elif s.has_fences and access & KIND_MASK >= ATOMIC and has_room(s):

@@ -3,6 +3,9 @@
 A cell is zero, or one record, or minus the number of an entry. Entries with the same kind and site
 are peers, the newest first, and `next` leads to those of another. Without fences, two peers that
 no barrier can separate from a third stand for it, so a cell stays small. With fences all are kept.
+
+A cell for one byte of global memory has 48 bits, or a check would take nine times the array. Its
+record leaves out the bits that none of the kernel's sites needs.
 """
 
 from typing import Any
@@ -17,7 +20,13 @@ from nkcore._compiler.cpu.inspection.order import (
     thread_of,
     was_observed,
 )
-from nkcore._compiler.cpu.inspection.tables import entry_at, finding_at, has_room, thread_at
+from nkcore._compiler.cpu.inspection.tables import (
+    byte_cell_at,
+    entry_at,
+    finding_at,
+    has_room,
+    thread_at,
+)
 from nkcore._compiler.cpu.pipeline import jit
 from nkcore._compiler.cpu.protocol import WARP
 from nkcore._compiler.cpu.raw import words_at
@@ -34,6 +43,7 @@ from nkcore._compiler.inspected import (
 )
 
 _EARLIER_BLOCKS = -1
+_BYTE_CELL_BITS = 47  # and a sign
 
 
 @jit
@@ -154,10 +164,12 @@ def _repeats(s: Any, me: Any, record: int) -> Any:
 
 
 @jit
-def _note_among(s: Any, at: int, access: int, since: int, space: int, offset: int) -> Any:
-    cell, me = words_at(at), thread_at(s.me, 0)
+def _note_among(
+    s: Any, at: int, cell: int, access: int, since: int, space: int, offset: int
+) -> Any:
+    me = thread_at(s.me, 0)
     given = record = s.epoch << EPOCH_AT | s.thread << THREAD_AT | access & PLACE_MASK
-    number = -cell[0] if cell[0] < 0 else _new_entry(s, cell[0], 0)
+    number = -cell if cell < 0 else _new_entry(s, cell, 0)
     kept, has_raced = 0, False
     while number:
         entry = entry_at(s.entries, number)
@@ -175,8 +187,7 @@ def _note_among(s: Any, at: int, access: int, since: int, space: int, offset: in
                 entry.next, kept = kept, number
         number = following
     if s.has_fences and me.last_cell == at and record == given and _repeats(s, me, record):
-        cell[0] = -kept
-        return False
+        return -kept, False
     peers, before = kept, 0
     while peers and (entry_at(s.entries, peers).record ^ record) & PLACE_MASK:
         before, peers = peers, types.int64(entry_at(s.entries, peers).next)
@@ -186,12 +197,24 @@ def _note_among(s: Any, at: int, access: int, since: int, space: int, offset: in
         kept = entry_at(s.entries, peers).next
     first, is_settled = _add_peer(s, peers, record)
     entry = entry_at(s.entries, first)
-    entry.next, cell[0] = kept, -first
+    entry.next, cell = kept, -first
     me.last_cell, me.last_entry, me.last_record = at, first, record
     if not kept and not entry.peer:
-        cell[0] = entry.record
+        cell = entry.record
         _drop(s, first)
-    return is_settled and not has_raced
+    return cell, is_settled and not has_raced
+
+
+@jit
+def _noted(s: Any, at: int, old: int, access: int, since: int, space: int, offset: int) -> Any:
+    """What the cell becomes, and whether it is settled."""
+    record = s.epoch << EPOCH_AT | s.thread << THREAD_AT | access & PLACE_MASK
+    if old >= 0:
+        alone = record if old >> EPOCH_AT < since or old == record else _merged(s, old, record)
+        if alone:
+            thread_at(s.me, 0).last_cell = 0
+            return alone, False
+    return _note_among(s, at, old, access, since, space, offset) if has_room(s) else (old, False)
 
 
 @jit
@@ -201,10 +224,21 @@ def note(s: Any, at: int, access: int, since: int, space: int, offset: int) -> A
     Returns whether more of its kind from this block would tell nothing new until the next barrier.
     """
     cell = words_at(at)
-    old, record = cell[0], s.epoch << EPOCH_AT | s.thread << THREAD_AT | access & PLACE_MASK
-    if old >= 0:
-        alone = record if old >> EPOCH_AT < since or old == record else _merged(s, old, record)
-        if alone:
-            cell[0], thread_at(s.me, 0).last_cell = alone, 0
-            return False
-    return has_room(s) and _note_among(s, at, access, since, space, offset)
+    cell[0], is_settled = _noted(s, at, cell[0], access, since, space, offset)
+    return is_settled
+
+
+@jit
+def note_byte(s: Any, cells: int, number: int, access: int, offset: int) -> None:
+    """These cells follow a word that says how many bits a kind and a site take."""
+    cell, bits = byte_cell_at(cells + 8, number), words_at(cells)[0]
+    old = types.int64(cell.high) << 32 | types.int64(cell.low)
+    if old > 0:
+        old = old >> bits << THREAD_AT | old & (1 << bits) - 1
+    new = _noted(s, cells + number, old, access, s.grid_time, inspected.GLOBAL, offset)[0]
+    if new > 0:
+        packed = new >> THREAD_AT << bits | new & PLACE_MASK
+        if packed >> _BYTE_CELL_BITS:  # Its epoch is too late to fit.
+            packed = -_new_entry(s, new, 0) if has_room(s) else 0
+        new = packed
+    cell.low, cell.high = new, new >> 32

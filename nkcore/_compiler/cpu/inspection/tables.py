@@ -31,6 +31,7 @@ def _table_of(dtype: Any) -> Any:
     return intrinsic(lambda _, table, number: (kind(types.int64, types.int64), codegen))
 
 
+byte_cell_at = _table_of(np.dtype([("low", "u4"), ("high", "i2")]))
 chain_at = _table_of(inspected.CHAIN)
 declared_at = _table_of(inspected.DECLARED)
 entry_at = _table_of(inspected.ENTRY)
