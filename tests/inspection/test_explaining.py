@@ -3,6 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
+from internals import backend_of
 from numba import cuda, float32
 
 import nkcore as nk
@@ -304,16 +305,17 @@ def test_a_kernel_that_fails_is_not_explained():
         gather[1, 32].explain(np.zeros(32, "f4"), np.zeros(32, "f4"), LANES + 1)
 
 
-def test_registers_and_spills_come_from_the_cubin():
-    def hungry(out, x):
-        kept, s = cuda.local.array(48, float32), cuda.shared.array(8192, float32)
-        for k in range(48):
-            kept[k] = x[k]
-        s[cuda.threadIdx.x] = 1
-        cuda.syncthreads()
-        for k in range(48):
-            out[k] = kept[47 - k] * s[k]
+def hungry(out, x):
+    kept, s = cuda.local.array(48, float32), cuda.shared.array(8192, float32)
+    for k in range(48):
+        kept[k] = x[k]
+    s[cuda.threadIdx.x] = 1
+    cuda.syncthreads()
+    for k in range(48):
+        out[k] = kept[47 - k] * s[k]
 
+
+def test_registers_and_spills_come_from_the_cubin():
     x = np.zeros(48, "f4")
     free = nk.kernel(hungry)[1, 64].explain(x.copy(), x, arch="sm_90")
     assert (free.registers > 48, free.spilled_bytes, free.occupancy) == (True, 0, 6 * 64 / 2048)
@@ -340,7 +342,15 @@ def test_timing_runs_on_copies_that_are_restored(device):
 
 
 @pytest.mark.gpu
-def test_registers_and_occupancy_are_the_drivers():
-    x = nk.zeros(64, "f4")
-    found, info = gather[1, 64].explain(x, x, np.arange(64)), gather.compile(x, x, np.arange(64))
-    assert (found.registers, found.occupancy) == (info.registers, info.occupancy(64))
+def test_registers_and_occupancy_are_the_drivers(device):
+    from cuda.bindings import driver
+
+    kernel, backend = nk.kernel(hungry), backend_of(device)
+    out, x = nk.zeros(48, "f4"), nk.zeros(48, "f4")
+    info, (variant,) = kernel.compile(out, x), kernel._variants.values()
+    query = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
+    for threads, shared in (64, 0), (512, 0), (96, 15_000):  # Registers limit the second.
+        found = kernel[1, threads, 0, shared].explain(out, x)
+        blocks = backend.call(query, variant.function.handle & ~1, threads, shared)
+        assert found.registers == info.registers
+        assert found.occupancy == blocks * threads / backend.multiprocessor.threads
