@@ -178,7 +178,7 @@ def _access(s: Any, address: int, access: int) -> None:
     for cell in range(offset - start >> shift, offset - start + size >> shift):
         place = start + (cell << shift)
         if space == GLOBAL and not shift:
-            shadow.note_byte(s, cells, cell, access, place)
+            shadow.note_byte(s, cells, cell, access, space, place)
         else:
             is_settled &= shadow.note(s, cells + 8 * cell, access, since, space, place)
     if is_settled and space == SHARED and access & KIND_MASK == READ and access >> STAMP_AT == 0:

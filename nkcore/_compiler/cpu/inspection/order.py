@@ -253,10 +253,10 @@ def _is_known(s: Any, block: int, record: int, must_be_sure: bool) -> Any:
     if not is_listed and _is_nearby(s, root, block, record):
         return True
     if not is_listed or epoch < s.walk_since:
-        # Asked again, it goes back twice as far, so that it seldom starts anew.
-        since = max(2 * epoch - s.epoch, 0) if is_listed else epoch
         if not must_be_sure:
             return False
+        # Asked again, it goes back twice as far, so that it seldom starts anew.
+        since = max(2 * epoch - s.epoch, 0) if is_listed else epoch
         if _list_facts(s, root, since, block, record):
             return True
     bucket = fact_bucket_at(s.fact_buckets, block & BUCKETS - 1)
@@ -273,7 +273,7 @@ def _knows_of_later(s: Any, record: int) -> Any:
 
 @jit
 def is_ordered(s: Any, record: int, must_be_sure: bool) -> Any:
-    """A yes is always right. A no may take a walk over all that happened since the record."""
+    """A yes is always right. A sure no takes a walk over all that happened since the record."""
     epoch, thread, is_near = record >> EPOCH_AT, thread_of(record), is_in_block(s, record)
     if epoch < s.grid_time or (is_near and (epoch < s.barrier_time or thread == s.thread)):
         return True

@@ -229,13 +229,13 @@ def note(s: Any, at: int, access: int, since: int, space: int, offset: int) -> A
 
 
 @jit
-def note_byte(s: Any, cells: int, number: int, access: int, offset: int) -> None:
+def note_byte(s: Any, cells: int, number: int, access: int, space: int, offset: int) -> None:
     """These cells follow a word that says how many bits a kind and a site take."""
     cell, bits = byte_cell_at(cells + 8, number), words_at(cells)[0]
     old = types.int64(cell.high) << 32 | types.int64(cell.low)
     if old > 0:
         old = old >> bits << THREAD_AT | old & (1 << bits) - 1
-    new = _noted(s, cells + number, old, access, s.grid_time, inspected.GLOBAL, offset)[0]
+    new = _noted(s, cells + number, old, access, s.grid_time, space, offset)[0]
     if new > 0:
         packed = new >> THREAD_AT << bits | new & PLACE_MASK
         if packed >> _BYTE_CELL_BITS:  # Its epoch is too late to fit.
