@@ -89,6 +89,8 @@ STATE = _record(
 )
 # Arguments that overlap, with a cell for each `1 << shift` of their bytes.
 REGION = _record("start end shift cells")
+# Cells for single bytes follow a word that says how many bits a kind and a site take.
+BYTE_CELL = np.dtype([("low", "u4"), ("high", "i2")])
 RESIDENT = _record("barriers grid_barriers barrier_time")
 # The first five are nodes; see `order.py`.
 THREAD = _record(
@@ -96,7 +98,7 @@ THREAD = _record(
     "known seen seen_in_block released released_in_block is_let_through has_failed last_entry",
 )
 TURN = _record("time block")
-NODE = _record("time block walk", "left right next warp lanes")
+NODE = _record("time block walk", "left right next warp lanes depth skip listings")
 CHAIN = _record("address scope", "node next")
 FACT_BUCKET = _record("walk first")
 ENTRY = _record("record", "next peer")

@@ -33,8 +33,7 @@ _Fetch = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 
 
 def _cell_bytes(nbytes: int, shift: int) -> int:
-    """Cells for single bytes are packed; see `shadow.note_byte`."""
-    return 8 * (nbytes >> shift) if shift else 8 + 6 * nbytes
+    return 8 * (nbytes >> shift) if shift else 8 + inspected.BYTE_CELL.itemsize * nbytes
 
 
 class Run:

@@ -43,7 +43,7 @@ from nkcore._compiler.inspected import (
 )
 
 _EARLIER_BLOCKS = -1
-_BYTE_CELL_BITS = 47  # and a sign
+_BYTE_CELL_BITS = 8 * inspected.BYTE_CELL.itemsize - 1  # and a sign
 
 
 @jit
@@ -230,7 +230,6 @@ def note(s: Any, at: int, access: int, since: int, space: int, offset: int) -> A
 
 @jit
 def note_byte(s: Any, cells: int, number: int, access: int, space: int, offset: int) -> None:
-    """These cells follow a word that says how many bits a kind and a site take."""
     cell, bits = byte_cell_at(cells + 8, number), words_at(cells)[0]
     old = types.int64(cell.high) << 32 | types.int64(cell.low)
     if old > 0:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -12,12 +11,7 @@ from nkcore._compiler import inspected, sites
 from nkcore._compiler.cpu.pipeline import jit
 from nkcore._compiler.cpu.raw import words_at
 
-_NODE = np.dtype(
-    [(name, inspected.NODE[name]) for name in inspected.NODE.names or ()]
-    + [(name, np.dtype("i4")) for name in ("depth", "skip", "listings")],
-    align=True,
-)
-_ENTRY_BYTES, _NODE_BYTES = inspected.ENTRY.itemsize, _NODE.itemsize
+_ENTRY_BYTES, _NODE_BYTES = inspected.ENTRY.itemsize, inspected.NODE.itemsize
 _CHAIN_BYTES, _TURN_BYTES = inspected.CHAIN.itemsize, inspected.TURN.itemsize
 
 
@@ -31,14 +25,14 @@ def _table_of(dtype: Any) -> Any:
     return intrinsic(lambda _, table, number: (kind(types.int64, types.int64), codegen))
 
 
-byte_cell_at = _table_of(np.dtype([("low", "u4"), ("high", "i2")]))
+byte_cell_at = _table_of(inspected.BYTE_CELL)
 chain_at = _table_of(inspected.CHAIN)
 declared_at = _table_of(inspected.DECLARED)
 entry_at = _table_of(inspected.ENTRY)
 event_at = _table_of(inspected.EVENT)
 fact_bucket_at = _table_of(inspected.FACT_BUCKET)
 finding_at = _table_of(inspected.FINDING)
-node_at = _table_of(_NODE)
+node_at = _table_of(inspected.NODE)
 region_at = _table_of(inspected.REGION)
 resident_at = _table_of(inspected.RESIDENT)
 state_at = _table_of(inspected.STATE)
