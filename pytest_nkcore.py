@@ -84,22 +84,26 @@ def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
 
             modes.enter_context(nk.ordering("strict"))
         outcome: Any = yield
-    if item.config.getoption("--nk-races") and "nkcore" in sys.modules and not outcome.excinfo:
-        from nkcore.testing._assertions import wait_for_findings
-
-        try:
-            wait_for_findings()
-        except Exception as error:
-            outcome.force_exception(error)
+    is_served = "nkcore.interop._numba_cuda.serving" in sys.modules
+    if is_served or (item.config.getoption("--nk-races") and "nkcore" in sys.modules):
+        _wait_for_findings(outcome)
     item._nk_passed = outcome.excinfo is None  # type: ignore[attr-defined]
 
 
-@pytest.hookimpl(specname="pytest_runtest_call", trylast=True)
-def pytest_wait_for_numba(item: pytest.Item) -> None:
-    """So that a kernel's failure is its own test's, even if the test never waits for it."""
-    if selection := sys.modules.get("nkcore.interop._numba_cuda.selection"):
-        for device in list(selection.used.values()):
-            device.synchronize()
+def _wait_for_findings(outcome: Any) -> None:
+    """Also after a test that has failed, or its finding would fail the next one."""
+    from nkcore.testing._assertions import wait_for_findings
+
+    failure = outcome.excinfo and outcome.excinfo[1]
+    if isinstance(failure, TimeoutError) or not isinstance(failure, Exception | None):
+        return  # After Ctrl-C or a timeout, a kernel may never end.
+    try:
+        wait_for_findings()
+    except Exception as error:
+        if failure is None:
+            outcome.force_exception(error)
+        else:
+            failure.add_note(f"A kernel that it launched failed too: {error}")
 
 
 @pytest.fixture

@@ -83,7 +83,18 @@ def test_child_processes_are_served_and_pass_the_checks(program, tmp_path):
 
 
 ENDINGS = {
-    "nothing waits": "numbers(5)",
+    "nothing waits": """
+        import nkcore as nk
+
+        nk.kernel(number)[1, 5](nk.empty(4))
+    """,
+    "nothing waits in a child that used the device as it started": """
+        import multiprocessing
+
+        cuda.device_array(1)
+        if __name__ == "__main__":
+            multiprocessing.get_context("forkserver").Process(target=numbers, args=[5]).start()
+    """,
     "a child catches it": """
         import multiprocessing
 

@@ -52,6 +52,9 @@ def test_a_finding_fails_the_test_that_did_not_wait_for_it(tmp_path):
         "    x[cuda.grid(1)] = 0\n"
         "def test_careless():\n"
         "    clear[1, 5](cuda.device_array(4))\n"
+        "def test_careless_and_wrong():\n"
+        "    test_careless()\n"
+        "    assert False\n"
         "def test_careful():\n"
         "    clear[1, 4](cuda.device_array(4))\n"
     )
@@ -59,9 +62,10 @@ def test_a_finding_fails_the_test_that_did_not_wait_for_it(tmp_path):
     report = tmp_path / "report.xml"
     run_pytest("--nk-numba", f"--junit-xml={report}", path, NKCORE_CHECKED="1")
     outcomes = {case.get("name"): list(case) for case in ElementTree.parse(report).iter("testcase")}
-    [failure] = outcomes.pop("test_careless")
-    assert failure.tag == "failure"
-    assert f"{path}:4" in failure.text
+    for name in ("test_careless", "test_careless_and_wrong"):
+        [failure] = outcomes.pop(name)
+        assert failure.tag == "failure"
+        assert f"{path}:4" in failure.text
     assert outcomes == {"test_careful": []}
 
 

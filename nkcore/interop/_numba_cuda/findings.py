@@ -6,10 +6,15 @@
 import contextlib
 import os
 import tempfile
+from collections.abc import Callable
+from multiprocessing import util
 
 from nkcore._base import KernelError
+from nkcore._runtime import process
+from nkcore._runtime.context import opened
 
 _VARIABLE = "_NKCORE_FINDINGS"
+_BEFORE_NKCORE_STOPS = -99  # as a priority among multiprocessing's exit functions
 
 
 def start() -> None:
@@ -19,8 +24,25 @@ def start() -> None:
     os.environ[_VARIABLE] = f"{os.getpid()}:{path}"
 
 
-def are_collected() -> bool:
-    return _VARIABLE in os.environ
+def look_at_exit() -> None:
+    """For the launches that nothing waits for."""
+    if _VARIABLE in os.environ:
+        _arrange(_look)
+        util.register_after_fork(
+            _look, _arrange
+        )  # A worker clears its exit functions as it starts.
+
+
+def _arrange(look: Callable[[], None]) -> None:
+    util.Finalize(None, look, exitpriority=_BEFORE_NKCORE_STOPS)
+
+
+def _look() -> None:
+    for context in [] if process.forked else list(opened.values()):  # Those are its parent's.
+        try:
+            context.owner.synchronize()
+        except KernelError as error:
+            note(error)
 
 
 def note(error: KernelError) -> None:

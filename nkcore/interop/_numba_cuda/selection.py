@@ -1,19 +1,14 @@
 """Which of nkcore's devices a program sees, and which one each thread has selected."""
 
-import contextlib
 import ctypes
 import functools
 import os
-from multiprocessing import util
 from typing import Any
 
 from nkcore._backends.cuda import driver
-from nkcore._base import KernelError
 from nkcore._device import Device, device
-from nkcore.interop._numba_cuda import findings, wants_the_cpu
+from nkcore.interop._numba_cuda import wants_the_cpu
 from nkcore.interop._numba_cuda.errors import translating
-
-_BEFORE_NKCORE_STOPS = -99  # as a priority among multiprocessing's exit functions
 
 used: dict[int, Device] = {}
 
@@ -24,15 +19,7 @@ def default() -> Device:
     if wants_the_cpu() and not os.environ.get("NKCORE_DEVICE"):
         os.environ["NKCORE_DEVICE"] = "cpu"  # So that `nk.device()` agrees.
     chosen = device()
-    if findings.are_collected():
-        util.Finalize(None, _look_for_findings, exitpriority=_BEFORE_NKCORE_STOPS)
     return used.setdefault(id_of(chosen), chosen)
-
-
-def _look_for_findings() -> None:
-    for each in list(used.values()):
-        with contextlib.suppress(KernelError):  # It is noted, and the program's end reports it.
-            translating(each.synchronize)()
 
 
 @functools.cache

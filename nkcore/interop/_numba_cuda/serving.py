@@ -11,7 +11,7 @@ from typing import Any
 from numba import cuda
 
 from nkcore._base.imports import when_imported
-from nkcore.interop._numba_cuda import arrays, creation, devices, dispatcher, streams
+from nkcore.interop._numba_cuda import arrays, creation, devices, dispatcher, findings, streams
 from nkcore.interop._numba_cuda.errors import not_served, refusal
 
 _SHARE = "send the array itself to the other process"
@@ -73,6 +73,7 @@ def install() -> None:
     _once_imported("random", _named(creation, "create_xoroshiro128p_states"))
     _once_imported("kernels.transpose", _named(arrays, "transpose"))
     when_imported("numba.cuda.vectorizers", _serve_vectorize)
+    findings.look_at_exit()
 
 
 def _once_imported(name: str, names: dict[str, Any]) -> None:
