@@ -14,6 +14,7 @@ import pytest
 from numba import cuda
 from numba.core.errors import TypingError
 from numba.cuda import random
+from numba.cuda.cudadrv import driver
 from numba.cuda.cudadrv.driver import CudaAPIError
 from numpy.testing import assert_array_equal
 
@@ -146,6 +147,8 @@ def test_the_array_interface():
     stream = cuda.stream()
     x = cuda.to_device(np.zeros(4), stream)
     assert cuda.is_cuda_array(Foreign(x))
+    assert cuda.as_cuda_array(Foreign(x)).stream.external
+    assert cuda.to_device(np.zeros(4)).__cuda_array_interface__["stream"] is None
     increase[1, 1](Foreign(cuda.device_array(0)), 1.0)
     increase[1, 4](Foreign(x), 1.0)
     increase[1, 4](cuda.as_cuda_array(Foreign(x))[2:], 1.0)
@@ -186,6 +189,7 @@ def test_devices():
         assert cuda.get_current_device().id == gpu.id == 0
     assert (gpu.WARP_SIZE, gpu.MAX_THREADS_PER_BLOCK) == (32, 1024)
     assert gpu.compute_capability >= (7, 5)
+    assert min(gpu.ASYNC_ENGINE_COUNT, gpu.CLOCK_RATE, gpu.L2_CACHE_SIZE, gpu.PCI_BUS_ID + 1) > 0
     free, total = cuda.current_context().get_memory_info()
     assert 0 < free <= total
     with pytest.raises(IndexError):
@@ -248,3 +252,50 @@ def test_the_errors_that_programs_catch():
         increase(np.zeros(1), 1.0)
     with pytest.raises(CudaAPIError, match="OUT_OF_MEMORY"):
         cuda.device_array(1 << 45)
+
+
+def test_an_exception_of_the_programs_own():
+    class Refused(Exception):
+        pass
+
+    @cuda.jit(debug=True, opt=False)
+    def refuse():
+        raise Refused("no")
+
+    with pytest.raises(Refused, match="no"):
+        refuse[1, 1]()
+
+
+def test_a_signature_keeps_the_arrays_in_a_tuple():
+    tables = (np.ones(2),)
+
+    @cuda.jit("void(float64[:])")
+    def look_up(out):
+        out[0] = tables[0][0]
+
+    tables[0][0] = 2
+    look_up[1, 1]((x := cuda.to_device(np.zeros(4)))[::2])
+    assert x[0] == 1
+
+
+def test_pointers_as_parameters():
+    @cuda.jit("void(CPointer(int32), CPointer(int32), uint8)")
+    def add(out, x, n):
+        if cuda.grid(1) < n:
+            out[cuda.grid(1)] += x[cuda.grid(1)]
+
+    x, out = cuda.to_device(np.arange(4, dtype="i4")), cuda.to_device(np.ones(4, "i4"))
+    add[1, 8](out[1:].__cuda_array_interface__["data"][0], int(x.gpu_data.device_pointer), 259)
+    add[1, 8](0, 0, 0)
+    assert out.copy_to_host().tolist() == [1, 1, 2, 3]
+
+
+def test_the_drivers_copies_count_bytes():
+    x, y, host = cuda.to_device(np.zeros(4, "u2")), cuda.mapped_array(4, "u2"), np.zeros(4, "u2")
+    assert (driver.is_device_memory(x), driver.device_memory_size(x)) == (True, 8)
+    driver.device_memset(y, 1, 8)
+    cuda.synchronize()
+    driver.device_to_device(x[1:], y, 4)
+    driver.host_to_device(x, np.array([7, 8], "u2"), 2)
+    driver.device_to_host(host, x.gpu_data, 6)
+    assert host.tolist() == [7, 257, 257, 0]

@@ -1,12 +1,14 @@
 """More cases for `--nk-numba`: those that need a latch, and what nkcore refuses."""
 
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from numba import cuda
+from numba import config, cuda
+from numba.core import bytecode
 from numba.cuda.cudadrv.driver import CudaAPIError
-from numba_cuda_cases import increase
+from numba_cuda_cases import increase, plus
 
 import nkcore as nk
 
@@ -89,8 +91,9 @@ def test_its_arrays_are_nkcores():
 
 
 def test_too_large_a_block_is_the_drivers_error():
-    with pytest.raises(CudaAPIError, match="INVALID_VALUE"):
+    with pytest.raises(CudaAPIError, match="INVALID_VALUE") as caught:
         increase[1, 2048](np.zeros(1), 1.0)
+    assert not hasattr(cuda, "core") or "CUDAError" in str(type(caught.value).mro())
 
 
 @pytest.mark.parametrize(
@@ -100,11 +103,45 @@ def test_too_large_a_block_is_the_drivers_error():
         ("open_ipc_array", lambda: cuda.open_ipc_array(b"", 1, "f8")),
         ("set_memory_manager", lambda: cuda.set_memory_manager(None)),
         ("Context.memalloc", lambda: cuda.current_context().memalloc(8)),
-        ("device_memset", lambda: cuda.cudadrv.driver.device_memset(None, 0, 8)),
+        ("device_extents", lambda: cuda.cudadrv.driver.device_extents(None)),
         ("inspect_llvm", lambda: increase.inspect_llvm()),
-        (r"int32\*", lambda: cuda.jit("void(CPointer(int32))")(lambda p: None)),
+        (r"void\*", lambda: cuda.jit("void(voidptr)")(lambda p: None)),
     ],
 )
 def test_what_is_not_served_is_named(name, use):
     with pytest.raises(NotImplementedError, match=f"nkcore does not serve .*{name}"):
         use()
+
+
+def test_a_device_function_can_be_read_as_compile_ptx_reads_it():
+    assert bytecode.get_function_object(plus) is plus.py_func
+    assert plus.__code__ is plus.py_func.__code__
+
+
+@pytest.mark.parametrize("value", [7, np.arange(100.0)], ids=["number", "row"])
+def test_a_broadcast_value_is_not_spread_on_the_host(value):
+    x = cuda.device_array((500, 100))
+    x[:] = -value  # This compiles.
+    with held(cuda.default_stream()):
+        tracemalloc.start()
+        x.setitem(..., value, cuda.default_stream())
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < x.nbytes
+    assert (x.copy_to_host() == value).all()
+
+
+def test_the_setting_for_debug_builds_counts(monkeypatch):
+    monkeypatch.setattr(getattr(cuda, "config", config), "CUDA_DEBUGINFO_DEFAULT", 1)
+
+    @cuda.jit(opt=False)
+    def refuse():
+        raise ValueError("no")
+
+    with pytest.raises(ValueError, match="no"):
+        refuse[1, 1]()
+
+
+def test_a_pointer_to_memory_of_unknown_size_is_refused():
+    with pytest.raises((NotImplementedError, ValueError), match="memory"):
+        cuda.jit("void(CPointer(int32))")(lambda p: None)[1, 1](np.zeros(1).ctypes.data)

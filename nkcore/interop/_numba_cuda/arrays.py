@@ -12,7 +12,7 @@ from numba import config, types
 from numba.np import numpy_support
 
 from nkcore._array.array import Array
-from nkcore._array.creation import asarray
+from nkcore._array.creation import asarray, to_device
 from nkcore._base import HostArray, Layout
 from nkcore._exchange import libraries
 from nkcore._memory.view import HasView, view_of
@@ -28,6 +28,8 @@ _GAPS = (
 
 class DevicePointer:
     """An array's `gpu_data`."""
+
+    __cuda_memory__ = True
 
     def __init__(self, array: DeviceNDArray) -> None:
         self.owner, self.size = array, array.alloc_size
@@ -49,7 +51,7 @@ class DevicePointer:
 class DeviceNDArray(HasView):
     """To the rest of nkcore it is one of its own arrays, so a launch converts nothing."""
 
-    __cuda_ndarray__ = True
+    __cuda_ndarray__ = __cuda_memory__ = True
 
     @translating
     def __init__(
@@ -106,14 +108,13 @@ class DeviceNDArray(HasView):
         if self._array.device.kind == "cuda":
             found = self._array.__cuda_array_interface__
         else:
-            found = self._array.__array_interface__ | {"stream": None}
+            found = self._array.__array_interface__
             found["data"] = self._array.ptr, self._array.readonly
-        handle = int(self._stream(0))
-        return found | {"stream": handle} if handle else found
+        return found | {"stream": int(self._stream(0)) or None}
 
     @property
     def device_ctypes_pointer(self) -> ctypes.c_void_p:
-        return ctypes.c_void_p(self.__cuda_array_interface__["data"][0])
+        return streams.Handle(self.__cuda_array_interface__["data"][0])
 
     @property
     def gpu_data(self) -> DevicePointer:
@@ -185,11 +186,15 @@ class DeviceNDArray(HasView):
                     f"Can't copy sequence with size {given} to array axis {axis} with dimension "
                     f"{target.shape[axis]}"
                 )
-        if isinstance(source, DeviceNDArray) and source.dtype == self.dtype:
-            spread: Any = placing.over(source._array, source._view.layout.broadcast(target.shape))
-        else:
-            spread = np.broadcast_to(np.asarray(source).astype(self.dtype), target.shape)
-        copy(target, spread, stream=(inner := self._stream(stream).ready()))
+        if source.dtype != self.dtype:
+            source = np.asarray(source).astype(self.dtype)
+        inner = self._stream(stream).ready()
+        if isinstance(source, np.ndarray) and source.size >= target.size:
+            copy(target, np.broadcast_to(source, target.shape), stream=inner)
+        else:  # Spread on the host, `a[:] = 0` would send every element.
+            small = to_device(source, stream=inner) if isinstance(source, np.ndarray) else source
+            spread = placing.over(asarray(small), view_of(small).layout.broadcast(target.shape))
+            copy(target, spread, stream=inner)
         if placing.host_sees_work and not (stream or self.stream):
             inner.synchronize()
 

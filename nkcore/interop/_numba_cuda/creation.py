@@ -25,6 +25,7 @@ from nkcore.interop._numba_cuda.placing import dense_strides_like, layout_of
 
 _OF_THE_DEVICE = (  # A mapped array has these too.
     *("__cuda_array_interface__", "__cuda_ndarray__", "copy_to_device", "copy_to_host", "bind"),
+    "__cuda_memory__",
     *("gpu_data", "alloc_size", "device_ctypes_pointer", "is_c_contiguous", "is_f_contiguous"),
 )
 

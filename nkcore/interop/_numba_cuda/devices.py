@@ -16,7 +16,7 @@ from nkcore._device import Device, context_of
 from nkcore.interop._numba_cuda import selection, streams
 from nkcore.interop._numba_cuda.errors import not_served, translating
 
-# The CPU device has the limits of an H100, but for its shared memory.
+# The CPU device has the limits and the figures of an H100, but for its shared memory.
 _CPU_ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MAJOR": 9,
     "COMPUTE_CAPABILITY_MINOR": 0,
@@ -37,7 +37,15 @@ _CPU_ATTRIBUTES = {
     "MAX_REGISTERS_PER_BLOCK": HOPPER.registers,
     "MAX_REGISTERS_PER_MULTIPROCESSOR": HOPPER.registers,
     "TOTAL_CONSTANT_MEMORY": 65536,
-    **dict.fromkeys(("KERNEL_EXEC_TIMEOUT", "TCC_DRIVER"), 0),
+    "ASYNC_ENGINE_COUNT": 3,
+    "CLOCK_RATE": 1_980_000,
+    "MEMORY_CLOCK_RATE": 2_619_000,
+    "GLOBAL_MEMORY_BUS_WIDTH": 5120,
+    "L2_CACHE_SIZE": 50 << 20,
+    "SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO": 2,
+    **dict.fromkeys(("PCI_DOMAIN_ID", "PCI_BUS_ID", "PCI_DEVICE_ID", "MULTI_GPU_BOARD"), 0),
+    **dict.fromkeys(("KERNEL_EXEC_TIMEOUT", "TCC_DRIVER", "COMPUTE_MODE"), 0),
+    **dict.fromkeys(("INTEGRATED", "ECC_ENABLED"), 0),
     **dict.fromkeys(("CAN_MAP_HOST_MEMORY", "MANAGED_MEMORY", "CONCURRENT_MANAGED_ACCESS"), 1),
     **dict.fromkeys(("COOPERATIVE_LAUNCH", "CONCURRENT_KERNELS", "UNIFIED_ADDRESSING"), 1),
 }

@@ -6,11 +6,11 @@ import functools
 import importlib
 import io
 import pickle
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NoReturn
 
 import cloudpickle
-from numba import cuda, types
+from numba import config, cuda, types
 from numba.core import sigutils, typing
 from numba.cuda.errors import missing_launch_config_msg, normalize_kernel_dimensions
 from numba.np import numpy_support
@@ -20,7 +20,7 @@ from nkcore._compiler.numba_cuda import target
 from nkcore._compiler.references import jitted_source
 from nkcore._kernel.arguments import Arguments
 from nkcore._kernel.core import Kernel, kernel
-from nkcore.interop._numba_cuda import devices, selection
+from nkcore.interop._numba_cuda import devices, pointers, selection
 from nkcore.interop._numba_cuda.errors import KernelTypingError, not_served, refusal
 from nkcore.interop._numba_cuda.freezing import freeze
 from nkcore.interop._numba_cuda.launches import NumbaLaunch
@@ -55,6 +55,8 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     cuda.decorators.jit(**options)
     if isinstance(inline := options.get("inline"), bool):
         options["inline"] = "always" if inline else "never"
+    if options.get("debug") is None:
+        options["debug"] = getattr(cuda, "config", config).CUDA_DEBUGINFO_DEFAULT
     options.pop("cache", None)  # nkcore's is always on, and sees a change to a helper or a global.
     return options
 
@@ -68,6 +70,7 @@ class CUDADispatcher:
     """`nk.kernel` and the compilers read it by the attributes that numba-cuda's has."""
 
     __name__: str
+    __numba__ = "py_func"  # By this, `cuda.compile_ptx` finds the function.
 
     def __init__(
         self,
@@ -84,6 +87,7 @@ class CUDADispatcher:
         self.extensions = list(targetoptions.get("extensions", ()))  # A program may add to it.
         self.targetoptions = targetoptions | {"extensions": self.extensions}
         self.nopython_signatures, self._can_compile = list(signatures), not signatures
+        self.pointers = pointers.among(self.nopython_signatures)
         self.specializations: dict[Any, CUDADispatcher] = {}
         self._launches: dict[Any, NumbaLaunch] = {}
         self._compiled: list[tuple[Any, ...]] = []
@@ -107,7 +111,12 @@ class CUDADispatcher:
         if self.targetoptions.get("device"):
             raise RuntimeError(f"Cannot compile a device function as a kernel: {self.__name__}")
         options = self.targetoptions | {"extensions": ()}  # A launch applies those itself.
-        return kernel(CUDADispatcher(self.py_func, options, self.nopython_signatures))
+        function, signatures = self.py_func, self.nopython_signatures
+        if self.pointers:
+            helper = CUDADispatcher(function, options | {"device": True}, signatures)
+            function = pointers.caller_of(helper, self.pointers)
+            signatures = [types.void(*pointers.as_arrays(signatures[0].args, self.pointers))]
+        return kernel(CUDADispatcher(function, options, signatures))
 
     def __getitem__(self, config: Any) -> NumbaLaunch:
         try:
@@ -140,6 +149,10 @@ class CUDADispatcher:
     def __call__(self, *args: Any, **named: Any) -> NoReturn:
         raise ValueError(missing_launch_config_msg)
 
+    @property
+    def __code__(self) -> CodeType:
+        return self.py_func.__code__
+
     def __get__(self, owner: object, kind: object = None) -> Any:
         return self if owner is None else MethodType(self, owner)
 
@@ -169,7 +182,9 @@ class CUDADispatcher:
     def overloads(self) -> dict[tuple[Any, ...], NumbaOverload]:
         if self.targetoptions.get("device"):
             raise not_served("the overloads of a device function")
-        return {kinds: NumbaOverload(self.kernel, kinds) for kinds in self.signatures}
+        return {
+            kinds: NumbaOverload(self.kernel, kinds, self.pointers) for kinds in self.signatures
+        }
 
     def _ask(self, name: str, signature: Any = None) -> Any:
         overloads = self.overloads

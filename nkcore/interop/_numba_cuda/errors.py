@@ -3,7 +3,8 @@
 import builtins
 import functools
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from numba import cuda
@@ -21,6 +22,8 @@ _INVALID_VALUE, _OUT_OF_MEMORY, _UNKNOWN = 1, 2, 999
 _RAISED = re.compile(r"\): (?:raised (\w+)|assertion failed)(: .*)?$", re.MULTILINE)
 # numba-cuda has a class of its own, which Numba's built-in `numba.cuda` has not.
 _TYPING: Any = [cuda.core.errors.TypingError] if hasattr(cuda, "core") else []
+# numba-cuda launches with cuda.core, which has one too.
+_LAUNCHING: Any = getattr(sys.modules.get("cuda.core._utils.cuda_utils"), "CUDAError", Exception)
 
 
 class KernelTypingError(*_TYPING, TypingError, TypeError):  # type: ignore[misc]
@@ -30,7 +33,7 @@ class KernelTypingError(*_TYPING, TypingError, TypeError):  # type: ignore[misc]
         TypingError.__init__(self, message, highlighting=False)
 
 
-class InvalidValueError(CudaAPIError, ValueError):  # type: ignore[misc]
+class InvalidValueError(CudaAPIError, ValueError, _LAUNCHING):  # type: ignore[misc]
     """What numba-cuda leaves to the driver to refuse."""
 
 
@@ -65,16 +68,24 @@ def translating(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def raised_by_kernel(error: KernelError, names: dict[str, Any]) -> Exception | None:
-    """The exception of the `raise` or `assert` that failed, if the kernel's globals name it."""
+    """The exception of the `raise` or `assert` that failed. The error has only its name."""
     if (match := _RAISED.search(str(error))) is None:
         return None
-    kind = (vars(builtins) | names).get(match[1] or "AssertionError")
-    if not (isinstance(kind, type) and issubclass(kind, Exception)):
+    name = match[1] or "AssertionError"
+    kinds = {kind for kind in _descendants(Exception) if kind.__name__ == name}
+    kinds = {kind for kind in kinds if kind is (vars(builtins) | names).get(name)} or kinds
+    if len(kinds) != 1:
         return None
-    return kind(
+    return kinds.pop()(
         f"In function {error.kernel!r}, file {error.filename}, line {error.line}, "
         f"tid={list(error.thread[::-1])} ctaid={list(error.block[::-1])}{match[2] or ''}"
     )
+
+
+def _descendants(kind: type[Exception]) -> Iterator[type[Exception]]:
+    yield kind
+    for each in kind.__subclasses__():
+        yield from _descendants(each)
 
 
 def not_served(name: str, advice: str = "") -> NotImplementedError:

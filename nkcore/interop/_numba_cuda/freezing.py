@@ -60,6 +60,9 @@ class _Freezer:
     def _value(self, value: Any) -> Any:
         if id(value) in self._made:
             return self._made[id(value)]
+        if isinstance(value, tuple):
+            items = tuple(map(self._value, value))
+            return value._make(items) if hasattr(value, "_make") else items
         source = jitted_source(value)
         if type(value) is np.ndarray:
             made: Any = value.copy("A")

@@ -12,7 +12,7 @@ from numba.cuda import args as hints
 from nkcore._base import DeviceError, KernelError
 from nkcore._kernel.core import Launch
 from nkcore._memory.view import HasView
-from nkcore.interop._numba_cuda import placing, selection, streams
+from nkcore.interop._numba_cuda import placing, pointers, selection, streams
 from nkcore.interop._numba_cuda.arrays import DeviceRecord, is_cuda_array, on_device
 from nkcore.interop._numba_cuda.errors import invalid, raised_by_kernel, translated
 
@@ -28,7 +28,8 @@ class NumbaLaunch:
         """The sizes are a grid and a block as tuples, or else `forall`'s two numbers."""
         self.dispatcher, self.device = dispatcher, selection.current()
         self._sizes, self._stream = (first, second, shared), streams.given_or_default(stream)
-        self._is_plain = not (dispatcher.targetoptions.get("debug") or dispatcher.extensions)
+        is_debug = dispatcher.targetoptions.get("debug")
+        self._is_plain = not (is_debug or dispatcher.extensions or dispatcher.pointers)
         kernel, config = dispatcher.kernel, (first, second, self._stream.inner, shared)
         try:
             self._launch: Launch = (
@@ -58,6 +59,9 @@ class NumbaLaunch:
     def _convert_and_launch(self, args: tuple[Any, ...]) -> None:
         afterwards: Afterwards = []
         converted = [self._convert(self._extended(each, afterwards), afterwards) for each in args]
+        for position, dtype in self.dispatcher.pointers.items():
+            if position < len(converted):
+                converted[position] = pointers.array_at(converted[position], dtype)
         self._launch(*converted)
         # numba-cuda copies every host array back, and looks at once whether a debug kernel raised.
         is_debug = self.dispatcher.targetoptions.get("debug")

@@ -11,18 +11,21 @@ from nkcore._base import DType, as_dtype
 from nkcore._device import context_of
 from nkcore._kernel.core import Kernel
 from nkcore._kernel.info import KernelInfo
-from nkcore.interop._numba_cuda import selection
+from nkcore.interop._numba_cuda import pointers, selection
 from nkcore.interop._numba_cuda.errors import not_served, translated
 
 
 class NumbaOverload:
-    def __init__(self, kernel: Kernel, argument_types: tuple[Any, ...]) -> None:
+    def __init__(
+        self, kernel: Kernel, argument_types: tuple[Any, ...], addresses: Any = ()
+    ) -> None:
         self._kernel, self.argument_types = kernel, argument_types
+        self._passed = pointers.as_arrays(argument_types, addresses)
 
     def info(self) -> KernelInfo:
         """Compiles it, for the current device."""
         try:
-            return self._kernel.compile(*map(_sample, self.argument_types))
+            return self._kernel.compile(*map(_sample, self._passed))
         except Exception as error:
             raise translated(error) from None
 
@@ -44,7 +47,7 @@ class NumbaOverload:
         return each * device.sm_count
 
     def inspect_asm(self, cc: tuple[int, int]) -> str:
-        return self._kernel.ptx(*map(_sample, self.argument_types), arch=f"sm_{cc[0]}{cc[1]}")
+        return self._kernel.ptx(*map(_sample, self._passed), arch=f"sm_{cc[0]}{cc[1]}")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -11,15 +11,20 @@ from typing import Any
 from numba import cuda
 
 from nkcore._base.imports import when_imported
-from nkcore.interop._numba_cuda import arrays, creation, devices, dispatcher, findings, streams
+from nkcore.interop._numba_cuda import (
+    arrays,
+    creation,
+    devices,
+    dispatcher,
+    findings,
+    pointers,
+    streams,
+)
 from nkcore.interop._numba_cuda.errors import not_served, refusal
 
 _SHARE = "send the array itself to the other process"
 _OWN_MEMORY = "it allocates from its own pools"
-_RAW = (
-    "device_to_host host_to_device device_to_device device_memset device_extents "
-    "device_memory_size launch_kernel"
-)
+_RAW = "device_extents launch_kernel"
 
 
 def _named(module: ModuleType, names: str) -> dict[str, Any]:
@@ -64,6 +69,8 @@ def install() -> None:
     )
     vars(drv.driver).update(
         {name: refusal(f"numba.cuda.cudadrv.driver.{name}") for name in _RAW.split()} | no_manager,
+        **_named(pointers, "device_to_host host_to_device device_to_device"),
+        **_named(pointers, "device_memset device_memory_size"),
         Stream=streams.NumbaStream,
         Event=streams.NumbaEvent,
     )

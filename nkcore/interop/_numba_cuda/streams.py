@@ -24,7 +24,7 @@ _by_handle: weakref.WeakValueDictionary[int, NumbaStream] = weakref.WeakValueDic
 _per_thread = threading.local()
 
 
-class _StreamHandle(ctypes.c_void_p):
+class Handle(ctypes.c_void_p):
     """Programs read it as `handle.value` and as `int(handle)`."""
 
     def __int__(self) -> int:
@@ -102,8 +102,8 @@ class NumbaStream:
         return handle
 
     @property
-    def handle(self) -> _StreamHandle:
-        return _StreamHandle(int(self))
+    def handle(self) -> Handle:
+        return Handle(int(self))
 
     @property
     def __cuda_stream__(self) -> Callable[[], tuple[int, int]]:
@@ -176,6 +176,19 @@ class _ExternalStream(NumbaStream):
         return self._handle
 
 
+class _ReturnedStream(NumbaStream):
+    """One of ours that has come back by its handle."""
+
+    def __init__(self, original: NumbaStream) -> None:
+        self.inner, self._original = original.inner, original
+
+    def ready(self) -> Stream:
+        return self._original.ready()
+
+    def add_callback(self, callback: Callable[[Any, int, Any], object], arg: Any = None) -> None:
+        self._original.add_callback(lambda _, status, __: callback(self, status, arg))
+
+
 @functools.cache
 def default_of(device: Device) -> DefaultStream:
     return DefaultStream(device)
@@ -217,7 +230,8 @@ def external_stream(ptr: int) -> NumbaStream:
         return default_stream()
     if ptr == _PER_THREAD and selection.current().kind != "cuda":
         return per_thread_default_stream()
-    return _by_handle.setdefault(ptr, _ExternalStream(ptr))
+    known = _by_handle.setdefault(ptr, _ExternalStream(ptr))
+    return known if known.external else _ReturnedStream(known)
 
 
 @translating
