@@ -5,6 +5,7 @@
 
 The tests come with numba-cuda, and also need `filecheck` and `cffi`. Each file runs in a process of
 its own. Files that the results already have are not run again, so a run that was cut short goes on.
+`--only vecadd` tries the set-up in seconds.
 """
 
 import argparse
@@ -17,8 +18,9 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -79,24 +81,43 @@ def kind_of(test, tree):
     return "error texts" if ERROR_TEXT.search(source) else "counted"
 
 
-def run_file(path, is_stock):
-    report = path.with_suffix(".xml")
-    command = [sys.executable, "-m", "pytest", str(path), f"--junitxml={report}", "--tb=short"]
-    command += ["--timeout=600", "--timeout-method=thread"]
-    command += [] if is_stock else ["-p", "pytest_nkcore", "--nk-numba"]
+def environment():
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths}
-    done = subprocess.run(command, cwd=path.parents[2], env=environment, capture_output=True)
-    if done.returncode not in (0, 1, 2, 5) or not report.exists():
-        return {"": ["crashed", (done.stdout + done.stderr).decode(errors="replace")[-3000:]]}
+    return os.environ | {"PYTHONPATH": paths}
+
+
+def describe_device(is_stock):
+    """Without these, every file would fail, and be kept in the results as done."""
+    if missing := [name for name in ("filecheck", "cffi", "pytest_timeout") if not find_spec(name)]:
+        sys.exit(f"the tests need {', '.join(missing)}")
+    code = "" if is_stock else "import nkcore; nkcore.interop.replace_numba_cuda(); "
+    code += "from numba import cuda; print(cuda.get_current_device())"
+    if subprocess.run([sys.executable, "-c", code], env=environment()).returncode:
+        sys.exit("there is no device to run the tests on")
+
+
+def run_file(path, is_stock):
+    report, log = path.with_suffix(".xml"), path.with_suffix(".log")
+    command = [sys.executable, "-m", "pytest", str(path), f"--junitxml={report}", "--tb=short"]
+    command += ["--timeout=300", "--timeout-method=thread"]
+    command += [] if is_stock else ["-p", "pytest_nkcore", "--nk-numba"]
+    with log.open("w") as file:  # A child that outlived a crash would hold a pipe open.
+        given = {"cwd": path.parents[2], "env": environment(), "stdout": file, "stderr": file}
+        status = subprocess.run(command, **given).returncode
+    if status not in (0, 1, 5) or not report.exists():
+        return {"": ["crashed", log.read_text(errors="replace")[-3000:]]}
     results = {}
     for case in ElementTree.parse(report).iter("testcase"):
         name = f"{case.get('classname').rpartition('.')[2]}.{case.get('name')}"
         problems = [*case.iter("failure"), *case.iter("error")]
-        if problems and "Unexpected success" in problems[0].get("message"):
+        if problems and "Unexpected success" in problems[0].get("message", ""):
             results[name] = ["skipped"]  # numba-cuda fails it, as it expects to.
         elif problems:
-            results[name] = ["failed", problems[0].get("message"), problems[0].text[-3000:]]
+            results[name] = [
+                "failed",
+                problems[0].get("message", ""),
+                (problems[0].text or "")[-3000:],
+            ]
         else:
             results.setdefault(name, ["passed" if case.find("skipped") is None else "skipped"])
     return results
@@ -104,6 +125,10 @@ def run_file(path, is_stock):
 
 def summarize(results, baseline, tests):
     counts = {kind: Counter() for kind in ("counted", "error texts", "internals")}
+    if baseline is not None:
+        if lacking := [file for file in results if "" in baseline.get(file, [""])]:
+            print(f"not counted, because the baseline lacks them or they crashed in it: {lacking}")
+        results = {file: outcomes for file, outcomes in results.items() if file not in lacking}
     for file, outcomes in results.items():
         tree = ast.parse((tests / file).read_text())
         theirs = baseline and {t for t, (was, *_) in baseline[file].items() if was == "passed"}
@@ -127,8 +152,12 @@ def main():
     parser.add_argument("--stock", action="store_true", help="run them without nkcore")
     parser.add_argument("--baseline", type=Path, help="count only what passes in these results")
     parser.add_argument("--again", default="^$", help="a pattern of the files to run again")
-    parser.add_argument("-j", type=int, default=1, help="processes at a time")
+    parser.add_argument("--only", default="", help="a pattern of the files to run at all")
+    cores = len(os.sched_getaffinity(0))
+    parser.add_argument("-j", type=int, default=cores, help="processes at a time")
     options = parser.parse_args()
+    baseline = options.baseline and json.loads(options.baseline.read_text())
+    describe_device(options.stock)
     installed = metadata.distribution("numba-cuda").locate_file("numba_cuda/numba/cuda/tests")
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
@@ -140,11 +169,14 @@ def main():
         results = {name: results[name] for name in names if name in results}
         names = [name for name in names if name not in results or re.search(options.again, name)]
         with ThreadPoolExecutor(options.j) as pool:
-            outcomes = pool.map(lambda name: run_file(tests / name, options.stock), names)
-            for name, found in zip(names, outcomes, strict=True):
-                results[name] = found
-                options.results.write_text(json.dumps(results, indent=1))
-        summarize(results, options.baseline and json.loads(options.baseline.read_text()), tests)
+            names = [name for name in names if re.search(options.only, name)]
+            runs = {pool.submit(run_file, tests / name, options.stock): name for name in names}
+            for run in as_completed(runs):  # So a run that is cut short loses no finished file.
+                results[runs[run]] = run.result()
+                unfinished = options.results.with_suffix(".part")
+                unfinished.write_text(json.dumps(results, indent=1, sort_keys=True))
+                unfinished.replace(options.results)
+        summarize(results, baseline, tests)
 
 
 if __name__ == "__main__":
