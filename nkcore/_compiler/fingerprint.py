@@ -19,6 +19,7 @@ from nkcore._compiler.references import (
     fixed_signatures,
     home_of,
     is_library,
+    is_mapped,
     jitted_source,
     uses_in,
 )
@@ -221,6 +222,8 @@ class Reach:
         if isinstance(value, enum.Enum):
             self._add(value.name)
             self._add_value(type(value))
+        elif is_mapped(value):  # The code holds its address.
+            self._add_opaque(value)
         elif isinstance(value, (np.ndarray, np.generic)):
             self._add(value.dtype, value.shape, value.flags.f_contiguous)
             self._hash.update(value.tobytes())

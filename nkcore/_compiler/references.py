@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+import numpy as np
+
 LANG = "nkcore.lang"
 _LIBRARIES = {"numba", "numba_cuda", "numpy", "ml_dtypes"}
 _STANDARD = os.path.dirname(os.__file__) + os.sep
@@ -21,6 +23,11 @@ def is_library(module_name: str | None) -> bool:
     if name in sys.stdlib_module_names:  # Unless it is the user's own wave.py or signal.py.
         return (getattr(sys.modules.get(name), "__file__", None) or _STANDARD).startswith(_STANDARD)
     return module_name == LANG or (name in _LIBRARIES and ".tests." not in str(module_name))
+
+
+def is_mapped(value: Any) -> bool:
+    """Whether it is a NumPy array that a kernel uses in place, as numba-cuda's managed ones are."""
+    return isinstance(value, np.ndarray) and hasattr(value, "__cuda_ndarray__")
 
 
 def is_builtin(function: FunctionType) -> bool:

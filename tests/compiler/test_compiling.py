@@ -13,6 +13,7 @@ from llvmlite import ir
 from numba import cuda
 from numba.cuda import extending
 from support import assign, run_script
+from targets import binary_for
 
 import nkcore as nk
 from nkcore import _compiler
@@ -160,6 +161,18 @@ def test_what_cannot_be_fingerprinted_is_not_cached():
     plain = make("def function(x): x[0] = helper()", helper=lambda: 1)
     assert fingerprint(plain, with_lines=False) is None
     assert fingerprint(seven, with_lines=False) is not None
+
+
+def test_a_mapped_array_as_a_global_is_an_address():
+    class Mapped(np.ndarray):
+        __cuda_ndarray__ = True
+        __cuda_array_interface__ = np.zeros(1).__array_interface__ | {"data": (0xABC000, False)}
+
+    kernel = nk.kernel(make("def function(x): x[0] = TABLE[0]", TABLE=np.zeros(1).view(Mapped)))
+    assert fingerprint(kernel.py_func, False) is None
+    assert str(0xABC000) in kernel.ptx(np.zeros(1))
+    with pytest.raises(TypeError, match="a device array as a global"):
+        binary_for("host", kernel, np.zeros(1))
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])

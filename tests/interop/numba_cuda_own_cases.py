@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from numba import config, cuda
 from numba.core import bytecode
+from numba.core.errors import TypingError
 from numba.cuda.cudadrv.driver import CudaAPIError
 from numba_cuda_cases import increase, plus
 
 import nkcore as nk
+from nkcore._compiler.fingerprint import fingerprint
 
 
 def held(stream):
@@ -145,3 +147,21 @@ def test_the_setting_for_debug_builds_counts(monkeypatch):
 def test_a_pointer_to_memory_of_unknown_size_is_refused():
     with pytest.raises((NotImplementedError, ValueError), match="memory"):
         cuda.jit("void(CPointer(int32))")(lambda p: None)[1, 1](np.zeros(1).ctypes.data)
+
+
+def test_a_managed_array_as_a_global_is_never_read_as_a_constant():
+    (table := cuda.managed_array(1))[0] = 1
+
+    def look_up(out):
+        out[0] = table[0]
+
+    assert fingerprint(look_up, False) is None  # Cached code would have another process's address.
+    kernel, out = cuda.jit(look_up), np.zeros(1)
+    if nk.device().kind == "cpu":
+        with pytest.raises(TypingError, match="a device array as a global"):
+            kernel[1, 1](out)
+    else:
+        kernel[1, 1](out)
+        table[0] = 2
+        kernel[1, 1](out)
+        assert out[0] == 2

@@ -43,7 +43,7 @@ from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.translate import Translator
 from nkcore._compiler.frontend.writes import written_arguments
 from nkcore._compiler.options import Options
-from nkcore._compiler.references import is_builtin
+from nkcore._compiler.references import is_builtin, is_mapped
 from nkcore._compiler.signature import Signature, command_format
 
 _NAMESPACES = {"atomic": atomic, **memory.NAMESPACES}
@@ -143,7 +143,7 @@ class CpuTranslator(Translator):
             return narrow.bfloat16
         if type(value).__name__ == "ExternFunction":
             return _GpuOnly(f"{value.name}, which is linked CUDA C,")
-        if hasattr(type(value), "__cuda_ndarray__"):
+        if hasattr(type(value), "__cuda_ndarray__") or is_mapped(value):
             return _GpuOnly("a device array as a global")
         if not module.startswith("numba.cuda"):
             # A user's own intrinsic may well be portable; lowering refuses it if it is not.
