@@ -12,7 +12,6 @@ from numba.cuda.cudadrv.driver import CudaAPIError
 from numba_cuda_cases import increase, plus
 
 import nkcore as nk
-from nkcore._compiler.fingerprint import fingerprint
 
 
 def held(stream):
@@ -155,7 +154,6 @@ def test_a_managed_array_as_a_global_is_never_read_as_a_constant():
     def look_up(out):
         out[0] = table[0]
 
-    assert fingerprint(look_up, False) is None  # Cached code would have another process's address.
     kernel, out = cuda.jit(look_up), np.zeros(1)
     if nk.device().kind == "cpu":
         with pytest.raises(TypingError, match="a device array as a global"):

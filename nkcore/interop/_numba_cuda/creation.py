@@ -20,7 +20,7 @@ from nkcore.interop._numba_cuda.arrays import (
     on_device,
     require_dense,
 )
-from nkcore.interop._numba_cuda.errors import translating
+from nkcore.interop._numba_cuda.errors import invalid, translating
 from nkcore.interop._numba_cuda.placing import dense_strides_like, layout_of
 
 _OF_THE_DEVICE = (  # A mapped array has these too.
@@ -183,7 +183,8 @@ def _map(host: HostArray, stream: Any, mappings: contextlib.ExitStack) -> Device
     device, layout = selection.current(), Layout(host.dtype, host.shape, host.strides)
     if (array := placing.behind(host)) is None and device.kind == "cuda":
         backend = context_of(device).backend
-        address = backend.expose_host_memory(host.ctypes.data, layout.high)
+        if not (address := backend.expose_host_memory(host.ctypes.data, layout.high)):
+            raise invalid("this memory is already pinned or mapped")  # It is not ours to unmap.
         mappings.callback(backend.hide_host_memory, host.ctypes.data)
         raw = Buffer.from_pointer(address, layout.high, device=device, owner=host)
         array = placing.over(raw.view(np.uint8), layout)

@@ -12,6 +12,7 @@ from numba import types
 from numba.np import numpy_support
 
 from nkcore._array.array import Array
+from nkcore._array.creation import asarray
 from nkcore._base import DType, Layout
 from nkcore._memory.view import view_of
 from nkcore._ops.fill import fill
@@ -58,7 +59,7 @@ def array_at(address: Any, dtype: DType) -> Array:
 
 def _on_device(memory: Any, size: int) -> DeviceNDArray:
     owner = memory.owner if isinstance(memory, DevicePointer) else on_device(memory)
-    return DeviceNDArray.of(placing.over(owner._array, placing.layout_of(size, np.uint8)))
+    return DeviceNDArray.of(placing.over(asarray(owner), placing.layout_of(size, np.uint8)))
 
 
 def _on_host(buffer: Any, size: int) -> Any:
