@@ -26,6 +26,7 @@ class JitOptions:
     lto: bool = True
     link: tuple[Any, ...] = ()
     debug: bool = False
+    is_served: bool = False  # It is a numba-cuda program's, so where the two differ, that decides.
     # The rest do not change the code, so they are no part of the cache's key.
     carveout: int | None = field(default=None, repr=False)
     extensions: tuple[Any, ...] = field(default=(), repr=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -58,6 +58,7 @@ class ArrayType:
 class ScalarType:
     dtype: DType
     is_weak: bool = False  # one of Python's numbers, under `promotion="numpy"`
+    is_member: bool = False  # of an `IntEnum`
 
     @property
     def format(self) -> str:
@@ -124,6 +125,13 @@ def _spelled(value: Any) -> str:
 
 ArgType: TypeAlias = ArrayType | ScalarType | TupleType | NoneType | ConstType
 Signature: TypeAlias = tuple[ArgType, ...]
+
+
+def has_member(kinds: Iterable[ArgType]) -> bool:
+    return any(
+        has_member(kind.items) if isinstance(kind, TupleType) else getattr(kind, "is_member", False)
+        for kind in kinds
+    )
 
 
 def constants_in(signature: Signature) -> tuple[Any, ...]:

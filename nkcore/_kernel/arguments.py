@@ -1,5 +1,6 @@
 """A launch's arguments: their types, and the values that go to the device."""
 
+import dataclasses
 import enum
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,6 +36,7 @@ class Arguments:
         stream: StreamState | None,
         promotion: str = "numba",
         constant_type: Callable[[int, Any], ConstType | None] = lambda position, value: None,
+        hosts_apart: bool = False,
     ) -> None:
         self._has_weak = promotion == "numpy"
         self.operands: dict[str, Operand] = {}
@@ -46,7 +48,7 @@ class Arguments:
             constant_type(i, value) or self._read_parameter(names[i], i, value)
             for i, value in enumerate(values)
         ]
-        self.staging = Staging(list(self.operands.values()))
+        self.staging = Staging(list(self.operands.values()), hosts_apart)
         kinds = iter(map(self._array_type, self.operands.items(), self.staging.layouts))
         self.signature: Signature = tuple(_typed(shape, kinds) for shape in shapes)
 
@@ -61,7 +63,7 @@ class Arguments:
         if value is None:
             return NoneType()
         if isinstance(value, enum.IntEnum):
-            value = int(value)
+            return dataclasses.replace(self._read_scalar(name, int(value)), is_member=True)
         if isinstance(value, tuple):
             items = (self._read(f"{name}[{i}]", parameter, item) for i, item in enumerate(value))
             return TupleType(tuple(items), type(value) if hasattr(value, "_fields") else None)

@@ -50,10 +50,8 @@ class KernelState:
         if jit.signatures or jit.extensions:
             callbacks = [] if afterwards is None else afterwards
             args = wrapping.Conversion(jit, self.parameters.names, stream, callbacks).apply(args)
-        promotion = self.options.promotion
-        return Arguments(
-            self.parameters.names, args, stream, promotion, self.parameters.constant_type
-        )
+        how = self.options.promotion, self.parameters.constant_type, jit.is_served
+        return Arguments(self.parameters.names, args, stream, *how)
 
     def program(self, signature: Signature, mode: str) -> Program:
         self.watch.review()

@@ -40,6 +40,7 @@ def options_of(function: Any) -> Options:
         lto=theirs.get("lto") is not False,
         link=tuple(theirs.get("link") or ()),
         debug=bool(theirs.get("debug")),
+        is_served=getattr(function, "is_served", False),
         extensions=tuple(theirs.get("extensions") or ()),
         signatures=tuple(tuple(each.args) for each in fixed_signatures(function)),
         carveout=_CARVEOUTS[carveout.lower()] if isinstance(carveout, str) else carveout,

@@ -18,10 +18,17 @@ from nkcore.kernels.params import VECTOR
 
 
 class Staging:
-    def __init__(self, operands: Sequence[Operand]) -> None:
+    def __init__(self, operands: Sequence[Operand], hosts_apart: bool = False) -> None:
+        """`hosts_apart` is numba-cuda's way: each gets a copy, and all go back in their order."""
         self._operands = operands
         self.layouts = [found.layout for found in operands]
         self._groups = _overlapping(operands)
+        self._always_back: list[int] = []
+        if hosts_apart:
+            hosts = [index for index, found in enumerate(operands) if isinstance(found, Host)]
+            shared = {index for members in self._groups if members[1:] for index in members}
+            self._always_back = [index for index in shared if not operands[index].readonly]
+            self._groups = [[index] for index in hosts]
         self.packed: set[int] = set()  # Those that can have any layout on the device.
         for index, *others in self._groups:
             layout = self.layouts[index]
@@ -63,7 +70,7 @@ class Staging:
                 views = [_stage_together([host], stream, False)[0] for host in hosts.values()]
             for (index, host), view in zip(hosts.items(), views, strict=True):
                 self._views[index] = view
-                if index in written:
+                if index in written or (written and index in self._always_back):
                     self._results.append((host, view))
         return self._views
 

@@ -299,3 +299,21 @@ def test_the_drivers_copies_count_bytes():
     driver.host_to_device(x, np.array([7, 8], "u2"), 2)
     driver.device_to_host(host, x.gpu_data, 6)
     assert host.tolist() == [7, 257, 257, 0]
+
+
+def test_each_host_array_has_its_own_copy_and_the_last_goes_back_last():
+    @cuda.jit
+    def shift(first, second, is_first_written):
+        source, target = (second, first) if is_first_written else (first, second)
+        for i in range(1, 4):
+            target[i] = source[i - 1]
+
+    @cuda.jit
+    def clear_first(first, second):
+        first[0] = second[0] - second[0]
+
+    shift[1, 1](x := np.arange(4.0), x, False)
+    assert x.tolist() == [0, 0, 1, 2]
+    shift[1, 1](x, x, True)
+    clear_first[1, 1](x[2:], x)
+    assert x.tolist() == [0, 0, 1, 2]

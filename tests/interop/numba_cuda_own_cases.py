@@ -1,6 +1,8 @@
 """More cases for `--nk-numba`: those that need a latch, and what nkcore refuses."""
 
+import threading
 import tracemalloc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +14,7 @@ from numba.cuda.cudadrv.driver import CudaAPIError
 from numba_cuda_cases import increase, plus
 
 import nkcore as nk
+from nkcore.interop._numba_cuda import streams
 
 
 def held(stream):
@@ -163,3 +166,34 @@ def test_a_managed_array_as_a_global_is_never_read_as_a_constant():
         table[0] = 2
         kernel[1, 1](out)
         assert out[0] == 2
+
+
+def test_a_helper_that_would_keep_an_old_global_is_warned_of():
+    @cuda.jit(device=True)
+    def scaled(x):
+        return factor * x
+
+    def launch_another():
+        @cuda.jit
+        def scale(x):
+            x[0] = scaled(x[0])
+
+        scale[1, 1](x := np.ones(1))
+        return x[0]
+
+    factor = 2
+    with warnings.catch_warnings(action="error"):
+        assert launch_another() == launch_another() == 2
+    factor = 3
+    with pytest.warns(Warning, match="a global of scaled has changed"):
+        assert launch_another() == 3
+
+
+def test_a_call_that_a_callback_holds_up_says_so(monkeypatch):
+    monkeypatch.setattr(streams, "_PATIENCE", 0)
+    stream, told, messages = cuda.stream(), threading.Event(), []
+    stream.add_callback(lambda *_: told.wait())
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, *_: (messages.append(str(message)), told.set())
+        cuda.to_device(np.ones(1), stream=stream)
+    assert "must not wait for this thread" in messages[0]

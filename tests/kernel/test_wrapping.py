@@ -12,6 +12,7 @@ from support import run_script
 from targets import binary_for
 
 import nkcore as nk
+from nkcore.interop._numba_cuda.dispatcher import CUDADispatcher
 
 TRIPLE = 'extern "C" __device__ int triple(int *result, int x) { *result = 3 * x; return 0; }'
 triple = cuda.declare_device("triple", "int32(int32)")
@@ -149,7 +150,23 @@ def test_a_debug_build_is_checked_and_not_optimised():
         args[0].synchronize()
 
 
-def test_a_debug_build_raises_for_a_zero_divisor():
+def test_a_zero_divisor_is_no_error_in_a_debug_build():
+    @cuda.jit(device=True, debug=True, opt=False)
+    def quotient(a, b):
+        return a / b
+
+    def divide(out, x):
+        out[0], out[1] = 1 / x, quotient(1.0, x)
+
+    for kernel in nk.kernel(divide), nk.kernel(cuda.jit(debug=True, opt=False)(divide)):
+        kernel[1, 1](out := nk.zeros(2), 0.0)
+        assert out.to_numpy().tolist() == [np.inf, np.inf]
+        assert not any(
+            "ZeroDivision" in s.text for s in binary_for("sm_90", kernel, out, 0.0).sites
+        )
+
+
+def test_in_a_numba_cuda_program_it_is():
     @cuda.jit(device=True)
     def plain_quotient(a, b):
         return a / b
@@ -159,7 +176,7 @@ def test_a_debug_build_raises_for_a_zero_divisor():
         out[1] = 1 / x
         out[2] = 7 % n
 
-    debug, out = nk.kernel(cuda.jit(debug=True, opt=False)(divide)), nk.zeros(3)
+    debug, out = CUDADispatcher(divide, {"debug": True, "opt": False}).kernel, nk.zeros(3)
     assert any(
         "ZeroDivision" in site.text for site in binary_for("sm_90", debug, out, 1.0, 1).sites
     )
@@ -183,6 +200,21 @@ def test_the_identity_of_an_int_enum_argument_is_refused(arch, promotion):
 
     with pytest.raises(TypeError, match="IntEnum arguments with ==, not `is`"):
         binary_for(arch, choose, nk.zeros(1), modes.FAST)
+
+
+def test_two_integers_are_the_same_if_they_are_equal_and_not_members():
+    @nk.kernel
+    def same(out, a, pair):
+        out[0] = a is pair[0]
+
+    out, modes = nk.zeros(1), enum.IntEnum("Mode", ["EXACT", "FAST"])
+    for other in 1, 2:
+        same[1, 1](out, 1, (other,))
+        assert out.item() == (other == 1)
+    assert binary_for("sm_90", same, out, 1, (1,)).written == (0,)
+    for arch in "host", "sm_90":
+        with pytest.raises(TypeError, match="IntEnum arguments with ==, not `is`"):
+            binary_for(arch, same, out, 1, (modes.EXACT,))
 
 
 def test_the_other_options_are_named():

@@ -7,7 +7,7 @@ from typing import Any
 from nkcore._compiler.frontend.definitions import assignments, definitions, ir_module, operation
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import Translator
-from nkcore._compiler.signature import ArrayType, ConstType, Signature
+from nkcore._compiler.signature import ArrayType, ConstType, Signature, has_member
 
 _BOUND = "__nkcore_bound__"
 
@@ -15,6 +15,7 @@ _BOUND = "__nkcore_bound__"
 def kernel_for(
     translator: Translator, function: FunctionType, signature: Signature
 ) -> FunctionType:
+    translator.has_member = has_member(signature)
     copy = translator.kernel(function)
     values = {
         position: translator.value(kind.value)

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
-from nkcore._compiler.frontend.translate import is_debug_build, translator_of
+from nkcore._compiler.frontend.translate import refuses_zero_divisors, translator_of
 
 _QUOTIENTS = operator.truediv, operator.itruediv
 _DIVISIONS = *_QUOTIENTS, operator.floordiv, operator.ifloordiv, operator.mod, operator.imod
@@ -30,8 +30,8 @@ class OperatorChecks:
         if translator := translator_of(function):
             given = [lower.typeof(each.name) for each in (node.lhs, node.rhs)]
             if operation in (operator.is_, operator.is_not):
-                self._refuse_identity_of_numbers(node, given)
-            elif operation in _DIVISIONS and is_debug_build(function) and self._raises(node):
+                self._refuse_identity_of_members(given, translator.has_member)
+            elif operation in _DIVISIONS and refuses_zero_divisors(function) and self._raises(node):
                 divisor = lower.loadvar(node.rhs.name)
                 is_nonzero = self.context.cast(self.builder, divisor, given[1], types.boolean)
                 with cgutils.if_unlikely(self.builder, self.builder.not_(is_nonzero)):
@@ -40,11 +40,10 @@ class OperatorChecks:
                     self._stop(ZeroDivisionError)
         return lower.lower_binop(kind, node, operation)
 
-    def _refuse_identity_of_numbers(self, node: Any, given: list[Any]) -> None:
+    def _refuse_identity_of_members(self, given: list[Any], is_one_passed: bool) -> None:
         """An `IntEnum` argument arrives as an int64, which has lost its class."""
-        are_arguments = {node.lhs.name, node.rhs.name} <= set(self.func_ir.arg_names)
         has_member = any(isinstance(kind, types.IntEnumMember) for kind in given)
-        if types.int64 in given and (has_member or (are_arguments and given[0] == given[1])):
+        if types.int64 in given and (has_member or (is_one_passed and given[0] == given[1])):
             raise TypingError("compare integers and IntEnum arguments with ==, not `is`", self.loc)
 
     def _raises(self, division: Any) -> bool:

@@ -42,8 +42,8 @@ def local_types(function: FunctionType) -> dict[str, Any]:
     return dict(function.__globals__.get(_LOCALS, {}))
 
 
-def is_debug_build(function: FunctionType) -> bool:
-    """Whether it had `debug=True` itself. In numba-cuda, a helper does not inherit that."""
+def refuses_zero_divisors(function: FunctionType) -> bool:
+    """In a numba-cuda program, if it had `debug=True` itself. A helper does not inherit that."""
     return bool(function.__globals__.get(_DEBUG))
 
 
@@ -63,6 +63,7 @@ class Translator:
     def __init__(self, options: Options | None = None) -> None:
         self.options = options or Options()
         self.checked = self.options.checked
+        self.has_member = False  # Whether an argument is an `IntEnum`'s.
         self.sites: dict[ReportSite, int] = {}
         self.overloaded: set[tuple[Any, Any]] = set()  # a program's overloads in use: name, type
         self._done: dict[int, tuple[Any, Any]] = {}
@@ -99,12 +100,12 @@ class Translator:
 
     def kernel(self, function: FunctionType) -> FunctionType:
         copy = self._blank_copy(function)
-        copy.__globals__[_DEBUG] = self.options.jit.debug
+        copy.__globals__[_DEBUG] = self.options.jit.debug and self.options.jit.is_served
         self._bind(copy, function)
         return copy
 
     def helper(self, copy: FunctionType, options: dict[str, Any]) -> Any:
-        copy.__globals__[_DEBUG] = options.get("debug")
+        copy.__globals__[_DEBUG] = options.get("debug") and self.options.jit.is_served
         if declared := options.get("locals"):
             copy.__globals__[_LOCALS] = {name: self.value(kind) for name, kind in declared.items()}
             options = {**options, "inline": "never"}  # Numba's inlining would drop them.

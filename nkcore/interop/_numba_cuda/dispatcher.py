@@ -22,7 +22,7 @@ from nkcore._kernel.arguments import Arguments
 from nkcore._kernel.core import Kernel, kernel, kernel_state
 from nkcore.interop._numba_cuda import devices, pointers, selection
 from nkcore.interop._numba_cuda.errors import KernelTypingError, not_served, refusal
-from nkcore.interop._numba_cuda.freezing import freeze
+from nkcore.interop._numba_cuda.freezing import freeze, warn_of_changed_helpers
 from nkcore.interop._numba_cuda.launches import NumbaLaunch
 from nkcore.interop._numba_cuda.overloads import NumbaOverload
 
@@ -71,6 +71,7 @@ class CUDADispatcher:
 
     __name__: str
     __numba__ = "py_func"  # By this, `cuda.compile_ptx` finds the function.
+    is_served = True
 
     def __init__(
         self,
@@ -110,6 +111,7 @@ class CUDADispatcher:
     def kernel(self) -> Kernel:
         if self.targetoptions.get("device"):
             raise RuntimeError(f"Cannot compile a device function as a kernel: {self.__name__}")
+        warn_of_changed_helpers(self.py_func)
         options = self.targetoptions | {"extensions": ()}  # A launch applies those itself.
         function, signatures = self.py_func, self.nopython_signatures
         if self.pointers:

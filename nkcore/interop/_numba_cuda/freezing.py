@@ -6,20 +6,38 @@ for another layout or as part of a kernel, and must then read the same values.
 
 import contextlib
 import functools
+import weakref
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from nkcore._compiler.fingerprint import Reach
 from nkcore._compiler.references import fixed_signatures, is_library, jitted_source, uses_in
+from nkcore._memory.callers import warn_caller
 
 _ESSENTIAL = {"__name__", "__builtins__"}
+_first_seen: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def freeze(dispatcher: Any) -> None:
     """Its own name, which is not set yet, stands for itself."""
     function = dispatcher.py_func
     dispatcher.py_func = _Freezer({function.__name__: dispatcher}).function(function)
+
+
+def warn_of_changed_helpers(kernel: FunctionType) -> None:
+    """numba-cuda compiles a helper once for its argument types, and nkcore with each kernel."""
+    for variable in Reach().of_kernel(kernel).variables.values():
+        helper = variable.value
+        if getattr(type(helper), "is_served", False) and not fixed_signatures(helper):
+            now = Reach().of_kernel(helper.py_func).digest
+            if _first_seen.setdefault(helper, now) != now:
+                warn_caller(
+                    f"a global of {helper.__name__} has changed since another kernel called it. "
+                    f"Kernel {kernel.__name__} gets the new value, where numba-cuda keeps the old "
+                    "one for the same argument types; pass what changes as an argument."
+                )
 
 
 class _Freezer:

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from nkcore._device import Device, Event, Stream, context_of
+from nkcore._memory.callers import warn_caller
 from nkcore.interop._numba_cuda import selection
 from nkcore.interop._numba_cuda.errors import invalid, not_served, translating
 
@@ -22,6 +23,13 @@ _MANY_STREAMS = 32
 
 _by_handle: weakref.WeakValueDictionary[int, NumbaStream] = weakref.WeakValueDictionary()
 _per_thread = threading.local()
+
+_PATIENCE = 5.0  # seconds
+_STUCK = (
+    "this call is waiting for a stream's callback to return. Under nkcore nothing can be queued "
+    "behind a callback, so it must not wait for this thread."
+)
+_in_callback: set[threading.Thread] = set()
 
 
 class Handle(ctypes.c_void_p):
@@ -47,6 +55,12 @@ class NumbaStream:
 
     def finish_callbacks(self) -> None:
         if (callback := self.callback) is not None:
+            while callback.is_alive():
+                running = set(_in_callback)
+                callback.join(_PATIENCE)
+                if running & _in_callback:
+                    warn_caller(_STUCK)
+                    break
             callback.join()
             if self.callback is callback:
                 self.callback = None
@@ -75,12 +89,16 @@ class NumbaStream:
             except Exception as error:
                 status = getattr(error, "code", 999)
                 warnings.warn(f"work before a stream callback failed: {error}", stacklevel=1)
+            _in_callback.add(thread)
             try:
                 callback(self, status, arg)
             except Exception as error:
                 warnings.warn(f"Exception in stream callback: {error}", stacklevel=1)
+            finally:
+                _in_callback.remove(thread)
 
-        (thread := threading.Thread(target=run, name="stream callback")).start()
+        thread = threading.Thread(target=run, name="stream callback")
+        thread.start()
         self.callback = thread
 
     @translating
