@@ -43,8 +43,7 @@ def is_ticket(value: object) -> bool:
 @functools.cache
 def _exchange() -> Callable[[int, int, int], int]:
     address = native.load_source(Path(__file__).with_name("loans.ll"))["nk_exchange"]
-    signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64)
-    return signature(address)
+    return native.builtin(address, variadic=True)
 
 
 class Table:
