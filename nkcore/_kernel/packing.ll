@@ -230,14 +230,16 @@ compare:
   %keys = call i64 @word(ptr %impl, i64 %keys.at)
   %lazy = and i64 %keys, %lazy.keys
   %is.resolved = icmp eq i64 %lazy, 0
-  %is.like = and i1 %is.same, %has.axes
-  %fits = and i1 %is.like, %is.resolved
-  br i1 %fits, label %storage, label %refused
-storage:  ; A tensor that PyTorch could describe has one.
   %storage.at = extractvalue %Kind %kind, 8
+  %storage.impl = call ptr @slot(ptr %impl, i64 %storage.at)
+  %has.storage = icmp ne ptr %storage.impl, null
+  %has.values = and i1 %has.storage, %is.resolved
+  %is.like = and i1 %is.same, %has.axes
+  %fits = and i1 %is.like, %has.values
+  br i1 %fits, label %storage, label %refused
+storage:
   %start.at = extractvalue %Kind %kind, 9
   %nbytes.at = extractvalue %Kind %kind, 10
-  %storage.impl = call ptr @slot(ptr %impl, i64 %storage.at)
   %start = call i64 @word(ptr %storage.impl, i64 %start.at)
   %nbytes = call i64 @word(ptr %storage.impl, i64 %nbytes.at)
   switch i64 %start, label %pack [ i64 0, label %refused ]

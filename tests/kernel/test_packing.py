@@ -86,3 +86,20 @@ def test_a_lazy_clone_gets_memory_of_its_own_before_it_is_read(for_tensors, base
     clone = base._lazy_clone()
     _, (low, _), _, start = pack(clone)
     assert low == start == clone.data_ptr() != base.data_ptr()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_tensor_with_no_memory_of_its_own_does_not_fit(for_tensors, base):
+    pack = for_tensors(ArrayType(F4, 2, "C"), base)
+
+    def refuse(tensor):
+        with pytest.raises((ValueError, RuntimeError, BufferError)):
+            pack(tensor)
+        return tensor
+
+    refuse(base.to_sparse())
+    refuse(base.to_sparse_csr())
+    refuse(base.to("meta"))
+    refuse(torch._efficientzerotensor(4, 6, device=base.device))
+    torch.vmap(refuse)(torch.stack([base, base]))
+    torch.func.functionalize(refuse)(base)
