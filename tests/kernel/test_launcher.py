@@ -14,6 +14,7 @@ from numba import cuda
 from support import PATIENCE, assert_waiting
 
 import nkcore as nk
+from nkcore._device import state_of
 from nkcore._kernel.launch import Launch
 
 Pair = collections.namedtuple("Pair", "out x")
@@ -141,6 +142,33 @@ def test_a_launcher_refuses_what_a_first_launch_would():
         with pytest.raises(error):
             kernel[1, 1](bad, bad)
     assert nk.compare(a, 3)
+
+
+def test_each_launch_on_a_wrapped_tensor_tells_autograd(device):
+    tensor = torch.zeros(4, device=device.name if device.kind == "cuda" else "cpu")
+    kernel, wrapped = nk.kernel(add_to), nk.asarray(tensor)
+    for _ in range(4):
+        before = tensor._version
+        kernel[1, 1](wrapped, wrapped)
+        assert tensor._version > before
+    assert nk.compare(wrapped, 15)
+
+
+def test_an_array_that_a_peer_has_used_still_chooses_its_own_device():
+    kernel, peer = nk.kernel(add_to), nk.device("cpu:0")
+    with nk.Pool("cpu:1") as pool:
+        pool.allow_access(peer)
+        a = nk.zeros(4, memory=pool)
+        for before in [peer.default_stream] * 4, [None] * 2 + [peer.default_stream] * 4:
+            for stream in before:
+                kernel[1, 1, stream](a, a)
+            own = nk.zeros(4, device=peer)
+            for _ in range(2):  # So the peer's launcher is the first to be tried.
+                kernel[1, 1](own, own)
+            position = state_of(peer.default_stream).position
+            kernel[1, 1](a, a)
+            assert state_of(peer.default_stream).position == position
+        assert nk.compare(a, 2**12 - 1)
 
 
 @pytest.mark.parametrize("count", [3, 40, 600])
