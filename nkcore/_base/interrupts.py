@@ -12,7 +12,6 @@ lies inside `signal.signal` and `signal.getsignal`, where neither can see it.
 import _signal  # type: ignore[import-not-found]
 import _thread
 import ctypes
-import functools
 import os
 import signal
 import threading
@@ -21,6 +20,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+from nkcore._base.lifetimes import OnDrop
 from nkcore._base.native import leak, libc
 
 _T = TypeVar("_T")
@@ -44,17 +44,11 @@ _receiver: tuple[CodeType, int] | None = None
 _is_installed = False
 
 
-class _Again(functools.partial[None]):
-    """Raises the signal as the handler's result is dropped. Any earlier, it would land there."""
-
-    __del__ = functools.partial.__call__
-
-
 class _Guard:
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
 
-    def __call__(self, number: int, frame: FrameType | None) -> _Again | None:
+    def __call__(self, number: int, frame: FrameType | None) -> OnDrop | None:
         if number not in _put_off:  # Otherwise this is our own repeat.
             if not (_long_steps or _is_guarded(frame)):
                 self.handler(number, frame)
@@ -72,7 +66,8 @@ class _Guard:
         if _long_steps and waited < _PRESS_AGAIN:
             return None
         if not _long_steps and waited < _PATIENCE and _is_guarded(frame):
-            return _Again(_thread.interrupt_main, number)
+            # It is raised again as the result is dropped. Any earlier, it would land here.
+            return OnDrop(_thread.interrupt_main, number)
         if (kept := _take(number)) is not None:
             raise kept
         self.handler(number, frame)

@@ -1,11 +1,11 @@
 """Views handed to other libraries, in order and kept alive."""
 
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from nkcore._base import HostArray, Layout, as_int, is_float8
+from nkcore._base.lifetimes import keep_with
 from nkcore._device import Device
 from nkcore._device import device as find_device
 from nkcore._exchange import dlpack, interface, numba_launches
@@ -148,7 +148,7 @@ def to_torch(view: View) -> Any:
         layout = Layout(layout.dtype, layout.shape, tuple(map(abs, layout.strides)))
     source = view.open_ref().source
     if isinstance(source, TorchArray) and (tensor := source.sibling(view.ptr, layout)) is not None:
-        weakref.finalize(tensor, id, export).atexit = False  # The export lasts as long as it does.
+        keep_with(tensor, export)
         return tensor
     place = _HOST if on_host else (dlpack.CUDA, index)
     capsule = dlpack.make_capsule(view.ptr, layout, place, export, versioned=False)

@@ -1,7 +1,6 @@
 """Loads kernels at a moment when no stream is held, since the driver would wait for all of them."""
 
 import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NoReturn, Protocol
@@ -9,6 +8,7 @@ from typing import NoReturn, Protocol
 from nkcore._backends import Binary, Function
 from nkcore._base import Deadline, LatchError
 from nkcore._base.interrupts import checkpoint, long_step
+from nkcore._base.lifetimes import OnDrop, keep_with
 from nkcore._runtime import blockers, libraries, process
 from nkcore._runtime.context import Context
 from nkcore._runtime.stream_state import StreamState
@@ -40,7 +40,7 @@ def load(context: Context, name: str, compile_it: Callable[[], Binary]) -> tuple
                 _unload_dropped(context)
                 function = context.backend.load(binary)
                 context.backend.kernel_names[function.handle] = name
-                weakref.finalize(function, _dropped[context].append, function.handle).atexit = False
+                keep_with(function, OnDrop(_dropped[context].append, function.handle))
                 return binary, function
         if any(blocker.is_latch for blocker in blocking):
             _refuse(name)
