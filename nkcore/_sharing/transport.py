@@ -30,7 +30,12 @@ def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -
 def receive(connection: socket.socket, max_fds: int = 0) -> tuple[Message, list[int]]:
     """Raises `EOFError` at the end, and `ValueError` for anything but a whole message."""
     space = socket.CMSG_SPACE(4 * max_fds) if max_fds else 0
-    data, rights, flags, _ = connection.recvmsg(MAX_MESSAGE, space, socket.MSG_CMSG_CLOEXEC)
+    # Linux looks for a packet and then for a hang-up, so both may come between the two looks.
+    # Only an end that is seen twice has nothing before it.
+    for _ in range(2):
+        data, rights, flags, _ = connection.recvmsg(MAX_MESSAGE, space, socket.MSG_CMSG_CLOEXEC)
+        if data or rights:
+            break
     fds = [fd for _, _, packed in rights for (fd,) in struct.iter_unpack("@i", packed)]
     try:
         if not data:

@@ -23,6 +23,7 @@ _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _HAS_ROOM = select.POLLOUT | transport.HUNG_UP
 _HEAD = len(_WHOLE)
 _BODY = 32 * KiB
+_TOO_LONG = _HEAD + _BODY + 1
 _BUFFER = 96 * KiB  # Below the system's limit, so that room can be made for a goodbye.
 _SPIN_SECONDS = 0.0003 if len(os.sched_getaffinity(0)) > 1 else 0  # Waking up costs 20 µs or more.
 
@@ -108,7 +109,8 @@ class Wire:
         with self._receiving:
             while not self.is_shut and self._ending is None:
                 try:
-                    packet = self.connection.recv(_HEAD + _BODY + 1)
+                    # One empty read is no sure end; see `transport.receive`.
+                    packet = self.connection.recv(_TOO_LONG) or self.connection.recv(_TOO_LONG)
                 except BlockingIOError:
                     return None
                 except ConnectionResetError:  # It left something unread; its own words follow.

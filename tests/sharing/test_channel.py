@@ -2,11 +2,13 @@ import _thread
 import asyncio
 import contextlib
 import copy
+import itertools
 import multiprocessing
 import os
 import pickle
 import secrets
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +22,7 @@ from internals import (
 from support import PATIENCE, assert_waiting, descriptors, eventually, in_use, run_script
 
 import nkcore as nk
+from nkcore._sharing import transport
 from nkcore._sharing.channel import endpoint_of
 from nkcore._sharing.peers import Peer
 
@@ -252,6 +255,40 @@ def test_ctrl_c_interrupts_a_receive(pair):
         pair[0].recv(PATIENCE)
     pair[1].send(1)
     assert pair[0].recv(0) == 1
+
+
+class EndsEarly:
+    """A socket whose peer sends and hangs up in the middle of each read, as Linux allows."""
+
+    def __init__(self, real):
+        self._real, self._is_early = real, itertools.cycle([True, False])
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+    def recv(self, *given):
+        return b"" if next(self._is_early) else self._real.recv(*given)
+
+    def recvmsg(self, *given):
+        return (b"", [], 0, None) if next(self._is_early) else self._real.recvmsg(*given)
+
+
+def test_what_is_sent_just_before_the_end_arrives(pair):
+    pair[0].send("last")
+    pair[0].close()
+    wire_of(pair[1]).connection = EndsEarly(wire_of(pair[1]).connection)
+    assert list(pair[1]) == ["last"]
+
+
+def test_so_does_a_peers_last_request():
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with ours, theirs:
+        transport.send(theirs, {"return": 1})
+        theirs.shutdown(socket.SHUT_WR)
+        early = EndsEarly(ours)
+        assert transport.receive(early) == ({"return": 1}, [])
+        with pytest.raises(EOFError):
+            transport.receive(early)
 
 
 def test_a_listener_serves_others_while_one_stalls_and_one_babbles():
