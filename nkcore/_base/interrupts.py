@@ -16,9 +16,9 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from nkcore._base.lifetimes import OnDrop
 from nkcore._base.native import leak, libc
@@ -40,6 +40,7 @@ _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _put_off: dict[int, tuple[BaseException | None, float]] = {}
 _wakeup_fd = -1
 _long_steps = 0
+_idle_runners: list[Generator[None, list[Any], None]] = []
 _receiver: tuple[CodeType, int] | None = None
 _is_installed = False
 
@@ -124,10 +125,10 @@ def long_step(function: Callable[..., _T], /, *args: Any) -> _T:
     """For seconds of other packages' code that must not be cut short, unless Ctrl-C comes twice."""
     global _long_steps
     if threading.current_thread() is not threading.main_thread():
-        return next(_apart(function, args))
+        return _apart(function, args)
     _long_steps += 1
     try:
-        return next(_apart(function, args))
+        return _apart(function, args)
     finally:
         _long_steps -= 1
         for number, (error, _) in list(_put_off.items()) if not _long_steps else ():
@@ -135,9 +136,24 @@ def long_step(function: Callable[..., _T], /, *args: Any) -> _T:
             _thread.interrupt_main(number)  # type: ignore[arg-type]
 
 
-def _apart(function: Callable[..., _T], args: tuple[Any, ...]) -> Iterator[_T]:
-    """Numba leaves tracebacks in cycles. Through a plain call they would hold callers' arrays."""
-    yield function(*args)
+def _apart(function: Callable[..., _T], args: tuple[Any, ...]) -> _T:
+    """Numba keeps tracebacks, which through a plain call would hold the callers' arrays.
+
+    A generator's frame has no caller while it is suspended, so one is kept for ever.
+    """
+    try:
+        runner = _idle_runners.pop()
+    except IndexError:
+        next(runner := _run_calls())
+    runner.send(call := [function, args])
+    _idle_runners.append(runner)
+    return cast(_T, call.pop())
+
+
+def _run_calls() -> Generator[None, list[Any], None]:
+    while True:
+        call = yield
+        call[:] = [call[0](*call[1])]
 
 
 def hand_over(caller: FrameType) -> None:
