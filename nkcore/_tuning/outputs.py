@@ -19,7 +19,8 @@ from nkcore._runtime.work import Work
 from nkcore._tools.workspace import Outputs, Workspace
 from nkcore._tuning.space import ByName, Call, leaves
 
-_MARK = 12  # Nearly every dtype holds it, the 8-bit floats too.
+# Two, since the right result may equal one. Nearly every dtype holds them, the 8-bit floats too.
+_MARKS = 12, 3
 
 
 def _is_number(dtype: DType) -> bool:
@@ -44,30 +45,30 @@ def count_gaps(
     workspace: Workspace, work: Work, names: list[str], only_floats: bool
 ) -> dict[str, int]:
     """The unwritten elements of outputs that held the result, so that skipping looks right."""
-    stream = workspace.stream
-    marks = [
-        (name, part, True if part.layout.dtype.kind == "b" else _MARK)
+    stream, gaps = workspace.stream, Counter[str]()
+    parts = [
+        (name, part)
         for name in names
         for part in as_numbers(workspace.outputs[name])
         if not (only_floats and part.layout.dtype.kind in "biu")
     ]
-    if not marks:
-        return {}
 
-    def marked() -> list[int]:
-        found = (compare(part, mark, stream=stream) for _, part, mark in marks)
+    def count_marks(marks: list[int]) -> list[int]:
+        pairs = zip(parts, marks, strict=True)
+        found = (compare(part, mark, stream=stream) for (_, part), mark in pairs)
         return [one.size - one.mismatches for one in found]
 
-    workspace.run(work)
-    results = marked()  # Choices that round differently differ in these.
-    workspace.restore()
-    for _, part, mark in marks:
-        fill_view(part, encode(mark, part.layout.dtype), state_of(stream))
-    workspace.queue(work)
-    stream.synchronize()
-    gaps = Counter[str]()
-    for (name, *_), before, after in zip(marks, results, marked(), strict=True):
-        gaps[name] += after - before
+    for number in _MARKS if parts else ():
+        marks = [number == _MARKS[0] if p.layout.dtype.kind == "b" else number for _, p in parts]
+        workspace.run(work)
+        results = count_marks(marks)  # Choices that round differently differ in these.
+        workspace.restore()
+        for (_, part), mark in zip(parts, marks, strict=True):
+            fill_view(part, encode(mark, part.layout.dtype), state_of(stream))
+        workspace.queue(work)
+        stream.synchronize()
+        for (name, _), before, after in zip(parts, results, count_marks(marks), strict=True):
+            gaps[f"{name} as {number}"] += after - before
     return gaps
 
 

@@ -19,6 +19,7 @@ class Record:
     group: str = ""  # The choices of one group gave the same outputs.
     differs: dict[str, str] = dataclasses.field(default_factory=dict)  # from these groups, and how
     gaps: dict[str, int] = dataclasses.field(default_factory=dict)  # See `outputs.count_gaps`.
+    is_blind: bool = False  # It changed no output and none was marked, so any skipping would pass.
 
 
 class Records:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from nkcore._base import Deadline, DeviceError, LatchError
 from nkcore._base.interrupts import checkpoint
 from nkcore._device import Pool, Stream
+from nkcore._memory.callers import warn_caller
 from nkcore._runtime import blockers, libraries, loading, modes, process
 from nkcore._runtime.work import Work
 from nkcore._tools import stopwatch
@@ -28,6 +29,8 @@ def settle(call: Call, candidates: list[Candidate], records: Records) -> dict[Ca
     """A record for each."""
     known = records.find(candidates, call.extents)
     _reject_skipping(known, records)  # An earlier tuning may have been cut short.
+    for one in Verdicts(known).blind:
+        del known[one]
     if not Verdicts(known).accepted:
         known = {}  # A failure may have come from the data, so it is never final.
     # A second pass is for those whose outputs were dropped before the largest group's appeared.
@@ -36,6 +39,12 @@ def settle(call: Call, candidates: list[Candidate], records: Records) -> dict[Ca
             with _device_to_ourselves(call), Stream(call.stream) as stream:
                 while not _Pass(call, stream, records, known).run(pending):
                     pass
+    if len(known) > 1 and Verdicts(known).blind:
+        warn_caller(
+            f"kernel {call.space.kernel.__name__} changed none of its outputs as it was tuned, so "
+            "a choice that skips work may have won; call .tune(...) with outputs that do not hold "
+            "the result yet"
+        )
     return known
 
 
@@ -141,14 +150,17 @@ class _Pass:
             self._vote(candidate, record)
         elif how := self._difference(self._expected):
             raise Rejection(f"its outputs are not the reference's: {how}")
+        compared = self._expected or workspace.outputs
+        held = [name for name in compared if not self._difference({name: workspace.at_start[name]})]
         # A kernel with atomics may wait for a lock or a flag, which the marks would hold for good.
         if not candidate.plain.has_atomics:
-            compared = self._expected or workspace.outputs
-            held = [n for n in compared if not self._difference({n: workspace.at_start[n]})]
             # A failure means only that it reads its outputs too, and that the marks do not suit it.
             with contextlib.suppress(Rejection), rejecting(self._call.stream.context):
                 only_floats = candidate.plain.has_while
                 record.gaps = outputs.count_gaps(workspace, checked, held, only_floats)
+        record.is_blind = 0 < len(held) == len(compared) and not record.gaps
+        if candidate is self._anchor:
+            record.is_blind &= self._known[candidate].is_blind
         return work
 
     def _difference(self, expected: Outputs) -> str | None:

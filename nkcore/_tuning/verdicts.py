@@ -29,6 +29,7 @@ class Verdicts(Generic[_T]):
         leading = [one for one, record in ran.items() if record.group == self._leader]
         self.leading = sorted(leading, key=lambda one: records[one].seconds)
         self.accepted = self.leading if self.has_majority else []
+        self.blind = [one for one in self.accepted if records[one].is_blind]
         compared = {self._leader, *self._differences}
         self.unsure = [one for one, record in ran.items() if record.group not in compared]
 
@@ -57,4 +58,8 @@ def skipping(records: Mapping[_T, Record]) -> dict[_T, int]:
     fewest: dict[object, int] = {}
     for _, key, count in gaps:
         fewest[key] = min(count, fewest.get(key, count))
-    return {one: count - fewest[key] for one, key, count in gaps if count > fewest[key]}
+    most: dict[_T, int] = {}
+    for one, key, count in gaps:
+        if count - fewest[key] > most.get(one, 0):
+            most[one] = count - fewest[key]
+    return most

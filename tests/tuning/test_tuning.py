@@ -181,11 +181,66 @@ def test_skipped_work_is_found_in_one_output_of_several(device, reference):
     assert "it leaves out 4 elements" in reasons(tuned.tune(pair, totals[0]), "n")[4]
 
 
-def test_a_result_that_equals_the_mark_is_not_taken_for_skipped_work(out, x):
-    nk.fill(x, outputs._MARK / 2)
-    nk.fill(out, outputs._MARK)
+@pytest.mark.parametrize("mark", [12, 3])
+def test_a_result_that_equals_a_mark_is_not_taken_for_skipped_work(out, x, mark):
+    assert mark in outputs._MARKS
+    nk.fill(x, mark / 2)
+    nk.fill(out, mark)
     tuned = nk.autotune(double, {"extra": [0, 1]}, launch=cover, atol=1)
     assert not reasons(tuned.tune(out, x), "extra")
+
+
+@pytest.mark.parametrize("value", [True, False, 12.0, 3.0])
+def test_skipped_work_is_found_though_the_result_equals_a_mark(device, value):
+    @nk.kernel
+    def store(out, value):
+        out[cuda.grid(1)] = value
+
+    tuned = nk.autotune(store, {"blocks": [1, 4]}, launch=lambda blocks: (blocks, 256))
+    assert reasons(tuned.tune(nk.full(N, value), value), "blocks") == {
+        1: "it leaves out 768 elements that other choices write"
+    }
+
+
+@nk.kernel
+def count_digits(out, x):
+    i, digits = cuda.grid(1), 1
+    while 10**digits <= x[i]:
+        digits += 1
+    out[i] = digits
+
+
+@nk.kernel
+def keep_largest(out, x):
+    i = cuda.grid(1)
+    cuda.atomic.max(out, i, np.int32(x[i]))
+
+
+@pytest.mark.parametrize("kernel", [count_digits, keep_largest])
+def test_trials_that_could_not_show_skipped_work_warn_and_are_not_remembered(x, kernel):
+    done = nk.zeros(N, "int32")
+    kernel[4, 256](done, x)
+    space, launch = {"threads": [64, 128, 256]}, lambda threads: (min(N // threads, 8), threads)
+    tuned = nk.autotune(kernel, space, launch=launch)
+    with pytest.warns(RuntimeWarning, match="changed none of its outputs") as caught:
+        tuned.tune(done, x)
+    assert caught[0].filename == __file__
+    assert reasons(tuned.tune(nk.zeros_like(done), x), "threads").keys() == {64}
+    # Trials that did show something count, whatever the outputs hold by now.
+    assert reasons(tuned.tune(done, x), "threads").keys() == {64}
+
+
+def test_a_new_choice_is_not_trusted_for_the_trials_of_the_old_ones(x):
+    def tune(into, *threads):
+        space, launch = {"threads": threads}, lambda threads: (min(N // threads, 8), threads)
+        return nk.autotune(count_digits, space, launch=launch).tune(into, x)
+
+    tune(done := nk.zeros(N, "int32"), 128, 256)
+    count_digits[4, 256](done, x)
+    with pytest.warns(RuntimeWarning, match="changed none of its outputs"):
+        tune(done, 64, 128, 256)
+    assert not reasons(tune(done, 128, 256), "threads")
+    assert reasons(tune(nk.zeros_like(done), 64, 128, 256), "threads").keys() == {64}
 
 
 def test_a_kernel_that_loops_on_its_own_integers_never_sees_the_marks(device):
