@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import os
+import signal
 import sysconfig
 from importlib.util import find_spec
 
@@ -28,6 +29,8 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     faulthandler.enable()
+    # A shell starts background jobs with Ctrl-C ignored, which child processes would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.setdefault("NKCORE_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
 
 

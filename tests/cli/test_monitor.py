@@ -84,7 +84,7 @@ def test_a_bad_argument_gets_one_line(watch, argument, text):
 
 
 CHILD = """
-import signal, sys, threading
+import sys, threading
 import nkcore as nk
 from nkcore._cli import main
 
@@ -92,7 +92,6 @@ def play():
     for line in sys.stdin:
         script.emit("xid", int(line))
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
 with nk.testing.ScriptedSource() as script:
     threading.Thread(target=play, daemon=True).start()
     sys.exit(main(["monitor", "--kinds", "xid"]))

@@ -347,7 +347,6 @@ def test_ctrl_c_rescues_the_cpu_device_from_a_checked_kernel():
         import nkcore as nk
         from inspection.test_checking import spin
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         main = threading.get_ident()
 
         def interrupt_the_wait():

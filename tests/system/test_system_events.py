@@ -412,14 +412,11 @@ def test_system_sets_share_one_registration_and_each_sees_every_event(script):
     eventually(lambda: not native_sets_of(script))
 
 
-def test_ctrl_c_gives_up_the_place_in_the_queue(script, events, threads, request):
+def test_ctrl_c_gives_up_the_place_in_the_queue(script, events, threads):
     def interrupt():
         eventually(lambda: waiters_on(events))
         signal.raise_signal(signal.SIGINT)
 
-    # A shell starts background jobs with the signal ignored.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     threads.submit(interrupt)
     with pytest.raises(KeyboardInterrupt):
         events.wait(PATIENCE)
