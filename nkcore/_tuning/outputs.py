@@ -52,22 +52,29 @@ def count_gaps(
         for part in as_numbers(workspace.outputs[name])
         if not (only_floats and part.layout.dtype.kind in "biu")
     ]
+    if not parts:
+        return {}
+    marks = {
+        number: [number == _MARKS[0] if p.layout.dtype.kind == "b" else number for _, p in parts]
+        for number in _MARKS
+    }
 
-    def count_marks(marks: list[int]) -> list[int]:
-        pairs = zip(parts, marks, strict=True)
+    def count_marks(number: int) -> list[int]:
+        pairs = zip(parts, marks[number], strict=True)
         found = (compare(part, mark, stream=stream) for (_, part), mark in pairs)
         return [one.size - one.mismatches for one in found]
 
-    for number in _MARKS if parts else ():
-        marks = [number == _MARKS[0] if p.layout.dtype.kind == "b" else number for _, p in parts]
-        workspace.run(work)
-        results = count_marks(marks)  # Choices that round differently differ in these.
+    workspace.run(work)
+    # Choices that round differently differ in these.
+    in_result = {number: count_marks(number) for number in _MARKS}
+    for number in _MARKS:
         workspace.restore()
-        for (_, part), mark in zip(parts, marks, strict=True):
+        for (_, part), mark in zip(parts, marks[number], strict=True):
             fill_view(part, encode(mark, part.layout.dtype), state_of(stream))
         workspace.queue(work)
         stream.synchronize()
-        for (name, _), before, after in zip(parts, results, count_marks(marks), strict=True):
+        counts = zip(parts, in_result[number], count_marks(number), strict=True)
+        for (name, _), before, after in counts:
             gaps[f"{name} as {number}"] += after - before
     return gaps
 
