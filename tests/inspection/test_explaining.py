@@ -347,7 +347,7 @@ def test_registers_and_occupancy_are_the_drivers(device):
 
     kernel, backend = nk.kernel(hungry), backend_of(device)
     out, x = nk.zeros(48, "f4"), nk.zeros(48, "f4")
-    info, (variant,) = kernel.compile(out, x), kernel._variants.values()
+    info, (variant,) = kernel.compile(out, x), kernel._state.variants.values()
     query = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
     for threads, shared in (64, 0), (512, 0), (96, 15_000):  # Registers limit the second.
         found = kernel[1, threads, 0, shared].explain(out, x)

@@ -18,7 +18,7 @@ from nkcore.interop._numba_cuda import streams
 
 
 def held(stream):
-    return nk.Latch(stream.inner)
+    return nk.Latch(stream.ready())
 
 
 def recorded(stream):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from nkcore._device import Device, Event, Stream, context_of
+from nkcore._device import Device, Event, Stream, context_of, point_of, state_of
 from nkcore._memory.callers import warn_caller
 from nkcore.interop._numba_cuda import selection
 from nkcore.interop._numba_cuda.errors import invalid, not_served, translating
@@ -137,6 +137,14 @@ class DefaultStream(NumbaStream):
     def __init__(self, device: Device) -> None:
         super().__init__(device.default_stream)
         self.busy: set[NumbaStream] = set()  # The blocking ones with work since this one's last.
+        self._end: Event | None = None
+
+    def end(self) -> Event:
+        """Recorded once for its work so far: on a GPU a later one would wait for the busy ones."""
+        end = self._end
+        if end is None or point_of(end).position < state_of(self.inner).position:
+            self._end = end = self.inner.record()
+        return end
 
     def ready(self) -> Stream:
         if self.busy:
@@ -173,7 +181,7 @@ class _BlockingStream(NumbaStream):
     def ready(self) -> Stream:
         if self not in (default := self._default).busy:
             default.finish_callbacks()
-            self.inner.wait(default.inner)
+            self.inner.wait(default.end())
             default.busy.add(self)
         return super().ready()
 
