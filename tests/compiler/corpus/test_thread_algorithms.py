@@ -173,3 +173,29 @@ def test_a_recursive_helper(rng):
     (a, b), out = rng.integers(1, 999, (2, 64)), nk.empty(64, "i8")
     divisors[1, 64](out, a, b)
     nk.testing.assert_equal(out, np.gcd(a, b))
+
+
+def test_assignment_expressions_mean_what_they_do_in_python():
+    def fill_row(row, n):
+        row[0] = n + (n := n * 3) + n
+        row[1] = (a := abs(n)) * 100 + (a := n + 1) * 10 + a
+        row[2] = (b := n % 2) and (b := n + 7)
+        row[3] = (c := n - 1) if (d := n % 4) > 1 else (c := d)
+        row[4] = max(e := n * n, b, c) + e
+        while (n := n // 2) > 0:
+            row[5] += n
+        row[6] = row[(f := row.size - 4)] + f
+        row[7] = (rest := row[5:]).size + rest[0]
+
+    helper = cuda.jit(device=True)(fill_row)
+
+    @nk.kernel
+    def fill(out):
+        if (i := cuda.grid(1)) < out.shape[0]:
+            helper(out[i], i)
+
+    out, expected = nk.zeros((9, 8), "i8"), np.zeros((9, 8), "i8")
+    fill[1, 32](out)
+    for i, row in enumerate(expected):
+        fill_row(row, i)
+    assert nk.compare(out, expected)
