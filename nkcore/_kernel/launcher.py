@@ -37,7 +37,7 @@ from nkcore._runtime.work import Work
 
 Launcher = Callable[[Any, tuple[Any, ...]], bool]
 
-_UNFIT = (struct.error, ValueError, OverflowError, RuntimeError, BufferError, AttributeError)
+UNFIT = (struct.error, ValueError, OverflowError, RuntimeError, BufferError, AttributeError)
 _places: weakref.WeakKeyDictionary[Any, Context] = weakref.WeakKeyDictionary()  # of Numba's arrays
 _keys: dict[tuple[Context, ArrayType], object] = {}  # which say what a view was packed for
 
@@ -99,7 +99,7 @@ class _LauncherSource:
             "enqueue": _enqueue,
             "keep": _keep,
             "is_ours": allocators.is_ours,
-            "Unfit": _UNFIT,
+            "Unfit": UNFIT,
         }
 
     def refuse_if(self, *conditions: str) -> None:

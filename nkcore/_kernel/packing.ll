@@ -13,6 +13,7 @@ declare ptr @PyBytes_FromStringAndSize(ptr, i64)
 declare ptr @PyTuple_New(i64)
 declare i64 @PyLong_AsLongLong(ptr)
 declare ptr @PyLong_FromLongLong(i64)
+declare i32 @PyType_IsSubtype(ptr, ptr)
 declare ptr @PyErr_Occurred()
 declare void @PyErr_SetNone(ptr)
 declare void @Py_DecRef(ptr)
@@ -270,5 +271,32 @@ refused:
   %none = call ptr @refuse()
   ret ptr %none
 failed:  ; The exception is set.
+  ret ptr null
+}
+
+; shape(tensor) gives its extents as bytes. The state is `describe`, and the class of tensors.
+define ptr @nk_tensor_shape(ptr %self, ptr %object) {
+  %tensor.at = alloca %Tensor
+  %state = call ptr @contents(ptr %self)
+  %describe = call ptr @slot(ptr %state, i64 0)
+  %class = call ptr @slot(ptr %state, i64 8)
+  %type = call ptr @slot(ptr %object, i64 $ob_type)
+  %is.tensor = call i32 @PyType_IsSubtype(ptr %type, ptr %class)
+  switch i32 %is.tensor, label %ask [ i32 0, label %refused ]
+ask:
+  %status = call i32 %describe(ptr %object, ptr %tensor.at)
+  switch i32 %status, label %failed [ i32 0, label %copy ]
+copy:
+  %tensor = load %Tensor, ptr %tensor.at
+  %ndim.32 = extractvalue %Tensor %tensor, 3
+  %ndim = zext i32 %ndim.32 to i64
+  %length = mul i64 %ndim, 8
+  %shape = extractvalue %Tensor %tensor, 5
+  %bytes = call ptr @PyBytes_FromStringAndSize(ptr %shape, i64 %length)
+  ret ptr %bytes
+refused:
+  %none = call ptr @refuse()
+  ret ptr %none
+failed:
   ret ptr null
 }

@@ -8,6 +8,7 @@ dense array too, but slower.
 
 import functools
 import struct
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,14 @@ def for_tensors(kind: ArrayType, sample: Any) -> Packer:
     if (fields := tensor_fields.locate(sample)) is None:
         return functools.partial(_pack_tensor, for_arrays(kind), sample.device, sample.dtype)
     return native.builtin(_functions()["nk_pack_tensor"], _state(kind, fields))
+
+
+@functools.cache
+def shape_of_tensors() -> Packer | None:
+    """It gives a tensor's extents as bytes, which are quicker to make and hash than its `shape`."""
+    describe = tensor_fields.describer()
+    state = struct.pack("@2P", describe, id(sys.modules["torch"].Tensor))
+    return native.builtin(_functions()["nk_tensor_shape"], state) if describe else None
 
 
 def _pack_tensor(pack: Packer, device: Any, dtype: Any, tensor: Any) -> Any:

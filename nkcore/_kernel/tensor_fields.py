@@ -30,7 +30,7 @@ class TensorFields(NamedTuple):
 
 def locate(sample: Any) -> TensorFields | None:
     """`None` if this PyTorch has no native DLPack call, or lays its objects out in another way."""
-    if not (describe := _describer()):
+    if not (describe := describer()):
         return None
     found = ctypes.create_string_buffer(_DL_TENSOR.size)
     ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(describe)(sample, found)
@@ -67,7 +67,7 @@ def _offset_of(value: int, address: int) -> int:
 
 
 @functools.cache
-def _describer() -> int:
+def describer() -> int:
     """PyTorch 2.10 and later describe a tensor in one native call."""
     capsule = getattr(sys.modules["torch"].Tensor, "__dlpack_c_exchange_api__", None)
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)

@@ -6,7 +6,8 @@ from typing import Any
 
 from nkcore._backends import GEOMETRY
 from nkcore._base import LatchError
-from nkcore._kernel import launcher
+from nkcore._exchange.libraries import is_tensor
+from nkcore._kernel import launch, launcher, packing
 from nkcore._kernel.arguments import types_of
 from nkcore._kernel.core import Kernel, kernel_state
 from nkcore._kernel.launch import Launch
@@ -15,6 +16,8 @@ from nkcore._tuning.space import ByName, Call, Choice, leaves, nearest_power
 from nkcore._tuning.trials import tune_first
 
 _SHAPES_KEPT = 1024
+_NO_STREAM = object()
+_UNFIT = (*launcher.UNFIT, LookupError, TypeError)
 _ONE_THREAD = GEOMETRY.pack(1, 1, 1, 1, 1, 1, 0)
 
 # Like a launcher, it returns true, having done nothing, if the arguments are not for it.
@@ -59,10 +62,20 @@ class Winner:
 class _Route:
     """One winner at one exact shape."""
 
-    __slots__ = ("has_run", "kernel", "launcher", "values")
+    __slots__ = ("has_run", "kernel", "last", "launcher", "values")
 
     def __init__(self, kernel: Kernel, values: tuple[Any, ...], made: launcher.Launcher) -> None:
         self.kernel, self.values, self.launcher, self.has_run = kernel, values, made, False
+        self.last: tuple[Any, Any, Launch | None] = None, _NO_STREAM, None
+
+    def configure(self, config: Any, stream: Any) -> Launch:
+        """One shape mostly has one launch, so the last is kept if nothing in it can change."""
+        grid, block, shared = config if len(config) != 2 else (config[0], config[1], 0)
+        given = grid, block, stream, shared
+        if (made := launch.configure(self.kernel, given)) and type(config) is tuple:
+            self.last = config, stream, made
+        made, self.has_run = made or self.kernel[given], True
+        return made
 
 
 class _Routes(dict[_Key, _Route]):
@@ -83,7 +96,8 @@ class _Routes(dict[_Key, _Route]):
 
 
 def _rounded(key: _Key) -> _Key:
-    return tuple((*map(nearest_power, part),) if isinstance(part, tuple) else part for part in key)
+    parts = (memoryview(part).cast("q") if type(part) is bytes else part for part in key)
+    return tuple(part if isinstance(part, int) else (*map(nearest_power, part),) for part in parts)
 
 
 _SOURCE = """
@@ -95,15 +109,15 @@ def attempt(arguments, stream):
     try:
         [{given}] = arguments
         route = routes[({key})]
-    except (AttributeError, LookupError, OverflowError, TypeError, ValueError): return True
+    except Unfit: return True
     [{chosen}] = route.values
     if not {where}: return True
     config = {launch}
+    last_config, last_stream, made = route.last
     try:
-        grid, block, shared = config if len(config) != 2 else (config[0], config[1], 0)
-        made = route.kernel[grid, block, stream, shared]
+        if stream is not last_stream or config != last_config:
+            made = route.configure(config, stream)
     except (TypeError, ValueError): return True
-    route.has_run = True
     return route.launcher(made, ({all}))
 """
 
@@ -113,10 +127,13 @@ class Shortcut:
 
     def __init__(self, call: Call) -> None:
         space, self._routes = call.space, _Routes()
-        names = {"routes": self._routes, "nearest_power": nearest_power}
+        names = {"routes": self._routes, "nearest_power": nearest_power, "Unfit": _UNFIT}
         key = [f"nearest_power(a_{name})" for name in call.counts]
         for path, leaf in (leaf for item in call.named.items() for leaf in leaves(*item)):
-            if f"argument {path}" in call.arguments.operands:
+            if is_tensor(leaf) and (shape_of := packing.shape_of_tensors()):
+                names["shape_of"] = shape_of
+                key.append(f"shape_of(a_{path})")
+            elif f"argument {path}" in call.arguments.operands:
                 key.append(f"a_{path}.{'shape' if hasattr(leaf, 'shape') else 'nbytes'}")
 
         def called(role: str, function: ByName) -> str:

@@ -58,6 +58,15 @@ def test_a_tensor_is_read_as_an_array_of_its_layout(for_tensors, base):
             pack(other)
 
 
+def test_a_tensors_shape_is_read_natively(base):
+    shape_of = packing.shape_of_tensors()
+    for tensor in base, base.T, base[1], base[1, 1], base[:0], torch.nn.Parameter(base):
+        assert shape_of(tensor) == struct.pack(f"{tensor.ndim}q", *tensor.shape)
+    for other in base.to("meta"), base.to_sparse(), np.zeros(3), None:
+        with pytest.raises((ValueError, RuntimeError, BufferError)):
+            shape_of(other)
+
+
 def test_a_tensor_whose_memory_does_not_hold_its_values_does_not_fit(for_tensors, base):
     numbers = base.view(torch.complex64)
     kinds = ArrayType(np.dtype("c8"), 2, "C"), ArrayType(F4, 2, "A")

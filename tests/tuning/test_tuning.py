@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from numba import cuda
-from support import assert_waiting, increase, python
+from support import PATIENCE, assert_waiting, increase, python
 from targets import define
 
 import nkcore as nk
@@ -484,6 +484,49 @@ def test_launch_and_where_are_asked_at_every_call(out, x):
     tuned(out, x)
     assert nk.compare(out[N // 2 :], 0)
     assert nk.compare(out[: N // 2], twice(x)[: N // 2])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_sizes_in_a_list_that_changes_are_read_again(out, x, nested):
+    sizes = [8] if nested else [8, 128]
+    tuned = nk.autotune(double, {}, launch=lambda: (sizes, 128) if nested else sizes)
+    for blocks in 8, 8, 8, 4:
+        sizes[0] = blocks
+        nk.fill(out, 0)
+        tuned(out, x)
+        assert nk.compare(out, twice(x) * (np.arange(N) < 128 * blocks))
+
+
+def test_each_call_goes_on_the_stream_that_it_names(out, x, first, second):
+    tuned = nk.autotune(double, {}, launch=cover)
+    for _ in range(3):
+        tuned(out, x, stream=first)
+    first.synchronize()
+    with nk.Latch(first):
+        tuned(out, x, stream=second)
+        out.synchronize(PATIENCE)
+    second.close()
+    with pytest.raises(nk.ClosedError):
+        tuned(out, x, stream=second)
+
+
+@pytest.mark.gpu
+def test_tensors_of_a_new_shape_go_straight_to_the_winner(device, monkeypatch):
+    x, scale = torch.arange(float(N), device=device.name), torch.tensor(2.0, device=device.name)
+
+    @nk.kernel
+    def scaled(out, x, scale):
+        if (i := cuda.grid(1)) < out.size:
+            out[i] = scale[()] * x[i]
+
+    tuned = nk.autotune(scaled, THREADS, launch=cover)
+    tuned(torch.empty_like(x), x, scale)
+    with pytest.raises((TypeError, ValueError)):
+        tuned(x.to("meta"), x, scale)
+    monkeypatch.setattr("nkcore._tuning.tuned.Call", None)
+    for n in N, 999, 1001, 999:
+        tuned(out := torch.empty_like(x[:n]), x[:n], scale)
+        assert torch.equal(out, 2 * x[:n])
 
 
 def test_a_size_that_where_denies_to_every_tried_choice_is_tuned_for(out, x):
