@@ -21,7 +21,9 @@ _MAX_BYTES = (1 << 63) - 1
 class Layout:
     """Where an array's elements lie, relative to its first. `low:high` covers all its bytes."""
 
-    __slots__ = ("dtype", "high", "is_c_contiguous", "low", "nbytes", "shape", "size", "strides")
+    __slots__ = (
+        *("_row", "dtype", "high", "is_c_contiguous", "low", "nbytes", "shape", "size", "strides"),
+    )
 
     def __init__(
         self, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None = None
@@ -47,6 +49,7 @@ class Layout:
         self.dtype, self.shape, self.strides = dtype, shape, strides
         self.low, self.high, self.is_c_contiguous = low, high, is_dense
         self.nbytes, self.size = nbytes, nbytes // itemsize
+        self._row: Layout | None = None  # All rows have the same.
 
     @classmethod
     def checked(cls, dtype: Any, shape: Any, strides: Any = None) -> Layout:
@@ -86,7 +89,9 @@ class Layout:
         """Apply basic indexing; return the byte offset and the layout of the result."""
         extents, steps = self.shape, self.strides
         if type(key) is int and extents and 0 <= key < extents[0]:
-            return key * steps[0], Layout(self.dtype, extents[1:], steps[1:])
+            if (row := self._row) is None:
+                row = self._row = Layout(self.dtype, extents[1:], steps[1:])
+            return key * steps[0], row
         parts = key if isinstance(key, tuple) else (key,)
         shape: tuple[int, ...] = ()
         strides: tuple[int, ...] = ()
@@ -183,7 +188,7 @@ class Layout:
             same = object.__new__(Layout)  # Working it all out again would double the call.
             same.dtype, same.shape, same.strides = dtype, self.shape, self.strides
             same.low, same.high, same.is_c_contiguous = self.low, self.high, self.is_c_contiguous
-            same.nbytes, same.size = self.nbytes, self.size
+            same.nbytes, same.size, same._row = self.nbytes, self.size, None
             return same
         if not self.shape:
             problem = "a 0-d array keeps its item size"

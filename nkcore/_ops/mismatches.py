@@ -96,7 +96,9 @@ def queue(
     stream: StreamState, plan: walks.Plan, views: Sequence[View], b: int, values: bytes
 ) -> Receipt:
     modes.refuse_in_capture("a comparison")
-    stream.refuse_foreign_capture("a comparison")
+    # For the default stream `enqueue` asks the libraries too, and refuses.
+    if stream is not stream.context.default_stream or not stream.scratch:
+        stream.refuse_foreign_capture("a comparison")
     try:
         scratch: _Scratch = stream.scratch.pop()
     except IndexError:

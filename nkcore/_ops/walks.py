@@ -39,10 +39,11 @@ class Plan(NamedTuple):
     passes: list[tuple[bytes, int, int, bytes]]  # geometry, the two offsets, and the walk
 
     def work(self, a: int, b: int, values: bytes = b"") -> Work:
-        launches = [
-            KernelLaunch(self.function, geometry, _ADDRESSES.pack(a + at, b + bt) + walk + values)
-            for geometry, at, bt, walk in self.passes
-        ]
+        function, passes = self
+        launches = []
+        for geometry, at, bt, walk in passes:
+            parameters = _ADDRESSES.pack(a + at, b + bt) + walk + values
+            launches.append(KernelLaunch(function, geometry, parameters))
         return launches[0] if len(launches) == 1 else Batch(launches)
 
 

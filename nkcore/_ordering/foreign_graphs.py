@@ -46,8 +46,8 @@ def join(stream: StreamState, reads: Sequence[View], writes: Sequence[View], wor
     used = [view.allocation() for view in (*reads, *writes)]
     if any(allocation.is_internal for allocation in used):
         raise ValueError(
-            "a comparison, or a copy to or from ordinary host memory, cannot join another "
-            "library's graph; do it before or after the capture"
+            "a comparison cannot join another library's graph, and nor can a copy to or from "
+            "ordinary host memory; do it before or after the capture"
         )
     lend(stream, used, work)
     with process.lock:
