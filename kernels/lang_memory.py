@@ -168,7 +168,7 @@ def load(typing: Any, a: Any, i: Any, n: Any) -> Any:
     if not isinstance(n, types.IntegerLiteral) or not 0 < n.literal_value <= _MOST_ELEMENTS:
         raise TypingError(
             f"the count of lang.load must be a constant from 1 to {_MOST_ELEMENTS}; make it of "
-            "literals, globals and closure variables"
+            "literals, globals, closure variables and parameters annotated nk.Const"
         )
     result = types.UniTuple(a.dtype, n.literal_value)
 

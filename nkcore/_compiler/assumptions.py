@@ -13,6 +13,7 @@ ALIGNMENT = 16  # of the widest load
 SIZE_BITS = 31
 BLOCK_BITS = 20  # With 1,024 threads to a block, a thread's index then fits in 32 bits.
 _SMALL_EXTENT = 16
+_ALLOCATED = 256  # Every allocator aligns to this.
 
 Known = tuple[int | None, ...]
 
@@ -58,6 +59,14 @@ class Assumptions:
             for steps, kind in zip(self.strides, kinds, strict=True)
         )
         return replace(self, shapes=tuple(shapes), strides=tuple(strides))
+
+    def without_luck(self, places: Sequence[Placement]) -> Assumptions:
+        """Consecutive slices are aligned only now and then, unless the rows' length sees to it."""
+        lasting = (
+            not one.address % _ALLOCATED or (len(one.shape) > 1 and not one.strides[0] % ALIGNMENT)
+            for one in places
+        )
+        return replace(self, aligned=tuple(map(min, self.aligned, lasting)))
 
     def shared_with(self, other: Assumptions) -> Assumptions:
         return Assumptions(

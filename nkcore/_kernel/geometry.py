@@ -47,4 +47,10 @@ def covering(extents: Sequence[Any], block: Any) -> tuple[tuple[int, ...], tuple
         for size, limit in reversed(list(zip(sizes, _BLOCK_LIMITS, strict=False))):
             sides.insert(0, min(left, limit, 1 << max(size - 1, 0).bit_length()))
             left //= sides[0]
-    return tuple(-(-size // side) for size, side in zip(sizes, sides, strict=True)), tuple(sides)
+    grid = tuple(-(-size // side) for size, side in zip(sizes, sides, strict=True))
+    if any(blocks > most for blocks, most in zip(grid, _GRID_LIMITS, strict=False)):
+        raise ValueError(
+            f"forall({extents}) needs a grid of {grid} blocks, past the limits {_GRID_LIMITS}; put "
+            "the longest axis first, or launch over the total and work out the indices"
+        )
+    return grid, tuple(sides)

@@ -34,7 +34,8 @@ class Parameters:
         found = self.signature.parameters.values()
         if any(p.kind not in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in found):
             raise TypeError(
-                f"kernel {function.__name__} must take only plain positional parameters"
+                f"{self.where} must take only plain positional parameters; take out the * or **, "
+                "since a launch can give any parameter by keyword"
             )
         self.names = tuple(parameter.name for parameter in found)
         self.constants = {p.name for p in found if self._is_const(p.annotation)}
@@ -101,6 +102,8 @@ class Parameters:
         if type(value).__name__ == "dtype" or isinstance(value, np.dtype):  # PyTorch's too
             dtype = as_dtype(value)
             return dtype.type if dtype.names is None and dtype.kind not in "mMSU" else dtype
+        if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
+            raise TypeError(f"{self.where}: {name} is {value}, which does not fit in 64 bits")
         is_code = callable(value) and type(value).__hash__ is not None
         if (
             value is None

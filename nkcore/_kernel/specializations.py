@@ -95,7 +95,7 @@ class Policy:
             return exact
         if not earlier:
             return exact.likely_to_last(self.kinds)
-        common = earlier[-1].shared_with(exact)
+        common = earlier[-1].shared_with(exact.without_luck(_places(views)))
         return common if len(earlier) + 1 < _MOST_AUTOMATIC else common.without_layouts()
 
     def compile(self, use_cache: bool, *wanted: Assumptions | None) -> list[Binary]:

@@ -248,3 +248,17 @@ def test_sum_adds_as_plus_does():
     ptx = check(lines, np.array([1.1, 2.7], "f4"), 0, np.float32(0.7))
     assert doubles(ptx) <= {"cvt.f64.f32", "mov.f64", "st.global.f64"}
     assert writes_on_both(sources(["sum(x)"])[0], np.zeros(1), np.zeros(2), 0, 0) == {0}
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "c8"])
+def test_in_rounds_pythons_numbers_as_equality_does(dtype):
+    lines = ["a in (1.1, 2.5)", "a not in (0.3, 1.1)", "b in (1, 2)", "a in (p, 3.0)"]
+    lines += ["q in (1, 3)", "1.1 in (a, b)", "p in (b, b)", "a in (WIDE, 1.1)", "a in TAPS"]
+    check(lines + ["1.1 in x"] * (dtype == "f4"), np.array([1.1, 2], dtype), 1.1, 3)
+
+
+@pytest.mark.parametrize("dtype", ["u8", "i8", "u4", "i1"])
+def test_a_long_shift_moves_every_bit_out(dtype):
+    lines = ["a << p", "a >> p", "b >> p", "a << 64", "b >> 70", "r = a\nr <<= p", "b << q"]
+    for count in 0, 5, 63, 64, 65, 127:
+        check(lines, np.array([5, -7]).astype(dtype), count, 3, dtype)

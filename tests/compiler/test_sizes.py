@@ -1,6 +1,7 @@
 """Shared and local arrays whose sizes are expressions of constants."""
 
 import collections
+import enum
 import types
 
 import numpy as np
@@ -19,6 +20,7 @@ NAMES = {
     "TILE": collections.namedtuple("Tile", "rows columns")(5, 7),
     "TABLE": np.array([3, 9]),
     "config": config,
+    "Side": enum.IntEnum("Side", {"WIDE": 9}),
 }
 SOURCE = """
 @cuda.jit(device=True)
@@ -41,7 +43,7 @@ def kernel_of(lines, **options):
 def test_expressions_of_constants(promotion):
     sizes = {
         "(T, T + 1)": 20,
-        "SMALL * 2": 400,
+        "int(SMALL) * 2" if promotion == "numpy" else "SMALL * 2": 400,
         "SHAPE": 6,
         "SHAPE + (T,)": 24,
         "(closed, -(-T // closed))": 6,
@@ -50,7 +52,7 @@ def test_expressions_of_constants(promotion):
         "math.prod(SHAPE) + math.ceil(T / 3) + np.int32(1) + numba.int64(1)": 10,
         "rows * half": 4,
         "T if T > 2 else 1": 4,
-        "64 // cuda.warpsize": 2,
+        "64 // cuda.warpsize + Side.WIDE - Side.WIDE.value": 2,
         "a0.shape": 20,
         "a0.size + a0.shape[1]": 25,
     }
@@ -71,6 +73,8 @@ def test_expressions_of_constants(promotion):
         (["cuda.shared.array((T, n), np.int8)"], "constant integers; make it of .* sharedmem"),
         (["cuda.local.array(T / 2, np.int8)"], "constant integers"),
         (["m = 1", "for i in range(n): m += 1", "cuda.local.array(m, np.int8)"], "constant"),
+        (["cuda.local.array(2**70, np.int8)"], "cannot have the shape"),
+        (["cuda.local.array(numba.uint8(300), np.int8)"], "overflows"),
         (["cuda.local.array(1 - T, np.int8)"], r"cannot have the shape \(-3,\)"),
     ],
 )
@@ -81,6 +85,12 @@ def test_both_devices_say_the_same_of_a_bad_size(lines, words):
             binary_for(arch, kernel, np.zeros(1), 1)
         messages.add(str(error.value))
     assert len(messages) == 1
+
+
+def test_a_size_that_would_wrap_by_numpys_rules_is_refused():
+    kernel = kernel_of(["cuda.local.array(SMALL * 2, np.int8)"], promotion="numpy")
+    with pytest.raises(TypeError, match=r"overflows .* int\(\)"):
+        kernel[1, 1](np.zeros(1), 1)
 
 
 @cuda.jit(device=True)

@@ -50,6 +50,13 @@ def test_a_hundred_batch_sizes_compile_three_variants(compiled):
     assert compiled[1][0].shapes == ((None,), (None, None))
 
 
+def test_consecutive_batches_of_odd_rows_compile_three_variants(compiled):
+    kernel, x, start = nk.kernel(add_row_sums), numbers(60, WIDTH + 1), 0
+    for batch in range(4, 11):
+        check_sums(kernel, x[start : (start := start + batch)])
+    assert [len(wanted) for wanted in compiled] == [2, 1]
+
+
 def test_whatever_changes_it_compiles_at_most_three_times(compiled):
     kernel, x = nk.kernel(add_row_sums), numbers(32 * WIDTH)
     for start, rows, width in (

@@ -4,9 +4,16 @@ import contextlib
 from types import FunctionType
 from typing import Any
 
-from nkcore._compiler.frontend.definitions import assignments, definitions, ir_module, operation
+from nkcore._compiler.frontend import branches
+from nkcore._compiler.frontend.definitions import (
+    add_before,
+    assignments,
+    definitions,
+    ir_module,
+    operation,
+)
 from nkcore._compiler.frontend.patching import patched
-from nkcore._compiler.frontend.translate import Translator
+from nkcore._compiler.frontend.translate import Translator, translator_of
 from nkcore._compiler.signature import ArrayType, ConstType, Signature, has_member
 
 _BOUND = "__nkcore_bound__"
@@ -36,31 +43,32 @@ def applied(interpreter: Any) -> contextlib.AbstractContextManager[None]:
     def interpret(self: Any, bytecode: Any) -> Any:
         code = theirs(self, bytecode)
         function = code.func_id.func
+        if (translator := translator_of(function)) is None:
+            return code
         if bound := function.__globals__.get(_BOUND, {}).get(function.__code__):
-            _bind(code, *bound)
+            _bind(code, translator, *bound)
+        if translator.options.promotion != "numpy" and not translator.options.jit.is_served:
+            branches.compare_in_64_bits(code, translator)
         return code
 
     return patched(interpreter, interpret=interpret)
 
 
-def _bind(code: Any, values: dict[int, Any], records: set[int]) -> None:
+def _bind(code: Any, translator: Translator, values: dict[int, Any], records: set[int]) -> None:
     """A constant becomes a global, so that Numba prunes branches by it."""
     for block, statement in list(assignments(code)):
         given = statement.value
         if operation(given) == "Arg" and given.index in values:
-            statement.value = ir_module(code).Global(given.name, values[given.index], given.loc)
+            # Numba says why it cannot type a global only if the function's module has that name.
+            name = f"{given.name}, an nk.Const"
+            code.func_id.func.__globals__[name] = None
+            statement.value = ir_module(code).Global(name, values[given.index], given.loc)
         elif operation(given) == "Arg" and given.index in records:
             statement.value = only_element(block, statement, add_before(block, statement, given))
+    if values:
+        branches.decide(code, translator)
     code._definitions.clear()
     code._definitions.update(definitions(code))
-
-
-def add_before(block: Any, statement: Any, value: Any) -> Any:
-    """A new variable that holds the value."""
-    variable = block.scope.redefine("$nk", statement.loc)
-    at = next(at for at, each in enumerate(block.body) if each is statement)
-    block.body.insert(at, ir_module(block).Assign(value, variable, statement.loc))
-    return variable
 
 
 def only_element(block: Any, statement: Any, array: Any) -> Any:

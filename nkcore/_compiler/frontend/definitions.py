@@ -1,4 +1,4 @@
-"""Reading Numba's IR. By name, because Numba and numba-cuda each have their own classes."""
+"""Reads and extends Numba's IR. By name, since Numba and numba-cuda each have their own classes."""
 
 import sys
 from collections.abc import Iterator
@@ -31,3 +31,11 @@ def variables_in(statement: Any) -> list[Any]:
     """Those that it reads."""
     node = statement.value if operation(statement) == "Assign" else statement
     return [node] if operation(node) == "Var" else getattr(node, "list_vars", list)()
+
+
+def add_before(block: Any, statement: Any, value: Any) -> Any:
+    """A new variable that holds the value."""
+    variable = block.scope.redefine("$nk", statement.loc)
+    at = next(at for at, each in enumerate(block.body) if each is statement)
+    block.body.insert(at, ir_module(block).Assign(value, variable, statement.loc))
+    return variable

@@ -37,6 +37,8 @@ COMPARISONS = {
     operator.ge: np.greater_equal,
     operator.ne: np.not_equal,
 }
+LEFT_SHIFTS = operator.lshift, operator.ilshift
+SHIFTS = (*LEFT_SHIFTS, operator.rshift, operator.irshift)
 POWERS = (pow, operator.pow, operator.ipow)
 _UFUNCS: dict[Any, np.ufunc] = {
     **{getattr(operator, name): ufunc for name, ufunc in _BINARY.items()},
@@ -83,6 +85,29 @@ def plan(key: Any, kinds: Sequence[Any]) -> Conversions | None:
         wide = [_widened(common)] * len(kinds)
         return Conversions([common] * len(kinds), wide, common if is_rounded else None)
     return None
+
+
+def plan_search(among: Any, item: Any) -> Conversions | None:
+    """For `item in among`, which rounds Python's numbers as `==` would."""
+    if isinstance(among, types.Array) and is_weak(item) and _is_float(among.dtype):
+        kinds = [among, _common([among.dtype, item])]
+        return Conversions(kinds, kinds)
+    kinds = [*among, item] if isinstance(among, types.BaseTuple) else [among]
+    if not all(isinstance(kind, types.Number) for kind in kinds):
+        return None
+    typed = {plain(kind) for kind in among if not is_weak(kind)}
+    if _is_float(item) and any(map(is_weak, among)):
+        rounded = [_common([item, kind]) if is_weak(kind) else kind for kind in among]
+    elif is_weak(item) and len(typed) == 1 and all(map(_is_float, among)):
+        rounded, item = list(among), _common([*typed, item])
+    else:
+        return None
+    common = _widened(_common([*rounded, item]))
+    return Conversions([types.Tuple(rounded), item], [types.UniTuple(common, len(among)), common])
+
+
+def _is_float(kind: Any) -> bool:
+    return isinstance(kind, types.Number) and _is_inexact(kind) and not isinstance(kind, Float8)
 
 
 def gives_weak(key: Any, kinds: Sequence[Any]) -> bool:

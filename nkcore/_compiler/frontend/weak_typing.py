@@ -93,6 +93,8 @@ class _WeakContext:
         return found.replace(return_type=result)
 
     def plan(self, function: Any, kinds: Any) -> numpy_rules.Conversions | None:
+        if _key(function) is operator.contains:
+            return numpy_rules.plan_search(*kinds)
         is_numeric = kinds and all(isinstance(kind, _NUMBERS) for kind in kinds)
         if is_numeric and isinstance(function, types.Function) and not _takes_weak(function):
             return numpy_rules.plan(function.typing_key, kinds)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from nkcore._compiler.frontend.bindings import add_before, only_element
-from nkcore._compiler.frontend.definitions import definitions, operation
+from nkcore._compiler.frontend.bindings import only_element
+from nkcore._compiler.frontend.definitions import add_before, definitions, operation
 from nkcore._compiler.frontend.promotion import is_16_bit_float
 from nkcore._compiler.frontend.translate import translator_of
 from nkcore._compiler.frontend.weak_typing import has_weak_numbers
