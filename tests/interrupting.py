@@ -129,10 +129,20 @@ def capture(first, second):
 def modes(first, second):
     a = nk.zeros(8, "i4", stream=first)
 
+    @contextlib.contextmanager
+    def unordered():
+        with nk.ordering("off"):
+            yield
+
     def body():
         for mode in ("off", "strict"):
             with nk.ordering(mode):
                 nk.fill(a, 0, stream=first)
+        for _ in range(10):
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(nk.ordering("off"))
+            with unordered():
+                pass
         first.synchronize()
 
     def check():

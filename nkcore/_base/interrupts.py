@@ -44,6 +44,8 @@ _idle_runners: list[Generator[None, list[Any], None]] = []
 _receiver: tuple[CodeType, int] | None = None
 _is_installed = False
 
+open_blocks: list[Callable[[], object]] = []  # Each tells whether one of ours must yet be left.
+
 
 class _Guard:
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
@@ -93,6 +95,9 @@ def _is_guarded(interrupted: FrameType | None) -> bool:
     if interrupted is None or interrupted.f_code is checkpoint.__code__:
         return False
     if (interrupted.f_code, interrupted.f_lasti) == _receiver:
+        return True
+    # An `ExitStack` or a `@contextmanager` would lose the exit of a block that it has entered.
+    if interrupted.f_globals.get("__name__") == "contextlib" and any(ask() for ask in open_blocks):
         return True
     frame: FrameType | None = interrupted
     while frame is not None:

@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from nkcore._base import Error
+from nkcore._compiler.references import jitted_source
 from nkcore._compiler.signature import Signature
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -89,6 +90,10 @@ def explain(
                 advice = their_advice or advice
         else:
             advice = f"only the CPU device compiles this, not numba-cuda; {advice or _PLAINER}"
+    helpers = [jitted_source(function.__globals__.get(name)) for name in code.co_names]
+    if re.search("Cannot bind|IndexError", summary):
+        for helper in (one for one in helpers if one and one.__code__.co_kwonlyargcount):
+            advice = f"Numba has no keyword-only parameters; take the * out of {helper.__name__}"
     places = places or [(code.co_filename, code.co_firstlineno)]
     kernel = f"{function.__name__}({', '.join(map(str, signature))})"
     lines = [f"{places[0][0]}:{places[0][1]}: cannot compile kernel {kernel}"]

@@ -72,7 +72,9 @@ def find_operand(obj: Any, stream: StreamState | None) -> Operand | None:
         layout = Layout(as_dtype(obj.dtype), obj.shape, obj.strides)
         return _adopt(gpu, "device", obj.data.ptr, layout, False, libraries.CupyArray(obj, gpu))
     if dlpack.is_capsule(obj):
-        return _from_capsule(obj, None)
+        if isinstance(found := _from_capsule(obj, None), Host):
+            found.source.is_tensor = True  # It may be, and then calls must wait as for one.
+        return found
     described = getattr(obj, "__cuda_array_interface__", None)
     has_dlpack = hasattr(obj, "__dlpack__")
     if described is not None and not (has_dlpack and interface.is_untyped(described)):

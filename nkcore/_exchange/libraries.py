@@ -1,5 +1,6 @@
 """NumPy's, CuPy's and PyTorch's arrays. The last two are never imported here."""
 
+import ctypes
 import functools
 import mmap
 import sys
@@ -20,6 +21,7 @@ _MOVED = (
     "the {} under this array has been given other memory since, as by {}; call nk.asarray on it "
     "again"
 )
+_CLOSED = "the mmap or SharedMemory under this array has been closed"
 _NO_MEMORY = (
     "this {} has no memory of its own, as under tracing or vmap; pass a plain tensor, such as a "
     "DTensor's .to_local()"
@@ -54,19 +56,36 @@ class CupyArray(ForeignArray):
 class NumpyArray(ForeignArray):
     def __init__(self, array: HostArray) -> None:
         super().__init__(array)
-        self._base = array.base if isinstance(array.base, np.ndarray) else array
-        self._nbytes = self._base.nbytes
+        self._root, self._mappings = array, list[memoryview | mmap.mmap]()
+        link: Any = array.base
+        while link is not None:  # Subclasses and `as_strided` make it a chain.
+            if isinstance(link, np.ndarray):
+                self._root = link
+            elif isinstance(link, (memoryview, mmap.mmap)):
+                self._mappings.append(link)
+            link = _base_of(link)
+        # The array's first field is its address, which `.ctypes` takes a microsecond to give.
+        self._address = ctypes.c_size_t.from_address(id(self._root) + object.__basicsize__)
+        self._was = self._address.value, self._root.nbytes
 
     def check(self) -> None:
-        if self._base.nbytes != self._nbytes:
+        if (self._address.value, self._root.nbytes) != self._was:
             raise ValueError(_MOVED.format("NumPy array", "resize"))
-        if isinstance(mapping := self._base.base, (memoryview, mmap.mmap)):
-            try:
-                len(mapping)
-            except ValueError:
-                raise ValueError(
-                    "the mmap or SharedMemory under this array has been closed"
-                ) from None
+        try:
+            for mapping in self._mappings:
+                mapping.nbytes if isinstance(mapping, memoryview) else len(mapping)
+        except ValueError:
+            raise ValueError(_CLOSED) from None
+
+
+def _base_of(link: object) -> object:
+    if isinstance(link, memoryview):
+        try:
+            return link.obj
+        except ValueError:
+            raise ValueError(_CLOSED) from None
+    is_numpys = isinstance(link, np.ndarray) or type(link).__module__.startswith("numpy.")
+    return getattr(link, "base", None) if is_numpys else None
 
 
 class TorchArray(ForeignArray):
@@ -162,8 +181,27 @@ def version_bumper() -> Callable[[Sequence[Any]], object]:
     return bump
 
 
+def _refuse_if_recorded(torch: Any, tensor: Any) -> None:
+    """PyTorch would not see the call, and would go on as if it had not been made."""
+    keys = torch._C._TorchDispatchModeKey
+    # `jit.trace` records an `autograd.Function` whole, and in one forward mode is off.
+    is_outside = torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    if (torch._C._is_tracing() and is_outside) or torch._C._get_dispatch_mode(keys.PROXY):
+        raise ValueError(
+            "make_fx and torch.jit.trace would leave this call out of their graph; use "
+            "torch.compile, or make the call inside a torch.library.custom_op"
+        )
+    forward_ad = torch.autograd.forward_ad
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(
+            "this tensor has a tangent, which nkcore cannot track; pass tensor.detach(), or call "
+            "from an autograd.Function that has a jvp"
+        )
+
+
 def tensor_layout(tensor: Any) -> Layout:
     torch = sys.modules["torch"]
+    _refuse_if_recorded(torch, tensor)
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             "this tensor requires grad, which nkcore cannot track; pass tensor.detach(), or call "

@@ -211,7 +211,13 @@ class _LauncherSource:
             "torch_stream": torch._C._cuda_getCurrentRawStream,
             "record": allocators.record_tensor,
             "bump": libraries.version_bumper(),
+            "forward_ad": torch.autograd.forward_ad,
+            "dispatch": torch.utils._python_dispatch,
+            "is_tracing": torch._C._is_tracing,
         }
+        if "torch" not in self.current:  # The general path looks at what PyTorch is recording.
+            modes = "forward_ad._current_level >= 0", "dispatch._is_in_torch_dispatch_mode"
+            self.refuse_if(*modes, "is_tracing()")
         found = f"(on_torch := torch_stream({gpu}))"
         self.current["torch"] = f"stream_for(on_torch) if {found} else default"
         self.checks.append(f"{a}_bytes, {a}_span, {a}_size, {a}_start = {a}_pack({a})")

@@ -63,11 +63,11 @@ class Watch:
             read = f"[{name!r}]" if isinstance(holder, dict) else f".{name}"
             tests += [f"h{i}{read} is v{i}"] * (label not in self._told)
         distinct = {id(array): (label, array) for label, array in reach.arrays}.values()
-        arrays = [(label, a, a.tobytes()) for label, a in distinct if label not in self._told]
-        for i, (_, array, contents) in enumerate(arrays):
-            names |= {f"a{i}": array.tobytes, f"c{i}": contents}
-            is_small = len(contents) <= _COMPARED_EACH_TIME
-            tests.append(f"a{i}() == c{i}" if is_small else "clock() < due")
+        arrays = [(label, a, _state(a)) for label, a in distinct if label not in self._told]
+        for i, (_, array, state) in enumerate(arrays):
+            names |= {f"a{i}": array, f"s{i}": state}
+            is_same = f"(a{i}.tobytes(), a{i}.shape, a{i}.dtype) == s{i}"
+            tests.append(is_same if array.nbytes <= _COMPARED_EACH_TIME else "clock() < due")
         if tests:
             source = _SOURCE.format(" and ".join(dict.fromkeys(tests)))
             exec(compile(source, "<launcher>", "exec"), names)
@@ -76,7 +76,7 @@ class Watch:
 
     def review(self) -> None:
         reach, names, began = self._reach, self._names, time.monotonic()
-        changed = {label: "" for label, array, was in self._arrays if array.tobytes() != was}
+        changed = {label: "" for label, array, was in self._arrays if _state(array) != was}
         names["due"] = began + _REST * (time.monotonic() - began)
         has_moved = False
         for i, variable in enumerate((*reach.variables.values(), *reach.rarely_changed.values())):
@@ -105,6 +105,10 @@ class Watch:
             f"for the argument types that it has had. Define {name} again, or pass what changes "
             "as an argument."
         )
+
+
+def _state(array: Any) -> tuple[Any, ...]:
+    return array.tobytes(), array.shape, array.dtype
 
 
 def _from_and_to(variable: Variable, now: Any) -> str:

@@ -35,6 +35,7 @@ _setting: ContextVar[Setting | None] | _PerThread = ContextVar("nkcore", default
 if getattr(sys.flags, "thread_inherit_context", False):
     _setting = _PerThread()
 setting = _setting.get
+interrupts.open_blocks.append(setting)
 _default = AUTO
 
 # The reasons, beside a `setting()`, why work must go through `enqueue` and no faster path.

@@ -387,3 +387,69 @@ def test_an_array_over_a_closed_mapping_is_refused(through):
     mapping.close()
     with pytest.raises(ValueError, match="has been closed"):
         nk.fill(a, 2)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda array: np.asarray(array.view(np.recarray))[2:],
+        lambda array: array.view([("a", "f4"), ("b", "f4")]).view(np.recarray).a,
+        lambda array: np.lib.stride_tricks.sliding_window_view(array, 3),
+    ],
+    ids=["subclass", "field", "window"],
+)
+@pytest.mark.parametrize("change", ["close", "resize"])
+def test_a_change_is_seen_through_any_chain_of_views(view, change):
+    mapping = mmap.mmap(-1, 4096)
+    array = np.ndarray(1024, "f4", mapping) if change == "close" else np.zeros(1024, "f4")
+    a = nk.asarray(view(array))
+    assert not a.to_numpy().any()
+    mapping.close() if change == "close" else array.resize(1 << 20, refcheck=False)
+    with pytest.raises(ValueError, match=r"has been closed|other memory since"):
+        a.to_numpy()
+
+
+def test_a_numpy_array_that_moves_and_gets_its_size_back_is_refused():
+    a = nk.asarray(array := np.zeros(1000))
+    address, size = array.ctypes.data, 1 << 22
+    while array.ctypes.data == address:
+        array.resize(size := 2 * size, refcheck=False)
+    array.resize(1000, refcheck=False)
+    assert array.ctypes.data != address
+    with pytest.raises(ValueError, match="other memory since"):
+        nk.fill(a, 7)
+
+
+def test_a_call_on_a_host_capsule_waits_as_for_a_tensor():
+    a = nk.asarray((tensor := torch.zeros(1 << 24)).__dlpack__())
+    nk.fill(a, 1)
+    assert tensor[-1] == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_what_pytorch_would_record_without_the_launch_is_refused(device):
+    from torch.autograd import forward_ad
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def plus_one(x):
+        increase[1, 4](y := x.clone(), 1)
+        return y
+
+    class PlusOne(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: plus_one(x))
+        jvp = staticmethod(lambda _, tangent: tangent)
+
+    x = torch.ones(4, device=device.kind)
+    plus_one(x), plus_one(x)
+    for trace in make_fx(plus_one), lambda x: torch.jit.trace(plus_one, x):
+        with pytest.raises(ValueError, match="leave this call out"):
+            trace(x)
+    traced = torch.jit.trace(lambda x: PlusOne.apply(x), x, check_trace=False)
+    assert traced(2 * x).tolist() == [3] * 4
+    with forward_ad.dual_level():
+        with pytest.raises(ValueError, match="has a tangent"):
+            plus_one(dual := forward_ad.make_dual(x, x))
+        primal, tangent = forward_ad.unpack_dual(PlusOne.apply(dual))
+        assert (primal.tolist(), tangent.tolist()) == ([2] * 4, [1] * 4)
+        assert plus_one(x).tolist() == [2] * 4

@@ -180,3 +180,13 @@ def test_a_device_array_that_was_a_global_outlives_its_name(notebook):
     gc.collect()
     assert table() is not None
     assert y.item() == 2
+
+
+def test_an_array_that_is_given_another_shape_in_place(notebook):
+    table = notebook["TABLE"] = np.ones(4)
+    kernel, y = notebook.kernel("TABLE.shape[0]"), nk.zeros(1)
+    kernel[1, 1](y)
+    table.resize((2, 2), refcheck=False)
+    with pytest.warns(RuntimeWarning, match="TABLE"):
+        kernel[1, 1](y)
+    assert y.item() == 4

@@ -161,8 +161,12 @@ def _widening(theirs: Any) -> Any:
 def _calling(theirs: Any) -> Any:
     def find(context: Any, function: Any, signature: Any, *rest: Any, **keywords: Any) -> Any:
         kinds, result = signature.args, signature.return_type
-        is_test = getattr(function, "typing_key", function) in (bool, operator.truth)
-        if is_test and is_16_bit_float(kinds[0]):
+        key = getattr(function, "typing_key", function)
+        if key is operator.getitem and isinstance(kinds[0], types.Array) and kinds[1] == types.none:
+            index = types.Tuple(kinds[1:])  # It has `a[None,]`, and not `a[None]`.
+            view = theirs(context, key, signature.replace(args=(kinds[0], index)))
+            return lambda b, given, *_: view(b, [given[0], context.make_tuple(b, index, given[1:])])
+        if key in (bool, operator.truth) and is_16_bit_float(kinds[0]):
             return lambda builder, values, *_: context.cast(builder, *values, *kinds, result)
         if _cuda_name(function) in _MOVES and is_16_bit_float(result):
             move = theirs(context, function, signature.replace(return_type=types.float32))

@@ -199,3 +199,12 @@ def test_assignment_expressions_mean_what_they_do_in_python():
     for i, row in enumerate(expected):
         fill_row(row, i)
     assert nk.compare(out, expected)
+
+
+def test_a_new_first_axis():
+    @nk.kernel
+    def number(out):
+        out[None][0, cuda.grid(1)] = out[None].shape[0] + cuda.grid(1)
+
+    number[1, 4](out := nk.zeros(4))
+    assert nk.compare(out, [1, 2, 3, 4])
