@@ -5,6 +5,7 @@ import tomllib
 
 import numpy as np
 import pytest
+from numba import cuda
 from support import BFLOAT16, ROOT
 
 from nkcore import _compiler
@@ -38,6 +39,18 @@ def test_a_kernel_links(newer_nvvm, dtype):
     signature = (ArrayType(dtype, 1, "C"),)
     binary = _compiler.compile_kernel(square, signature, _compiler.Options(), "sm_90", False)
     assert binary.image[:4] == b"\x7fELF"
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_90", "sm_120"])
+def test_shared_memory_is_counted(newer_nvvm, arch):
+    def staged(x):
+        tile = cuda.shared.array(1000, np.float32)
+        tile[cuda.threadIdx.x] = x[0]
+        cuda.syncthreads()
+        x[1] = tile[int(x[2])]
+
+    signature = (ArrayType(np.dtype("f4"), 1, "C"),)
+    assert target.usage_of(staged, signature, _compiler.Options(), arch, None)[1:] == (0, 4000)
 
 
 def test_a_builtin_links(newer_nvvm):

@@ -42,9 +42,7 @@ def decide(code: Any, translator: Translator) -> None:
 
     def admit(value: Any, node: Any) -> Any:
         is_refused = isinstance(value, int) and not -(1 << 63) <= value < 1 << 63
-        if operation(node) == "unary":
-            is_refused |= node.fn is operator.invert  # A kernel's negates a bool.
-        elif operation(node) == "binop":
+        if operation(node) == "binop":
             sides = constants.of(node.lhs), constants.of(node.rhs)
             has_identity = any(side is None or isinstance(side, type) for side in sides)
             is_refused |= _is_inexact(sides) or (node.fn in _IDENTITIES and not has_identity)

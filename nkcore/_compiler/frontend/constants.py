@@ -91,7 +91,9 @@ class Constants:
                 function = node.fn if node.op == "binop" else node.immutable_fn
                 return function(self.of(node.lhs), self.of(node.rhs))
             case "unary":
-                return node.fn(self.of(node.value))
+                value = self.of(node.value)
+                is_negated = node.fn is operator.invert and isinstance(value, bool)
+                return not value if is_negated else node.fn(value)  # as in a kernel
             case "build_tuple":
                 return tuple(map(self.of, node.items))
             case "exhaust_iter":

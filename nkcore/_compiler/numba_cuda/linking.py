@@ -20,6 +20,7 @@ _TOO_NEW = "newer version of nvJitLink"
 _NEWEST_KNOWN = re.compile(r"Unsupported \.version .*current version is '([\d.]+)'")
 _VERSION = re.compile(rb"^\.version [\d.]+", re.MULTILINE)
 _USAGE = r"(?i)used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem"
+_LINKERS_USAGE = re.compile(r"stack, \d+ bytes smem")
 _patching = threading.Lock()
 
 
@@ -42,11 +43,15 @@ def usage_of(library: Any, cc: tuple[int, int]) -> tuple[int, ...]:
             logs.append(self.get_info_log())
             return code
 
-    verbose = functools.partial(driver.LinkerOptions, ptxas_options=["-v"], no_cache=True)
+    verbose = functools.partial(
+        driver.LinkerOptions, ptxas_options=["-v"], verbose=True, no_cache=True
+    )
     with patched(driver, Linker=Logging, LinkerOptions=verbose):
         _to_cubin(library, cc)
     registers, spills, shared = ([*map(int, re.findall(one, logs[-1]))] for one in _USAGE)
-    return max(registers), sum(spills), max(shared, default=0)
+    # Without LTO only the linker knows, and for sm_90 it counts the driver's own kilobyte too.
+    reserved = 1024 if cc == (9, 0) and _LINKERS_USAGE.search(logs[-1]) else 0
+    return max(registers), sum(spills), max([0, *(n - reserved for n in shared)])
 
 
 def _to_cubin(library: Any, cc: tuple[int, int]) -> bytes:
