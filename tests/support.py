@@ -135,3 +135,8 @@ def placements(draw, dtype, shape):
 
 def assert_same_bytes(ours, expected):
     np.testing.assert_array_equal(ours.to_numpy(), expected, strict=True)
+
+
+def cached_kernels(directory):
+    """All that is in a disk cache, but for nkcore's own native code."""
+    return [path for path in directory.iterdir() if path.suffix != ".native"]

@@ -9,8 +9,9 @@ from typing import Any
 
 import nkcore as nk
 from nkcore._backends.cuda import driver
+from nkcore._base import disk_cache
 from nkcore._cli import toolchain
-from nkcore._compiler import cache, installed_version
+from nkcore._compiler import installed_version
 from nkcore._sharing import directory
 
 _PACKAGES = (
@@ -43,9 +44,9 @@ def _language() -> str:
 
 
 def _cache() -> str:
-    cache.directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=cache.directory()):
-        return str(cache.directory())
+    disk_cache.directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=disk_cache.directory()):
+        return str(disk_cache.directory())
 
 
 def _sharing() -> str:

@@ -242,7 +242,7 @@ def _load(kernel: Kernel, config: Any) -> Launch | None:
     global configure
     slots = {name: native.slot_offset(Launch, name) for name in Launch.__slots__}
     path = Path(__file__).with_name("geometry.ll")
-    symbols = native.load_with_objects(path, Stream=id(Stream), Launch=id(Launch), **slots)
+    symbols = native.load_with_objects(path, Stream, Launch, **slots)
     configure = native.builtin(symbols["nk_configure"], variadic=True)
     return kernel[config]
 

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Iterable
 
-from nkcore._compiler import cache
+from nkcore._base import disk_cache
 from nkcore._tuning.candidates import Candidate
 
 
@@ -38,7 +38,7 @@ class Records:
         return found
 
     def _read(self, candidate: Candidate) -> Record | None:
-        body = cache.read_bytes(candidate.name) if candidate.plain.can_be_stored else None
+        body = disk_cache.read_bytes(candidate.name) if candidate.plain.can_be_stored else None
         try:
             return Record(**json.loads(body)) if body else None
         except TypeError:  # Another release has written it.
@@ -47,4 +47,4 @@ class Records:
     def keep(self, candidate: Candidate, record: Record) -> None:
         self._kept[candidate.name] = record
         if candidate.plain.can_be_stored:
-            cache.write_bytes(candidate.name, json.dumps(vars(record)).encode())
+            disk_cache.write_bytes(candidate.name, json.dumps(vars(record)).encode())

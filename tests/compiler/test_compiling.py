@@ -12,7 +12,7 @@ import pytest
 from llvmlite import ir
 from numba import cuda
 from numba.cuda import extending
-from support import assign, run_script
+from support import assign, cached_kernels, run_script
 from targets import binary_for
 
 import nkcore as nk
@@ -46,7 +46,7 @@ def run_counting_compiles(cache):
 def test_concurrent_writers_leave_one_good_entry(tmp_path):
     with ThreadPoolExecutor(3) as threads:
         assert any(list(threads.map(run_counting_compiles, [tmp_path] * 3)))
-    assert len(list(tmp_path.iterdir())) == 1
+    assert len(cached_kernels(tmp_path)) == 1
     assert not run_counting_compiles(tmp_path)
 
 
@@ -59,6 +59,25 @@ def test_builtins_start_warm_without_numba():
     """
     run_script(script)
     assert run_script(script) == "False\n"
+
+
+def test_a_second_process_compiles_no_native_code_and_a_damaged_entry_again(tmp_path):
+    script = """
+        import nkcore as nk
+        from nkcore._base import native
+        from support import increase
+        compiled, real = [], native._compile
+        native._compile = lambda source: compiled.append(source) or real(source)
+        x = nk.zeros(4, "i8")
+        for _ in range(3):
+            increase[1, 4](x, 1)
+        assert x.to_numpy().tolist() == [3] * 4
+        print(len(compiled))
+    """
+    assert int(run_script(script, NKCORE_CACHE_DIR=str(tmp_path))) > 2
+    assert int(run_script(script, NKCORE_CACHE_DIR=str(tmp_path))) == 0
+    next(tmp_path.glob("*.native")).write_bytes(b"cut")
+    assert int(run_script(script, NKCORE_CACHE_DIR=str(tmp_path))) == 1
 
 
 def make(source, **namespace):
@@ -82,9 +101,9 @@ def test_a_damaged_entry_is_made_again(tmp_path, monkeypatch, damage):
     nk.zeros(1)
     monkeypatch.setenv("NKCORE_CACHE_DIR", str(tmp_path))
     assert result_of(make("def function(x): x[0] = 8")) == 8
-    (other,) = tmp_path.iterdir()
+    (other,) = cached_kernels(tmp_path)
     assert result_of(seven) == 7
-    (entry,) = set(tmp_path.iterdir()) - {other}
+    (entry,) = set(cached_kernels(tmp_path)) - {other}
     good = entry.read_bytes()
     middle = len(good) // 2
     flipped = good[:middle] + bytes([good[middle] ^ 1]) + good[middle + 1 :]
@@ -101,7 +120,7 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch):
     assert result_of(seven) == 7
     monkeypatch.setenv("NKCORE_CACHE_DIR", str(tmp_path))
     assert result_of(seven, cache=False) == 7
-    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+    assert [path.name for path in cached_kernels(tmp_path)] == ["file"]
 
 
 def test_the_key_covers_helpers_globals_and_modules(monkeypatch):

@@ -6,7 +6,7 @@ import textwrap
 import threading
 
 import pytest
-from support import PATIENCE, python, run_script
+from support import PATIENCE, cached_kernels, python, run_script
 
 from nkcore._backends import Binary
 from nkcore._compiler import forked
@@ -23,7 +23,7 @@ def test_the_first_latch_has_children_compile_the_builtins(tmp_path):
         print(found.mismatches, "nkcore.kernels.compare" in sys.modules)
     """
     assert run_script(script, NKCORE_CACHE_DIR=str(tmp_path)) == "9 False\n"
-    assert len(list(tmp_path.iterdir())) == 6
+    assert len(cached_kernels(tmp_path)) == 6
 
 
 def test_compare_is_the_same_code_when_children_compile_its_parts():

@@ -599,7 +599,7 @@ def test_a_second_process_tunes_nothing_and_a_damaged_entry_is_tried_again(tmp_p
     (script := tmp_path / "main.py").write_text(textwrap.dedent(source))
     nk.autotune(increase, THREADS, launch=cover)(np.zeros(N), 1.0)  # Its code is then cached.
     (cache := tmp_path / "cache").mkdir()
-    for entry in nk._compiler.cache.directory().iterdir():
+    for entry in nk._base.disk_cache.directory().iterdir():
         (cache / entry.name).symlink_to(entry)
 
     def run():

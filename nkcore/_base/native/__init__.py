@@ -2,10 +2,13 @@
 
 import ctypes
 import functools
+import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from nkcore._base import disk_cache
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -65,11 +68,8 @@ def link(image: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> di
     return {name: library[name] for name in exports}
 
 
-def load_source(*paths: Path, **constants: int) -> dict[str, int]:
-    """Compile IR files as one, with `$NAME` replaced; return the addresses of what they define."""
-    source = "".join(path.read_text() for path in paths)
-    for name, value in constants.items():
-        source = source.replace(f"${name}", str(value))
+def _compile(source: str) -> bytes:
+    """A line with the names that it defines, then the object file."""
     machine = target_machine()
     module = parse(source, machine)
     inliner = llvm().create_new_module_pass_manager()
@@ -82,16 +82,39 @@ def load_source(*paths: Path, **constants: int) -> dict[str, int]:
         for function in module.functions
         if not function.is_declaration and function.linkage == llvm().Linkage.external
     ]
-    return link(machine.emit_object(module), exports, {})
+    return b"%s\n%s" % (" ".join(exports).encode(), machine.emit_object(module))
 
 
-def load_with_objects(path: Path, **constants: int) -> dict[str, int]:
+def _load(
+    paths: Sequence[Path], constants: Mapping[str, object], objects: Mapping[str, object]
+) -> dict[str, int]:
+    """Objects' addresses are left to the linker, so that the code serves every process."""
+    source = "".join(path.read_text() for path in paths)
+    source += "".join(f"@id.{name} = external global i8\n" for name in objects)
+    addresses = {name: f"ptrtoint (ptr @id.{name} to i64)" for name in objects}
+    for name, value in {**constants, **addresses}.items():
+        source = source.replace(f"${name}", str(value))
+    inputs = source, Path(__file__).read_text(), host_processor(), llvm().llvm_version_info
+    key = f"{hashlib.sha256(repr(inputs).encode()).hexdigest()}.native"
+    if (entry := disk_cache.read_bytes(key)) is None:
+        disk_cache.write_bytes(key, entry := _compile(source))
+    exports, _, image = entry.partition(b"\n")
+    imports = {f"id.{name}": id(value) for name, value in objects.items()}
+    return link(image, exports.decode().split(), imports)
+
+
+def load_source(*paths: Path, **constants: int) -> dict[str, int]:
+    """Compile IR files as one, with `$NAME` replaced; return the addresses of what they define."""
+    return _load(paths, constants, {})
+
+
+def load_with_objects(path: Path, *classes: type, **constants: int) -> dict[str, int]:
     """For a file that reads Python's objects with objects.ll, or names these by their address."""
-    known = {"None": None, "True": True, "zero": 0, "int": int, "tuple": tuple}
-    constants |= {name: id(value) for name, value in known.items()}
+    objects: dict[str, object] = {"None": None, "True": True, "zero": 0}
+    objects |= {kind.__name__: kind for kind in (int, tuple, *classes)}
     constants |= {"ob_type": object.__basicsize__ - 8, "ob_size": object.__basicsize__}
     constants |= {"ob_item": tuple.__basicsize__, "ob_sval": bytes.__basicsize__ - 1}
-    return load_source(Path(__file__).with_name("objects.ll"), path, **constants)
+    return _load((Path(__file__).with_name("objects.ll"), path), constants, objects)
 
 
 def slot_offset(kind: type, name: str) -> int:
