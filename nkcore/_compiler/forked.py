@@ -50,29 +50,35 @@ def running(jobs: Mapping[str, Callable[[], T]]) -> Iterator[Callable[[], dict[s
                 children[name] = _start(job)
         yield results
     finally:
+        killed = []
         for pid, pipe in children.values():
             os.close(pipe)
             # The program may reap children itself, and the number may then be another process's.
             with contextlib.suppress(ChildProcessError, ProcessLookupError):
                 if not os.waitpid(pid, os.WNOHANG)[0]:
                     os.kill(pid, signal.SIGKILL)
-                    os.waitpid(pid, 0)
+                    killed.append(pid)
+        for pid in killed:  # A large process is slow to go, so they all go at once.
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
 
 
 def as_finished(
     jobs: Sequence[Callable[[], T]], children: int
 ) -> Generator[tuple[int, T], None, None]:
     """For many jobs, which a few children take in turn: the number and result of each success."""
-    pairs, numbers = [connection.Pipe() for _ in range(children)], iter(range(len(jobs)))
+    pairs = [connection.Pipe() for _ in range(min(children, len(jobs)))]
+    numbers = iter(range(len(pairs), len(jobs)))
     ends = [end for pair in pairs for end in pair]
 
-    def serve(own: Any) -> None:
+    def serve(own: Any, number: int) -> None:
+        """It has its first job already, because forking the others takes a while."""
         for end in set(ends) - {own}:  # Or nobody would notice another's death.
             end.close()
         while True:
-            number = own.recv()
             _end_in_time()
             own.send((number, jobs[number]()))
+            number = own.recv()
 
     def hand_out(to: Any) -> None:
         if (number := next(numbers, None)) is not None:
@@ -80,12 +86,12 @@ def as_finished(
                 to.send(number)
                 busy.append(to)
 
-    busy: list[Any] = []
+    busy: list[Any] = [ours for ours, _ in pairs]
+    servers = {str(i): functools.partial(serve, pair[1], i) for i, pair in enumerate(pairs)}
     try:
-        with running({str(i): functools.partial(serve, pair[1]) for i, pair in enumerate(pairs)}):
-            for ours, theirs in pairs:
+        with running(servers):
+            for _, theirs in pairs:
                 theirs.close()
-                hand_out(ours)
             while busy:
                 checkpoint()
                 ready: list[Any] = connection.wait(busy, SLICE)

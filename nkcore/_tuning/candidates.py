@@ -200,8 +200,7 @@ def load_all(call: Call, builds: Iterable[Build], views: Sequence[View]) -> None
         if len(missing) >= _JOBS_WORTH_FORKING and core_count() > 1:
             long_step(_compiler.prepare_to_fork, call.stream.backend.arch)
             jobs = [build.compile_in_child for build in missing]
-            children = min(len(jobs), core_count())
-            with contextlib.closing(forked.as_finished(jobs, children)) as finished:
+            with contextlib.closing(forked.as_finished(jobs, core_count())) as finished:
                 for number, compiled in finished:
                     left.pop(number).load(compiled)
                     step()
