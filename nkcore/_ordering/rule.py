@@ -12,7 +12,7 @@ from nkcore._memory.allocation import UNUSED, Allocation, Span
 from nkcore._ordering import strict
 from nkcore._runtime import libraries, process
 from nkcore._runtime.history import SHORT, History
-from nkcore._runtime.modes import OFF, STRICT, setting, slow_path
+from nkcore._runtime.modes import OFF, STRICT, is_only_strict, setting, slow_path
 from nkcore._runtime.process import lock
 from nkcore._runtime.stream_state import StreamState
 from nkcore._runtime.timeline import Positions, Timeline
@@ -36,8 +36,10 @@ def _queue(
     ways. Without a `mode` this serves the usual case alone: zero then means that nothing was done,
     and `submit.enqueue` must prepare the way.
     """
+    is_strict = mode is STRICT
     if mode is None and (
-        slow_path or setting() or (stream.captured_handle and stream.captured_handle())
+        ((slow_path or setting()) and not (is_strict := is_only_strict()))
+        or (stream.captured_handle and stream.captured_handle())
     ):
         return 0
     with lock:
@@ -50,11 +52,13 @@ def _queue(
             ):
                 is_contested = True  # type: ignore[assignment]
         if is_contested:
+            if is_strict and mode is None:  # `enqueue` must look for a missing wait.
+                return 0
             if (found := _wait(stream, accesses, others, mode)) is None:
                 return 0
             others = found
         position = noted = stream.position = stream.position + 1
-        if mode is STRICT:
+        if is_strict:
             noted = strict.stamp(stream, position)
         crowded = None
         for allocation, span, write in accesses:

@@ -62,6 +62,12 @@ def capture_now() -> Any:
     return found.capture if found and found.capture and found.capture.is_listing else None
 
 
+def is_only_strict() -> bool:
+    """Whether strict ordering is all that sets the caller's work apart."""
+    is_plain = slow_path <= {"NKCORE_ORDERING"}
+    return is_plain and ordering_now() is STRICT and capture_now() is None
+
+
 def refuse_in_capture(what: str) -> None:
     if setting() is not None and capture_now():
         raise ValueError(
