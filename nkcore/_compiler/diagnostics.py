@@ -90,8 +90,8 @@ def explain(
                 advice = their_advice or advice
         else:
             advice = f"only the CPU device compiles this, not numba-cuda; {advice or _PLAINER}"
-    helpers = [jitted_source(function.__globals__.get(name)) for name in code.co_names]
     if re.search("Cannot bind|IndexError", summary):
+        helpers = [jitted_source(function.__globals__.get(name)) for name in code.co_names]
         for helper in (one for one in helpers if one and one.__code__.co_kwonlyargcount):
             advice = f"Numba has no keyword-only parameters; take the * out of {helper.__name__}"
     places = places or [(code.co_filename, code.co_firstlineno)]

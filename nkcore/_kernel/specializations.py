@@ -90,12 +90,13 @@ class Policy:
         self, views: Sequence[View], geometry: bytes, earlier: Sequence[Assumptions] = ()
     ) -> Assumptions:
         """Each assumes only what all launches so far had in common, so there are few."""
-        exact = Assumptions.exact(_places(views), *_read_blocks(geometry))
+        places = _places(views)
+        exact = Assumptions.exact(places, *_read_blocks(geometry))
         if self.options.specialize:
             return exact
         if not earlier:
             return exact.likely_to_last(self.kinds)
-        common = earlier[-1].shared_with(exact.without_luck(_places(views)))
+        common = earlier[-1].shared_with(exact.without_luck(places))
         return common if len(earlier) + 1 < _MOST_AUTOMATIC else common.without_layouts()
 
     def compile(self, use_cache: bool, *wanted: Assumptions | None) -> list[Binary]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nkcore._compiler.frontend.constants import Constants, NotConstant, drop_unused
-from nkcore._compiler.frontend.definitions import add_before, definitions, ir_module, operation
+from nkcore._compiler.frontend.definitions import add_before, ir_module, operation
 from nkcore._compiler.frontend.numpy_rules import COMPARISONS
 from nkcore._compiler.frontend.translate import Translator
 
@@ -67,10 +67,10 @@ def _only_named(value: Any, node: Any) -> Any:
 
 def compare_in_64_bits(code: Any, translator: Translator) -> None:
     """As a kernel does by Numba's rules. Python would round `0.1` to meet a float32."""
-    assigned, constants = definitions(code), Constants(code, translator, {}, _only_named)
+    constants = Constants(code, translator, {}, _only_named)
     for block, test in list(_tests(code)):
-        node, *others = assigned.get(test.value.args[0].name, [None])
-        if not others and operation(node) == "binop" and node.fn in COMPARISONS:
+        node = constants.node_of(test.value.args[0])
+        if operation(node) == "binop" and node.fn in COMPARISONS:
             with contextlib.suppress(NotConstant, TypeError, ValueError):
                 sides = constants.of(node.lhs), constants.of(node.rhs)
                 if any(isinstance(side, np.inexact) for side in sides):

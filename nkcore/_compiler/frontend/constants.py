@@ -43,6 +43,7 @@ class Constants:
         self._pure[id(translator.builtin("sum") or sum)] = sum
         self._allocators = [translator.stand_in(s.array) for s in (cuda.shared, cuda.local)]
         self._open: set[str] = set()
+        self._known: dict[str, Any] = {}
 
     def size_in(self, node: Any) -> Any:
         """The variable that a call gives as the shape, if it declares an array."""
@@ -64,20 +65,27 @@ class Constants:
                 return (count, operator.index(self.of(count))) if count else None
         return None
 
-    def of(self, variable: Any) -> Any:
+    def node_of(self, variable: Any) -> Any:
+        """What is assigned to it, if that happens only once."""
         nodes = self._assigned.get(variable.name, ())
-        if len(nodes) != 1 or variable.name in self._open:
+        return nodes[0] if len(nodes) == 1 else None
+
+    def of(self, variable: Any) -> Any:
+        if variable.name in self._known:
+            return self._known[variable.name]
+        if (node := self.node_of(variable)) is None or variable.name in self._open:
             raise NotConstant
         self._open.add(variable.name)
         try:
             with np.errstate(over="raise"):
-                return self._admit(self._evaluate(nodes[0]), nodes[0])
+                value = self._admit(self._evaluate(node), node)
         except (FloatingPointError, OverflowError):
             raise Overflows from None
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             raise NotConstant from None
         finally:
             self._open.remove(variable.name)
+        return self._known.setdefault(variable.name, value)
 
     def _evaluate(self, node: Any) -> Any:
         match operation(node):
@@ -117,11 +125,10 @@ class Constants:
         return value
 
     def _attribute(self, owner: Any, name: str) -> Any:
-        nodes = self._assigned.get(owner.name, ())
-        if name in ("shape", "size") and len(nodes) == 1:
-            if operation(nodes[0]) == "Var":
-                return self._attribute(nodes[0], name)
-            if (size := self.size_in(nodes[0])) and all(shape := extents(self.of(size))):
+        if name in ("shape", "size"):
+            if operation(node := self.node_of(owner)) == "Var":
+                return self._attribute(node, name)
+            if (size := self.size_in(node)) and all(shape := extents(self.of(size))):
                 return shape if name == "shape" else math.prod(shape)
         value = self.of(owner)
         is_member = isinstance(value, enum.EnumType) and name in value.__members__

@@ -92,8 +92,9 @@ def plan_search(among: Any, item: Any) -> Conversions | None:
     if isinstance(among, types.Array) and is_weak(item) and _is_float(among.dtype):
         kinds = [among, _common([among.dtype, item])]
         return Conversions(kinds, kinds)
-    kinds = [*among, item] if isinstance(among, types.BaseTuple) else [among]
-    if not all(isinstance(kind, types.Number) for kind in kinds):
+    if not isinstance(among, types.BaseTuple):
+        return None
+    if not all(isinstance(kind, types.Number) for kind in (*among, item)):
         return None
     typed = {plain(kind) for kind in among if not is_weak(kind)}
     if _is_float(item) and any(map(is_weak, among)):
