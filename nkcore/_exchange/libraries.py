@@ -128,6 +128,23 @@ class TorchArray(ForeignArray):
         if self._nbytes and (storage.data_ptr() != self._start or storage.nbytes() < self._nbytes):
             raise ValueError(_MOVED.format("tensor", "resize_ or share_memory_"))
 
+    def refuse_if_recorded(self) -> None:
+        torch, tensor = sys.modules["torch"], self._tensor
+        keys = torch._C._TorchDispatchModeKey
+        # `jit.trace` records an `autograd.Function` whole, and in one forward mode is off.
+        is_outside = torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+        if (torch._C._is_tracing() and is_outside) or torch._C._get_dispatch_mode(keys.PROXY):
+            raise ValueError(
+                "make_fx and torch.jit.trace would leave this call out of their graph; use "
+                "torch.compile, or make the call inside a torch.library.custom_op"
+            )
+        forward_ad = torch.autograd.forward_ad
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise ValueError(
+                "this tensor has a tangent, which nkcore cannot track; pass tensor.detach(), or "
+                "call from an autograd.Function that has a jvp"
+            )
+
     def note_write(self) -> None:
         # So that autograd notices if it had saved the old values.
         version_bumper()((self._tensor,))
@@ -181,27 +198,8 @@ def version_bumper() -> Callable[[Sequence[Any]], object]:
     return bump
 
 
-def _refuse_if_recorded(torch: Any, tensor: Any) -> None:
-    """PyTorch would not see the call, and would go on as if it had not been made."""
-    keys = torch._C._TorchDispatchModeKey
-    # `jit.trace` records an `autograd.Function` whole, and in one forward mode is off.
-    is_outside = torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
-    if (torch._C._is_tracing() and is_outside) or torch._C._get_dispatch_mode(keys.PROXY):
-        raise ValueError(
-            "make_fx and torch.jit.trace would leave this call out of their graph; use "
-            "torch.compile, or make the call inside a torch.library.custom_op"
-        )
-    forward_ad = torch.autograd.forward_ad
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-        raise ValueError(
-            "this tensor has a tangent, which nkcore cannot track; pass tensor.detach(), or call "
-            "from an autograd.Function that has a jvp"
-        )
-
-
 def tensor_layout(tensor: Any) -> Layout:
     torch = sys.modules["torch"]
-    _refuse_if_recorded(torch, tensor)
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             "this tensor requires grad, which nkcore cannot track; pass tensor.detach(), or call "

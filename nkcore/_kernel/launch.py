@@ -150,7 +150,7 @@ class Launch:
         written = [i for i, at in enumerate(arguments.parameter_of) if at in variant.written]
         named = list(arguments.operands.items())
         for index in written:
-            require_writable(*named[index])
+            require_writable(*named[index], arguments.operands.values())
         return arguments, stream, variant, written
 
     def _refuse_if_too_large(self, max_threads: int, function: Function) -> None:

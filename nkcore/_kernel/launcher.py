@@ -28,6 +28,7 @@ from nkcore._kernel.geometry import MAX_THREADS
 from nkcore._kernel.variant import Variant
 from nkcore._memory.allocation import ForeignAllocation, Span, exported
 from nkcore._memory.view import HasView, View
+from nkcore._ops.operands import require_writable
 from nkcore._ordering import rule
 from nkcore._ordering.submit import enqueue
 from nkcore._runtime import blockers, process
@@ -60,6 +61,8 @@ def _enqueue(stream: StreamState, reads: list[Any], writes: list[Any], work: Wor
     for view in views:
         if view.allocation().context is not stream.context:
             return True
+    for view in views[len(reads) :]:  # One from `nk.asarray` may be a tensor's.
+        require_writable("an argument", view, views)
     enqueue(stream, views[: len(reads)], views[len(reads) :], work)
     return False
 

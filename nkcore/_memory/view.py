@@ -32,6 +32,9 @@ class ForeignArray:
     def check(self) -> None:
         """Raise if its library has since moved or freed the memory."""
 
+    def refuse_if_recorded(self) -> None:
+        """For a call that writes a tensor, and that PyTorch's tracing or tangents would miss."""
+
     def is_safe_to_drop(self, allocation: Allocation) -> bool:
         """Whether its memory, were it dropped now, would outlast the work so far on `stream()`."""
         return False

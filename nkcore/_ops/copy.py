@@ -65,7 +65,7 @@ def check_match(dst: Operand, src: Operand) -> None:
         raise ValueError(f"cannot copy shape {source.shape} into shape {to.shape}")
     if to.dtype != source.dtype:
         raise TypeError(f"cannot copy {source.dtype} into {to.dtype}; a copy does not convert")
-    require_writable("the destination", dst)
+    require_writable("the destination", dst, (src,))
     if 0 not in to.strides:
         return
     if to.size and any(n > 1 and not step for n, step in zip(to.shape, to.strides, strict=True)):

@@ -1,6 +1,6 @@
 """Chooses the one stream on which a call can use all its arrays."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from nkcore._device import Stream, as_stream, default_context, state_of
@@ -89,6 +89,14 @@ def library_stream(operands: Collection[Operand]) -> StreamState | None:
     return None
 
 
-def require_writable(name: str, target: Operand) -> None:
+def _source_of(operand: Operand) -> ForeignArray | None:
+    holder: Any = operand.ref if isinstance(operand, View) else operand
+    return None if holder is None else holder.source
+
+
+def require_writable(name: str, target: Operand, inputs: Iterable[Operand] = ()) -> None:
     if target.readonly:
         raise ValueError(f"{name} is read-only, and this call writes to it; pass a .copy()")
+    if (written := _source_of(target)) is not None and written.is_tensor:
+        for source in filter(None, (written, *map(_source_of, inputs))):
+            source.refuse_if_recorded()

@@ -453,3 +453,26 @@ def test_what_pytorch_would_record_without_the_launch_is_refused(device):
         primal, tangent = forward_ad.unpack_dual(PlusOne.apply(dual))
         assert (primal.tolist(), tangent.tolist()) == ([2] * 4, [1] * 4)
         assert plus_one(x).tolist() == [2] * 4
+
+
+def test_what_pytorch_is_recording_can_be_read_but_reaches_no_tensor(device):
+    from torch.autograd import forward_ad
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def doubled(x):
+        assign[1, 4](ours, x)
+        assert nk.compare(x, ours)
+        with pytest.raises(ValueError, match=r"leave this call out|has a tangent"):
+            assign[1, 4](nk.asarray(out), nk.asarray(x))
+        for write in assign[1, 4], nk.copy:
+            with pytest.raises(ValueError, match=r"leave this call out|has a tangent"):
+                write(out, x)
+        return 2 * x
+
+    ours, x = nk.zeros(4, "f4"), torch.ones(4, device=device.kind)
+    out = torch.zeros_like(x)
+    assign[1, 4](ours, nk.zeros(4, "f4"))  # So that views of tensors meet a launcher.
+    assert make_fx(doubled)(x)(3 * x).tolist() == [6] * 4
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(doubled(forward_ad.make_dual(x, x))).tangent.sum() == 8
+    assert not out.any()
