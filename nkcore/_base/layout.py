@@ -16,6 +16,7 @@ from nkcore._base.units import as_int
 MAX_NDIM = 64
 _KEPT = 1024
 _MAX_BYTES = (1 << 63) - 1
+_new = object.__new__
 
 
 class Layout:
@@ -92,6 +93,11 @@ class Layout:
             if (row := self._row) is None:
                 row = self._row = Layout(self.dtype, extents[1:], steps[1:])
             return key * steps[0], row
+        if type(key) is slice and extents and self.is_c_contiguous and self.size:
+            start, stop, step = key.indices(extents[0])
+            if step == 1 and (count := stop - start) > 0:
+                size = self.size // extents[0] * count
+                return start * steps[0], _unbroken(self.dtype, (count,) + extents[1:], steps, size)  # noqa: RUF005
         parts = key if isinstance(key, tuple) else (key,)
         shape: tuple[int, ...] = ()
         strides: tuple[int, ...] = ()
@@ -185,7 +191,7 @@ class Layout:
     def view(self, dtype: DType) -> Layout:
         old, new = self.dtype.itemsize, dtype.itemsize
         if old == new:
-            same = object.__new__(Layout)  # Working it all out again would double the call.
+            same = _new(Layout)  # Working it all out again would double the call.
             same.dtype, same.shape, same.strides = dtype, self.shape, self.strides
             same.low, same.high, same.is_c_contiguous = self.low, self.high, self.is_c_contiguous
             same.nbytes, same.size, same._row = self.nbytes, self.size, None
@@ -215,6 +221,16 @@ class Layout:
             elif self.shape[axis] != 1:
                 raise problem
         return Layout(self.dtype, shape, tuple(strides))
+
+
+def _unbroken(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> Layout:
+    """A layout that is known to be C-contiguous and not empty, in a third of the time."""
+    layout = _new(Layout)
+    layout.dtype, layout.shape, layout.strides = dtype, shape, strides
+    layout.low, layout.is_c_contiguous, layout._row = 0, True, None
+    layout.high = layout.nbytes = size * dtype.itemsize
+    layout.size = size
+    return layout
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:
@@ -253,12 +269,13 @@ def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[tuple[int,
 
 def _dense(_: int, dtype: Any, shape: Any) -> Layout:
     dtype = as_dtype(dtype)
+    itemsize = dtype.itemsize
     if type(shape) is int:
-        layout = Layout(dtype, (shape,), (dtype.itemsize,))
-    else:
-        layout = Layout(dtype, shape)
-    if 0 < layout.nbytes <= _MAX_BYTES and (type(shape) is int or not shape or min(shape) > 0):
-        return layout
+        if 0 < shape * itemsize <= _MAX_BYTES:
+            return _unbroken(dtype, (shape,), (itemsize,), shape)
+    elif 0 < len(shape) <= MAX_NDIM and min(shape) > 0:
+        if (size := math.prod(shape)) * itemsize <= _MAX_BYTES:
+            return _unbroken(dtype, shape, c_strides(shape, itemsize), size)
     return Layout.checked(dtype, shape)
 
 

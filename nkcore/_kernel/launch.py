@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -50,10 +51,12 @@ class Launch:
         """Queue the kernel. Only a host array that it writes makes the call wait."""
         if named:
             args = self._kernel._state.parameters.in_order(args, named)
-        last = self._kernel._state.last_launcher
-        if not last(self, args):
-            return
+        if self._kernel._state.last_launcher(self, args):
+            self._call_another(args)
+
+    def _call_another(self, args: tuple[Any, ...]) -> None:
         kernel = self._kernel._state
+        last = kernel.last_launcher
         for attempt in kernel.launchers:
             if attempt is not last and not attempt(self, args):
                 kernel.last_launcher = attempt
@@ -238,12 +241,18 @@ class _NoThreads(Launch):
         return subject, arguments
 
 
+_own_call = Launch.__call__
+
+
 def _load(kernel: Kernel, config: Any) -> Launch | None:
     global configure
     slots = {name: native.slot_offset(Launch, name) for name in Launch.__slots__}
-    path = Path(__file__).with_name("geometry.ll")
-    symbols = native.load_with_objects(path, Stream, Launch, **slots)
+    names = "_state", "last_launcher", "_call_another", "__call__"
+    objects = {"Stream": Stream, "Launch": Launch} | {f"name.{n}": sys.intern(n) for n in names}
+    symbols = native.load_with_objects(Path(__file__).with_name("calling.ll"), objects, **slots)
     configure = native.builtin(symbols["nk_configure"], variadic=True)
+    if Launch.__call__ is _own_call:  # and not a mock
+        native.replace_call(Launch, symbols["nk_call"])
     return kernel[config]
 
 

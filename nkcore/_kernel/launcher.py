@@ -27,7 +27,7 @@ from nkcore._kernel import packing
 from nkcore._kernel.geometry import MAX_THREADS
 from nkcore._kernel.variant import Variant
 from nkcore._memory.allocation import ForeignAllocation, Span, exported
-from nkcore._memory.view import HasView, View
+from nkcore._memory.view import NOT_PACKED, HasView, View
 from nkcore._ops.operands import require_writable
 from nkcore._ordering import rule
 from nkcore._ordering.submit import enqueue
@@ -41,6 +41,9 @@ Launcher = Callable[[Any, tuple[Any, ...]], bool]
 UNFIT = (struct.error, ValueError, OverflowError, RuntimeError, BufferError, AttributeError)
 _places: weakref.WeakKeyDictionary[Any, Context] = weakref.WeakKeyDictionary()  # of Numba's arrays
 _keys: dict[tuple[Context, ArrayType], object] = {}  # which say what a view was packed for
+_SEEN = False, *NOT_PACKED[1:]
+_generated: weakref.WeakSet[Launcher] = weakref.WeakSet()
+_callbacks: list[Callable[[Launcher], None]] = []
 
 
 def _place(array: Any) -> Context:
@@ -98,6 +101,7 @@ class _LauncherSource:
             "covering": exported.covering,
             "foreign": ForeignAllocation(context, "device", 0, 0, None),
             "partial": functools.partial,
+            "seen": _SEEN,
             "rule": rule,
             "enqueue": _enqueue,
             "keep": _keep,
@@ -180,7 +184,10 @@ class _LauncherSource:
         self.checks.append(f"{a}_bytes, {a}_span, {a}_size = {a}_pack({given})")
 
     def _add_ours(self, a: str, kind: ArrayType) -> None:
-        """A view never changes, so it keeps what its first launch has worked out."""
+        """A view never changes, so it keeps what its second launch has worked out.
+
+        Most have only one, and what many of those kept would set off the garbage collector.
+        """
         self.names[f"{a}_key"] = _keys.setdefault((self.variant.context, kind), object())
         kept = f"{a}_bytes, {a}_span, {a}_size, {a}_read, {a}_write"
         self.checks += (
@@ -196,6 +203,7 @@ class _LauncherSource:
             f"{a}_read = memory, {a}_span, False",
             f"{a}_write = None if view.readonly else (memory, {a}_span, True)",
             f"if {a}_ref.source is not None: is_plain = False",
+            "elif key is None: view.packed = seen",
             f"elif memory.context is context: view.packed = {a}_key, {kept}",
         )
         if len(self.arrays) == 1:  # The first array chooses the device.
@@ -308,6 +316,13 @@ class _LauncherSource:
         ]
 
 
+def for_each(callback: Callable[[Launcher], None]) -> None:
+    """Call it with every launcher, made so far or later. No frame of ours lies under theirs."""
+    _callbacks.append(callback)
+    for launcher in list(_generated):
+        callback(launcher)
+
+
 def generate(variant: Variant, function: Any, given: Sequence[Any]) -> Launcher | None:
     source, left_out = _LauncherSource(variant), len(variant.signature) - len(given)
     samples = (*given, *function.__defaults__[-left_out:]) if left_out else given
@@ -322,4 +337,7 @@ def generate(variant: Variant, function: Any, given: Sequence[Any]) -> Launcher 
     source.names |= {"function": function, "pack": struct.Struct(source.format).pack}
     exec(compile("\n".join(source.lines(parameters, left_out)), "<launcher>", "exec"), source.names)
     launcher: Launcher = source.names["launcher"]
+    _generated.add(launcher)
+    for callback in _callbacks:
+        callback(launcher)
     return launcher

@@ -8,17 +8,18 @@ from typing import Any
 
 from nkcore._backends import Slab
 
+_new = object.__new__
+
 
 class Block:
     """Part of a slab. Until `stream` is done with `position`, only that stream may use it again."""
 
     __slots__ = ("after", "before", "is_free", "position", "ptr", "size", "slab", "stream")
 
-    def __init__(
-        self, slab: Slab, ptr: int, size: int, stream: Any = None, position: int = 0
-    ) -> None:
-        self.slab, self.ptr, self.size = slab, ptr, size
-        self.stream, self.position = stream, position
+    def __init__(self, slab: Slab) -> None:
+        self.slab, self.ptr, self.size = slab, slab.ptr, slab.nbytes
+        self.stream: Any = None
+        self.position = 0
         self.before: Block | None = None
         self.after: Block | None = None
         self.is_free = False
@@ -27,18 +28,26 @@ class Block:
 class Arena:
     def __init__(self) -> None:
         # Sorted (size, ptr, block) for each stream; the idle blocks are under None.
-        self._free: dict[Any, list[tuple[int, int, Block]]] = {}
+        self._listed: dict[Any, list[tuple[int, int, Block]]] = {}
+        self._loose: Block | None = None  # The last to be free is mostly next to change, so it waits.
         self.nbytes = 0
+
+    @property
+    def _free(self) -> dict[Any, list[tuple[int, int, Block]]]:
+        self._set_loose(None)
+        return self._listed
 
     def add_slab(self, slab: Slab) -> None:
         self.nbytes += slab.nbytes
-        self.give(Block(slab, slab.ptr, slab.nbytes))
+        self.give(Block(slab))
 
     def take(self, size: int, stream: Any) -> Block | None:
         """The smallest block that is idle or was last used on `stream`, cut to size."""
-        best = None
-        for key in stream, None:
-            if (entries := self._free.get(key)) and entries[-1][0] >= size:
+        best, loose = None, self._loose
+        if loose is not None and loose.size >= size and loose.stream in (stream, None):
+            best = loose.size, loose.ptr, loose
+        for key in (stream, None) if self._listed else ():
+            if (entries := self._listed.get(key)) and entries[-1][0] >= size:
                 fit = entries[bisect_left(entries, (size,))]
                 if best is None or fit < best:
                     best = fit
@@ -76,7 +85,8 @@ class Arena:
             self._remove(before)
             self._absorb(before, block)
             block = before
-        self._insert(block)
+        block.is_free = True
+        self._set_loose(block)
 
     def busy(self) -> Iterator[Block]:
         """The free blocks that a stream may still be using."""
@@ -103,14 +113,14 @@ class Arena:
 
     def _cut(self, block: Block, size: int) -> Block:
         if block.size > size:
-            rest = Block(
-                block.slab, block.ptr + size, block.size - size, block.stream, block.position
-            )
-            rest.before, rest.after = block, block.after
-            if block.after is not None:
-                block.after.before = rest
+            rest, after = _new(Block), block.after  # The constructor would take twice as long.
+            rest.slab, rest.ptr, rest.size = block.slab, block.ptr + size, block.size - size
+            rest.stream, rest.position, rest.is_free = block.stream, block.position, True
+            rest.before, rest.after = block, after
+            if after is not None:
+                after.before = rest
             block.after, block.size = rest, size
-            self._insert(rest)
+            self._set_loose(rest)
         return block
 
     @staticmethod
@@ -123,20 +133,25 @@ class Arena:
         return run
 
     def _absorb(self, block: Block, after: Block) -> None:
-        position = max(block.position, after.position)
         block.size += after.size
-        block.stream, block.position = block.stream or after.stream, position
+        block.stream = block.stream or after.stream
+        if after.position > block.position:
+            block.position = after.position
         block.after = after.after
         if after.after is not None:
             after.after.before = block
 
-    def _insert(self, block: Block) -> None:
-        insort(self._free.setdefault(block.stream, []), (block.size, block.ptr, block))
-        block.is_free = True
+    def _set_loose(self, block: Block | None) -> None:
+        if (old := self._loose) is not None:
+            insort(self._listed.setdefault(old.stream, []), (old.size, old.ptr, old))
+        self._loose = block
 
     def _remove(self, block: Block) -> None:
-        entries = self._free[block.stream]
-        del entries[bisect_left(entries, (block.size, block.ptr))]
         block.is_free = False
+        if block is self._loose:
+            self._loose = None
+            return
+        entries = self._listed[block.stream]
+        del entries[bisect_left(entries, (block.size, block.ptr))]
         if not entries:
-            del self._free[block.stream]
+            del self._listed[block.stream]

@@ -60,10 +60,10 @@ class PoolAllocation(Allocation):
         if type(stream) is not StreamState or stream.context is not self.context:
             return False
         position = history.latest(stream)
-        if position <= stream.done or stream.backend.failure is not None:
+        if not position or stream.backend.failure is not None:
             return False
-        self.history = UNUSED
-        self.block.stream, self.block.position = stream, position
+        self.history, block = UNUSED, self.block
+        block.stream, block.position = (stream, position) if position > stream.done else (None, 0)
         return True
 
     def count_as_live(self, live: bool) -> None:

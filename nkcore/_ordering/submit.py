@@ -139,9 +139,10 @@ def foreign_streams(ref: AllocationRef) -> list[StreamState]:
 
 def conflicts(view: View, allocation: Allocation, write: bool) -> Positions:
     """The program's own accesses that this one must come after, finished or not."""
-    if not view.layout.size:
-        return {}
-    return allocation.history.conflicts(*view.span(), write, finished=True)
+    needs: Positions = {}
+    if view.layout.size:
+        allocation.history.gather(view.span(), write, None, needs)
+    return needs
 
 
 def unfinished(view: View, write: bool) -> Positions:

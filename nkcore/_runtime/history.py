@@ -4,9 +4,11 @@ An access is noted by one store in its timeline's log, whatever bytes it covers.
 through only when another timeline or the host asks, and are sorted only if that happens often.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Generic
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Generic
 
+from nkcore._base import native
 from nkcore._runtime.segments import Segments, Span, T
 
 Logs = tuple[dict[Span, int], dict[Span, int]]  # the positions of reads, and of writes
@@ -14,6 +16,16 @@ Logs = tuple[dict[Span, int], dict[Span, int]]  # the positions of reads, and of
 _FEW = 8
 SHORT, _LONG = 256, 4096
 _SCANS_PER_SORT = 16  # Sorting an entry costs about as much as this many looks at it.
+
+
+def _load(*arguments: Any) -> int:
+    global _scan
+    symbols = native.load_with_objects(Path(__file__).with_name("history.ll"), few=_FEW)
+    _scan = native.builtin(symbols["nk_scan"], variadic=True)
+    return int(_scan(*arguments))
+
+
+_scan: Callable[..., int] = _load
 
 
 class Stamp(int):
@@ -41,34 +53,22 @@ class History(Generic[T]):
         logged = sum(len(reads) + len(writes) for reads, writes in self._all.values())
         return logged + len(self._sorted or ())
 
-    def conflicts(
-        self, low: int, high: int, write: bool, finished: bool = False, asker: T | None = None
-    ) -> dict[T, int]:
-        """The unfinished positions that a read or a write of `low:high` must come after.
-
-        With `finished`, also the finished ones that have not been tidied away. Those of `asker`
-        are left out.
-        """
-        if self._scans > _SCANS_PER_SORT:
-            self._sort()
+    def conflicts(self, low: int, high: int, write: bool) -> dict[T, int]:
+        """The unfinished positions that a read or a write of `low:high` must come after."""
         needs: dict[T, int] = {}
-        for timeline, logs in self._all.items():
-            if timeline is not asker:
-                need = known = 0 if finished else timeline.done
-                for log in logs if write else (logs[1],):
-                    if log:
-                        self._scans += len(log) > _FEW
-                        for span in log:
-                            if span[0] < high and low < span[1] and log[span] > need:
-                                need = log[span]
-                if need > known:
-                    needs[timeline] = need
+        self.gather((low, high), write, None, needs)
+        return needs and {timeline: at for timeline, at in needs.items() if at > timeline.done}
+
+    def gather(self, span: Span, write: bool, asker: T | None, needs: dict[T, int]) -> None:
+        """Add to `needs` every conflict but the asker's, also finished ones not yet tidied away."""
+        if self._all and (long_logs := _scan(self._all, span, write, asker, needs)):
+            self._scans += long_logs
+            if self._scans > _SCANS_PER_SORT:
+                self._sort()
         if self._sorted is not None:
-            for _, _, timeline, position, _ in self._sorted.accesses(low, high, write):
-                if (finished or position > timeline.done) and position > needs.get(timeline, 0):
+            for _, _, timeline, position, _ in self._sorted.accesses(*span, write):
+                if timeline is not asker and position > needs.get(timeline, 0):
                     needs[timeline] = position
-            needs.pop(asker, None)  # type: ignore[arg-type]
-        return needs
 
     def accesses(self, low: int, high: int, write: bool) -> Iterator[tuple[int, int, T, int, bool]]:
         """Each remembered conflict: its bytes, timeline and position, and whether it wrote."""
@@ -91,10 +91,6 @@ class History(Generic[T]):
     def timelines(self) -> set[T]:
         return {*self._all, *(self._sorted.latest if self._sorted else ())}
 
-    def is_taking_turns(self, timeline: T) -> bool:
-        """Whether another timeline was the last to use it, so that `can_own` is seldom worth it."""
-        return self._all.get(timeline) is not self.logs and bool(self._all)
-
     def turn_to(self, timeline: T) -> None:
         if timeline is not self.owner:
             self.owner = None
@@ -112,16 +108,22 @@ class History(Generic[T]):
         if len(log) > self.limit:
             self.tidy()
 
-    def follow(self, span: Span, timeline: T, write: bool, waited: Mapping[T, int]) -> None:
-        """Turn to a timeline for an access that has waited for its conflicts."""
+    def follow(self, span: Span, timeline: T, write: bool, waited: Mapping[T, int]) -> bool:
+        """Turn to a timeline for an access that has waited for its conflicts.
+
+        Returns whether another was the last to use it, in which case `can_own` is seldom worth it.
+        """
         if (logs := self._all.get(timeline)) is None:
+            is_turned = bool(self._all)
             self.turn_to(timeline)
-        elif logs is not self.logs:
+        elif is_turned := logs is not self.logs:
             self.owner, self.logs = None, logs
-        for other in waited if write else ():
-            if theirs := self._all.get(other):  # This write stands for their accesses of its bytes.
-                theirs[0].pop(span, None)
-                theirs[1].pop(span, None)
+        if write:
+            for other in waited:
+                if theirs := self._all.get(other):  # This write stands for their accesses there.
+                    theirs[0].pop(span, None)
+                    theirs[1].pop(span, None)
+        return is_turned
 
     def can_own(self, timeline: T, waited: Mapping[T, int]) -> bool:
         """Whether, after these waits, it comes after every other timeline's accesses."""

@@ -68,6 +68,7 @@ class StreamState(Timeline):
         self.contested = 0  # How often its work could not go without a look at other streams'.
         self.scratch: list[Any] = []  # Idle running totals for comparisons.
         self._events: list[RecordedEvent] = []
+        self._recorded_at = 0  # the latest event's position
         self._kept_weight = self._new_weight = 0
         # From this position on, the driver's queue may be full. Events and waits bring it nearer.
         self.full_at = _BATCH if self.backend.queue_depth else _NEVER
@@ -123,17 +124,20 @@ class StreamState(Timeline):
         """A capture can begin on another thread at any instant, and this cannot spoil it."""
         if len(self._events) > _MANY_EVENTS:
             self._poll()
-        handle, is_default = self.handle, self is self.context.default_stream
-        if is_default and not self.backend.is_host:
-            if process.is_own_thread() or self.is_capturing():
-                handle = PER_THREAD_STREAM  # It comes after the default stream, and is ours alone.
-        elif self.is_exposed and self.is_capturing():
-            return None
+        handle, may_be_captured = self.handle, self.is_exposed
+        if may_be_captured:
+            if self is self.context.default_stream and not self.backend.is_host:
+                may_be_captured = False
+                if process.is_own_thread() or self.is_capturing():
+                    handle = PER_THREAD_STREAM  # It follows the default stream, and is ours alone.
+            elif self.is_capturing():
+                return None
         event = RecordedEvent(self, timing)
         self.backend.record(event.handle, handle)
-        if self.is_exposed and not is_default and self.backend.was_captured(event.handle, handle):
+        if may_be_captured and self.backend.was_captured(event.handle, handle):
             return None
         self._events.append(event)
+        self._recorded_at = self.position
         self.full_at -= 1
         return event
 
@@ -163,11 +167,10 @@ class StreamState(Timeline):
             self.synchronize(oldest, Deadline())
 
     def _find_event(self, position: int) -> RecordedEvent | None:
-        events = self._events
-        if not events or (last := events[-1]).position < position:
+        if position > self._recorded_at or not (events := self._events):
             return None
-        if last.position == position:
-            return last
+        if position == self._recorded_at:
+            return events[-1]
         return events[bisect_left(events, position, key=_position)]
 
     def dependencies_at(self, position: int) -> Positions:
@@ -176,7 +179,7 @@ class StreamState(Timeline):
 
     def record_if_needed(self) -> None:
         """Make sure that the work so far can be waited for without any that comes later."""
-        if self.position > self.done and self._find_event(self.position) is None:
+        if self._recorded_at < self.position > self.done:
             self._try_record()
 
     def record_before_wait(self) -> None:
@@ -205,17 +208,19 @@ class StreamState(Timeline):
     def enqueue_wait(self, stream: StreamState, position: int) -> None:
         if stream.is_exposed and stream.is_capturing() and self.is_done(position):
             return
-        event = self._find_event(position) or self.record()
+        event = self._find_event(position) or self._try_record() or self.refuse_in_capture()
         stream.record_before_wait()
         stream.backend.wait_on_stream(event.handle, stream.handle)
         stream.depend_on(event.dependencies | {self: event.position})
 
     def depend_on(self, order: Positions) -> None:
         pending: Positions = {}
-        for positions in self.dependencies, order:
-            for timeline, at in positions.items():
-                if at > timeline.done and at > pending.get(timeline, 0):
-                    pending[timeline] = at
+        before = self.dependencies
+        for timeline, at in (before | order).items():
+            if timeline in before and before[timeline] > at:
+                at = before[timeline]
+            if at > timeline.done:
+                pending[timeline] = at
         if len(pending) > _MANY_DEPENDENCIES:  # Or a chain of streams would cost its square.
             for timeline in list(pending)[: -_MANY_DEPENDENCIES // 2]:
                 if isinstance(timeline, StreamState) and timeline.last_latch_at <= timeline.done:

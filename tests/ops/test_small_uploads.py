@@ -68,7 +68,7 @@ def test_a_dropped_buffer_waits_for_its_last_upload(first):
         for number, array in enumerate(arrays):
             send(array, number, first)
         view = small_upload._idle[state][-1].chunk.view
-        uses = view.allocation().history.conflicts(*view.span(), write=True, finished=True)
+        view.allocation().history.gather(view.span(), True, None, uses := {})
         assert uses == {state: state.position}
 
 

@@ -1,5 +1,6 @@
 """The pure models, each against a brute-force one."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 from unittest import mock
@@ -31,7 +32,14 @@ accesses = st.tuples(
 )
 
 
-@settings(max_examples=400)
+@functools.cache
+def scan_for(few):
+    with mock.patch.multiple(history_module, _FEW=few, _scan=None):
+        history_module._load({}, (0, 1), True, None, {})
+        return history_module._scan
+
+
+@settings(max_examples=400, deadline=None)
 @given(st.lists(accesses, max_size=40), st.sampled_from([0, 1, 8]))
 def test_history_knows_exactly_what_each_byte_needs(program, few):
     history, streams = History(), [Timeline() for _ in range(3)]
@@ -57,7 +65,8 @@ def test_history_knows_exactly_what_each_byte_needs(program, few):
         assert set(needs.items()) <= {uses[i][:2] for i in real}
         return real
 
-    with mock.patch.multiple(history_module, _FEW=few, SHORT=few + 1, _SCANS_PER_SORT=few):
+    sizes = {"_FEW": few, "SHORT": few + 1, "_SCANS_PER_SORT": few}
+    with mock.patch.multiple(history_module, _scan=scan_for(few), **sizes):
         for index, (low, high), action in program:
             stream, write = streams[index], action != "read"
             if action == "finish":
@@ -72,7 +81,7 @@ def test_history_knows_exactly_what_each_byte_needs(program, few):
                 if history.owner is stream:
                     assert real <= after
                 else:
-                    needs = history.conflicts(low, high, write, True, stream)
+                    history.gather((low, high), write, stream, needs := {})
                     after |= reached(needs)
                     history.follow((low, high), stream, write, needs)
                     if history.can_own(stream, needs):

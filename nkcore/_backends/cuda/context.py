@@ -30,7 +30,7 @@ _PRETENCES = {
 
 @functools.cache
 def symbols() -> dict[str, int]:
-    return native.load_source(Path(__file__).with_name("launch.ll"))
+    return native.load_with_objects(Path(__file__).with_name("launch.ll"))
 
 
 class PrimaryContext:

@@ -19,8 +19,6 @@
 ; CU_LAUNCH_ATTRIBUTE_COOPERATIVE, on
 @together = internal constant %Attribute { i32 2, i32 0, i32 1, [60 x i8] zeroinitializer }, align 8
 
-declare ptr @PyBytes_AsString(ptr)
-declare i64 @PyBytes_Size(ptr)
 declare ptr @PyLong_FromLong(i64)
 declare ptr @PyBool_FromLong(i64)
 declare i64 @PyLong_AsUnsignedLongLong(ptr)
@@ -119,11 +117,11 @@ define internal ptr @leave(%State %state, { ptr, i1 } %visit, i32 %status) {
 }
 
 define ptr @nk_submit(ptr %self, ptr %command) {
-  %state.at = call ptr @PyBytes_AsString(ptr %self)
+  %state.at = call ptr @contents(ptr %self)
   %state = load %State, ptr %state.at, align 8
   %cuLaunchKernelEx = extractvalue %State %state, 1
-  %bytes = call ptr @PyBytes_AsString(ptr %command)
-  %length = call i64 @PyBytes_Size(ptr %command)
+  %bytes = call ptr @contents(ptr %command)
+  %length = call i64 @length(ptr %command)
   %ring = extractvalue %State %state, 5
   call void @remember(ptr %ring, ptr %bytes)
   %visit = call { ptr, i1 } @enter(%State %state)
@@ -157,7 +155,7 @@ define ptr @nk_call(ptr %self, ptr %arguments, i64 %count) {
   %are.integers = icmp eq ptr %error, null
   br i1 %are.integers, label %ask, label %failed
 ask:
-  %state.at = call ptr @PyBytes_AsString(ptr %self)
+  %state.at = call ptr @contents(ptr %self)
   %state = load %State, ptr %state.at, align 8
   %function = inttoptr i64 %address to ptr
   %visit = call { ptr, i1 } @enter(%State %state)
@@ -176,7 +174,7 @@ failed:
 define ptr @nk_is_capturing(ptr %self, ptr %handle) {
   %capture.at = alloca i32
   %stream = call i64 @PyLong_AsUnsignedLongLong(ptr %handle)
-  %state.at = call ptr @PyBytes_AsString(ptr %self)
+  %state.at = call ptr @contents(ptr %self)
   %state = load %State, ptr %state.at, align 8
   %cuStreamIsCapturing = extractvalue %State %state, 7
   store i32 0, ptr %capture.at

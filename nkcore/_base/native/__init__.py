@@ -13,6 +13,7 @@ from nkcore._base import disk_cache
 libc = ctypes.CDLL(None, use_errno=True)
 
 _METH_O, _METH_FASTCALL = 0x0008, 0x0080
+_TP_CALL = 50
 _library_numbers = itertools.count()
 
 
@@ -108,10 +109,12 @@ def load_source(*paths: Path, **constants: int) -> dict[str, int]:
     return _load(paths, constants, {})
 
 
-def load_with_objects(path: Path, *classes: type, **constants: int) -> dict[str, int]:
+def load_with_objects(
+    path: Path, named: Mapping[str, object] | None = None, **constants: int
+) -> dict[str, int]:
     """For a file that reads Python's objects with objects.ll, or names these by their address."""
-    objects: dict[str, object] = {"None": None, "True": True, "zero": 0}
-    objects |= {kind.__name__: kind for kind in (int, tuple, *classes)}
+    objects = {"None": None, "True": True, "zero": 0, "int": int, "tuple": tuple, **(named or {})}
+    leak(objects)
     constants |= {"ob_type": object.__basicsize__ - 8, "ob_size": object.__basicsize__}
     constants |= {"ob_item": tuple.__basicsize__, "ob_sval": bytes.__basicsize__ - 1}
     return _load((Path(__file__).with_name("objects.ll"), path), constants, objects)
@@ -123,6 +126,17 @@ def slot_offset(kind: type, name: str) -> int:
     setattr(instance, name, marker := object())
     words = (ctypes.c_size_t * (kind.__basicsize__ // 8)).from_address(id(instance))
     return 8 * list(words).index(id(marker))
+
+
+def replace_call(kind: type, address: int) -> None:
+    """Calls of instances go to `PyObject *f(self, args, kwargs)`, until `__call__` is next set.
+
+    The method stays in the class for all that look at it there, such as Dynamo.
+    """
+    signature = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_int)
+    present = signature(("PyType_GetSlot", ctypes.pythonapi))(kind, _TP_CALL)
+    words = (ctypes.c_size_t * (type.__basicsize__ // 8)).from_address(id(kind))
+    words[list(words).index(present)] = address
 
 
 class _MethodDef(ctypes.Structure):

@@ -10,7 +10,6 @@ from numba import cuda, types
 from numba.cuda import args as hints
 
 from nkcore._base import DeviceError, KernelError
-from nkcore._kernel.core import kernel_state
 from nkcore._kernel.launch import Launch
 from nkcore._memory.view import HasView
 from nkcore.interop._numba_cuda import placing, pointers, selection, streams
@@ -23,7 +22,7 @@ Afterwards = list[Callable[[], object]]  # what is to be done when the kernel ha
 class NumbaLaunch:
     """Most arguments go to nkcore as they are. Only when it refuses one are they looked at."""
 
-    __slots__ = ("_is_plain", "_kernel", "_launch", "_sizes", "_stream", "device", "dispatcher")
+    __slots__ = ("_is_plain", "_launch", "_sizes", "_stream", "device", "dispatcher")
 
     def __init__(self, dispatcher: Any, first: Any, second: Any, stream: Any, shared: int) -> None:
         """The sizes are a grid and a block as tuples, or else `forall`'s two numbers."""
@@ -32,7 +31,6 @@ class NumbaLaunch:
         is_debug = dispatcher.targetoptions.get("debug")
         self._is_plain = not (is_debug or dispatcher.extensions or dispatcher.pointers)
         kernel, config = dispatcher.kernel, (first, second, self._stream.inner, shared)
-        self._kernel = kernel_state(kernel)
         try:
             self._launch: Launch = (
                 kernel[config] if type(first) is tuple else kernel.forall(*config)
@@ -49,9 +47,7 @@ class NumbaLaunch:
             self._stream.ready()
             if self._is_plain and not (placing.host_sees_work and _has_host_array(args)):
                 try:
-                    if self._kernel.last_launcher(self._launch, args):
-                        self._launch(*args)
-                    return None
+                    return self._launch(*args)
                 except (TypeError, ValueError, DeviceError):
                     if not any(map(_needs_converting, args)):
                         raise

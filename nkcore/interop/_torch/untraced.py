@@ -7,6 +7,8 @@ from typing import Any
 
 from torch._C._dynamo import eval_frame
 
+from nkcore._kernel import launcher
+
 _WRAPPED = ("__func__", "__wrapped__", "fget", "fset", "func")
 _REASON = "of nkcore's calls, only a kernel's launch can be part of a graph"
 
@@ -18,6 +20,7 @@ def keep_out_of_nkcore() -> None:
             for value in list(vars(module).values()):
                 for function in _functions(value, name):
                     keep_out_of(function)
+    launcher.for_each(lambda made: _skip_frames(made.__code__))
 
 
 def keep_out_of(function: Any) -> None:

@@ -2,6 +2,8 @@
 ; plain ints in range and the stream is None or ours. geometry.py then decides. In Python, sizes
 ; that change or have several axes would cost as much as the rest of a launch.
 ;
+; call(launch, args, kwargs) is `Launch.__call__` without its frame, a sixteenth of a launch.
+;
 ; A name after a dollar sign is an object's address, or where an object keeps that slot.
 
 @grid.limits = internal constant [3 x i64] [i64 2147483647, i64 65535, i64 65535]
@@ -12,6 +14,10 @@ declare ptr @PyLong_FromLongLong(i64)
 declare ptr @PyBool_FromLong(i64)
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
 declare ptr @PyType_GenericAlloc(ptr, i64)
+declare ptr @PyObject_GetAttr(ptr, ptr)
+declare ptr @PyObject_Call(ptr, ptr, ptr)
+declare ptr @PyObject_Vectorcall(ptr, ptr, i64, ptr)
+declare ptr @PyObject_VectorcallMethod(ptr, ptr, i64, ptr)
 declare ptr @PyErr_Occurred()
 declare ptr @Py_NewRef(ptr)
 declare void @Py_DecRef(ptr)
@@ -145,4 +151,63 @@ failed:
 refused:
   %none = call ptr @Py_NewRef(ptr inttoptr (i64 $None to ptr))
   ret ptr %none
+}
+
+; It takes over the reference to the object, which may be null after an exception.
+define internal ptr @attribute(ptr %object, i64 %id) {
+  %has.raised = icmp eq ptr %object, null
+  br i1 %has.raised, label %failed, label %read
+read:
+  %name = inttoptr i64 %id to ptr
+  %value = call ptr @PyObject_GetAttr(ptr %object, ptr %name)
+  call void @Py_DecRef(ptr %object)
+  ret ptr %value
+failed:
+  ret ptr null
+}
+
+define ptr @nk_call(ptr %launch, ptr %args, ptr %kwargs) {
+  %pair = alloca [2 x ptr]
+  %kernel = call ptr @slot(ptr %launch, i64 $_kernel)
+  %is.whole = icmp ne ptr %kernel, null
+  %has.no.names = icmp eq ptr %kwargs, null
+  %is.plain = and i1 %is.whole, %has.no.names
+  br i1 %is.plain, label %find, label %python
+find:
+  %held = call ptr @Py_NewRef(ptr %kernel)
+  %state = call ptr @attribute(ptr %held, i64 $name._state)
+  %launcher = call ptr @attribute(ptr %state, i64 $name.last_launcher)
+  %is.found = icmp ne ptr %launcher, null
+  br i1 %is.found, label %attempt, label %failed
+attempt:
+  %one = insertvalue [2 x ptr] zeroinitializer, ptr %launch, 0
+  %both = insertvalue [2 x ptr] %one, ptr %args, 1
+  store [2 x ptr] %both, ptr %pair
+  %answer = call ptr @PyObject_Vectorcall(ptr %launcher, ptr %pair, i64 2, ptr null)
+  %has.raised = icmp eq ptr %answer, null
+  %is.unfit = call i1 @is(ptr %answer, i64 $True)
+  call void @Py_DecRef(ptr %launcher)
+  call void @Py_DecRef(ptr %answer)
+  br i1 %has.raised, label %failed, label %judge
+judge:
+  br i1 %is.unfit, label %another, label %done
+another:
+  %result = call ptr @PyObject_VectorcallMethod(
+    ptr inttoptr (i64 $name._call_another to ptr), ptr %pair, i64 2, ptr null
+  )
+  ret ptr %result
+done:
+  %none = call ptr @Py_NewRef(ptr inttoptr (i64 $None to ptr))
+  ret ptr %none
+python:
+  %self = call ptr @Py_NewRef(ptr %launch)
+  %method = call ptr @attribute(ptr %self, i64 $name.__call__)
+  %is.bound = icmp ne ptr %method, null
+  br i1 %is.bound, label %delegate, label %failed
+delegate:
+  %given = call ptr @PyObject_Call(ptr %method, ptr %args, ptr %kwargs)
+  call void @Py_DecRef(ptr %method)
+  ret ptr %given
+failed:
+  ret ptr null
 }
