@@ -287,7 +287,7 @@ def buffer_over(view: View, ptr: int, nbytes: int, kind: type[Buffer] = Buffer) 
 def allocate_like(
     like: Operand, device: Any, memory: MemoryResource | None, stream: Any, dtype: Any = None
 ) -> tuple[View, StreamState]:
-    own = None if isinstance(like, Host) else like.open_ref().allocation.context
+    own = None if isinstance(like, Host) else like.allocation().context
     if own is not None and device is stream is None and (memory is None or memory is own.memory):
         memory, state = own.memory, own.default_stream
     else:

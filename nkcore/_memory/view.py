@@ -70,7 +70,9 @@ class View:
         self._closed_as, self.ref = name, None
 
     def allocation(self) -> Allocation:
-        return self.open_ref().allocation
+        if (ref := self.ref) is None or ref.source or ref.allocation.context.backend.failure:
+            ref = self.open_ref()
+        return ref.allocation
 
     def span(self) -> tuple[int, int]:
         return self.ptr + self.layout.low, self.ptr + self.layout.high

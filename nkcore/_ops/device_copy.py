@@ -58,7 +58,7 @@ def _choose_way(context: Context, dst: View, src: View) -> Work:
             )
             return plan.work(a, b)
         a, b = a + to.low, b + to.low
-    kinds = dst.open_ref().allocation.kind, src.open_ref().allocation.kind
+    kinds = dst.allocation().kind, src.allocation().kind
     is_small = kinds == ("device", "device") and nbytes <= backend.tuning.launched_copy_bytes
     # The driver's copy from host memory to host memory would block the caller.
     if is_small or ("device" not in kinds and not backend.is_host):
