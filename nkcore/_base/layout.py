@@ -273,9 +273,10 @@ def _dense(_: int, dtype: Any, shape: Any) -> Layout:
     if type(shape) is int:
         if 0 < shape * itemsize <= _MAX_BYTES:
             return _unbroken(dtype, (shape,), (itemsize,), shape)
-    elif 0 < len(shape) <= MAX_NDIM and min(shape) > 0:
-        if (size := math.prod(shape)) * itemsize <= _MAX_BYTES:
-            return _unbroken(dtype, shape, c_strides(shape, itemsize), size)
+    elif 0 < (size := math.prod(shape)) * itemsize <= _MAX_BYTES and (
+        0 < len(shape) <= MAX_NDIM and min(shape) > 0
+    ):
+        return _unbroken(dtype, shape, c_strides(shape, itemsize), size)
     return Layout.checked(dtype, shape)
 
 

@@ -193,8 +193,10 @@ def compile_builtins_at_once(names: list[str], arch: str) -> dict[str, Binary]:
 
     prepare_to_fork(arch)
     jobs = {n: functools.partial(compile_builtin, n, arch, arch != "host") for n in missing}
-    # What cannot be cached holds addresses, which mean nothing outside the child.
-    return {name: binary for name, binary in forked.compile_all(jobs).items() if binary.cacheable}
+    with forked.running(jobs) as results:
+        native.load_ahead()  # The cache lacks that too, and this process would be idle.
+        # What cannot be cached holds addresses, which mean nothing outside the child.
+        return {name: binary for name, binary in results().items() if binary.cacheable}
 
 
 def prepare_to_fork(arch: str) -> None:

@@ -26,15 +26,9 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 30.0
 
 
-def compile_all(jobs: Mapping[str, Callable[[], T]]) -> dict[str, T]:
-    """The results of those jobs that succeeded."""
-    with running(jobs) as results:
-        return results()
-
-
 @contextlib.contextmanager
 def running(jobs: Mapping[str, Callable[[], T]]) -> Iterator[Callable[[], dict[str, T]]]:
-    """Start the jobs, and give a function that waits for what `compile_all` would return."""
+    """Start the jobs, and give a function that waits for the results of those that succeed."""
     children: dict[str, tuple[int, int]] = {}
 
     def results() -> dict[str, T]:

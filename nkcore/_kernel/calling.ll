@@ -1,157 +1,12 @@
-; configure(kernel, (grid, block, stream, sharedmem)) gives a `Launch`, or None unless the sizes are
-; plain ints in range and the stream is None or ours. geometry.py then decides. In Python, sizes
-; that change or have several axes would cost as much as the rest of a launch.
+; `Launch.__call__` and `BoundLaunch.__call__` without a Python frame, which is up to a tenth of a
+; launch. What is not plain goes to those methods.
 ;
-; call(launch, args, kwargs) is `Launch.__call__` without its frame, a sixteenth of a launch.
-;
-; A name after a dollar sign is an object's address, or where an object keeps that slot.
+; This is compiled as one with geometry.ll.
 
-@grid.limits = internal constant [3 x i64] [i64 2147483647, i64 65535, i64 65535]
-@block.limits = internal constant [3 x i64] [i64 1024, i64 1024, i64 64]
-
-declare i64 @PyLong_AsLongLongAndOverflow(ptr, ptr)
-declare ptr @PyLong_FromLongLong(i64)
-declare ptr @PyBool_FromLong(i64)
-declare ptr @PyBytes_FromStringAndSize(ptr, i64)
-declare ptr @PyType_GenericAlloc(ptr, i64)
 declare ptr @PyObject_GetAttr(ptr, ptr)
 declare ptr @PyObject_Call(ptr, ptr, ptr)
 declare ptr @PyObject_Vectorcall(ptr, ptr, i64, ptr)
 declare ptr @PyObject_VectorcallMethod(ptr, ptr, i64, ptr)
-declare ptr @PyErr_Occurred()
-declare ptr @Py_NewRef(ptr)
-declare void @Py_DecRef(ptr)
-
-; The int's value, or -1 for anything else.
-define internal i64 @number(ptr %object) {
-  %overflow = alloca i32
-  %is.int = call i1 @is_a(ptr %object, i64 $int)
-  br i1 %is.int, label %read, label %other
-read:
-  %number = call i64 @PyLong_AsLongLongAndOverflow(ptr %object, ptr %overflow)
-  ret i64 %number
-other:
-  ret i64 -1
-}
-
-; Stores the sizes that are given. Their product, or 0 if they will not do.
-define internal i64 @read_sizes(ptr %given, ptr %limits, ptr %sizes) {
-entry:
-  %is.tuple = call i1 @is_a(ptr %given, i64 $tuple)
-  br i1 %is.tuple, label %count, label %axis
-count:
-  %length = call i64 @length(ptr %given)
-  %last = sub i64 %length, 1
-  %fits = icmp ult i64 %last, 3
-  br i1 %fits, label %item, label %refused
-item:
-  %j = phi i64 [ %last, %count ], [ %i.next, %store ]
-  %before = phi i64 [ 1, %count ], [ %product, %store ]
-  %part = call ptr @item(ptr %given, i64 %j)
-  br label %axis
-axis:
-  %i = phi i64 [ 0, %entry ], [ %j, %item ]
-  %so.far = phi i64 [ 1, %entry ], [ %before, %item ]
-  %object = phi ptr [ %given, %entry ], [ %part, %item ]
-  %size = call i64 @number(ptr %object)
-  %limit.at = getelementptr i64, ptr %limits, i64 %i
-  %limit = load i64, ptr %limit.at
-  %highest.index = sub i64 %size, 1
-  %is.allowed = icmp ult i64 %highest.index, %limit
-  br i1 %is.allowed, label %store, label %refused
-store:
-  %size.at = getelementptr i32, ptr %sizes, i64 %i
-  %size.32 = trunc i64 %size to i32
-  store i32 %size.32, ptr %size.at
-  %product = mul i64 %so.far, %size
-  %i.next = sub i64 %i, 1
-  switch i64 %i, label %item [ i64 0, label %done ]
-done:
-  ret i64 %product
-refused:
-  ret i64 0
-}
-
-define internal ptr @item_or(ptr %tuple, i64 %length, i64 %index, i64 %default) {
-  %is.given = icmp ult i64 %index, %length
-  br i1 %is.given, label %given, label %absent
-given:
-  %item = call ptr @item(ptr %tuple, i64 %index)
-  ret ptr %item
-absent:
-  %object = inttoptr i64 %default to ptr
-  ret ptr %object
-}
-
-define internal void @share(ptr %object, i64 %slot, ptr %value) {
-  %another = call ptr @Py_NewRef(ptr %value)
-  call void @set(ptr %object, i64 %slot, ptr %another)
-  ret void
-}
-
-define ptr @nk_configure(ptr %self, ptr %arguments, i64 %count) {
-  %geometry = alloca [8 x i32]  ; as GEOMETRY in _backends/__init__.py
-  store [8 x i32] [i32 1, i32 1, i32 1, i32 1, i32 1, i32 1, i32 0, i32 0], ptr %geometry
-  %given = load [2 x ptr], ptr %arguments
-  %kernel = extractvalue [2 x ptr] %given, 0
-  %config = extractvalue [2 x ptr] %given, 1
-  %is.tuple = call i1 @is_a(ptr %config, i64 $tuple)
-  br i1 %is.tuple, label %measure, label %refused
-measure:
-  %length = call i64 @length(ptr %config)
-  %optional = sub i64 %length, 2
-  %fits = icmp ule i64 %optional, 2
-  br i1 %fits, label %read, label %refused
-read:
-  %grid = call ptr @item(ptr %config, i64 0)
-  %block = call ptr @item(ptr %config, i64 1)
-  %stream = call ptr @item_or(ptr %config, i64 %length, i64 2, i64 $None)
-  %sharedmem = call ptr @item_or(ptr %config, i64 %length, i64 3, i64 $zero)
-  %block.at = getelementptr i32, ptr %geometry, i64 3
-  %blocks = call i64 @read_sizes(ptr %grid, ptr @grid.limits, ptr %geometry)
-  %threads = call i64 @read_sizes(ptr %block, ptr @block.limits, ptr %block.at)
-  %shared = call i64 @number(ptr %sharedmem)
-  %last.thread = sub i64 %threads, 1
-  %grid.fits = icmp ne i64 %blocks, 0
-  %block.fits = icmp ult i64 %last.thread, 1024
-  %shared.fits = icmp ule i64 %shared, 2147483647
-  %has.no.stream = call i1 @is(ptr %stream, i64 $None)
-  %has.ours = call i1 @is_a(ptr %stream, i64 $Stream)
-  %stream.fits = or i1 %has.no.stream, %has.ours
-  %sizes.fit = and i1 %grid.fits, %block.fits
-  %others.fit = and i1 %shared.fits, %stream.fits
-  %all.fit = and i1 %sizes.fit, %others.fit
-  br i1 %all.fit, label %allocate, label %refused
-allocate:
-  %launch = call ptr @PyType_GenericAlloc(ptr inttoptr (i64 $Launch to ptr), i64 0)
-  %is.made = icmp ne ptr %launch, null
-  br i1 %is.made, label %fill, label %failed
-fill:
-  %shared.at = getelementptr i32, ptr %geometry, i64 6
-  %shared.32 = trunc i64 %shared to i32
-  store i32 %shared.32, ptr %shared.at
-  %bytes = call ptr @PyBytes_FromStringAndSize(ptr %geometry, i64 32)
-  %threads.object = call ptr @PyLong_FromLongLong(i64 %threads)
-  %follows = zext i1 %has.no.stream to i64
-  %follows.object = call ptr @PyBool_FromLong(i64 %follows)
-  call void @set(ptr %launch, i64 $_geometry, ptr %bytes)
-  call void @set(ptr %launch, i64 $_threads, ptr %threads.object)
-  call void @set(ptr %launch, i64 $_follows_library, ptr %follows.object)
-  call void @share(ptr %launch, i64 $_kernel, ptr %kernel)
-  call void @share(ptr %launch, i64 $_stream, ptr %stream)
-  call void @share(ptr %launch, i64 $_shared, ptr %sharedmem)
-  %error = call ptr @PyErr_Occurred()
-  %is.whole = icmp eq ptr %error, null
-  br i1 %is.whole, label %done, label %failed
-done:
-  ret ptr %launch
-failed:
-  call void @Py_DecRef(ptr %launch)
-  ret ptr null
-refused:
-  %none = call ptr @Py_NewRef(ptr inttoptr (i64 $None to ptr))
-  ret ptr %none
-}
 
 ; It takes over the reference to the object, which may be null after an exception.
 define internal ptr @attribute(ptr %object, i64 %id) {
@@ -166,9 +21,22 @@ failed:
   ret ptr null
 }
 
-define ptr @nk_call(ptr %launch, ptr %args, ptr %kwargs) {
+define internal ptr @call_in_python(ptr %object, ptr %args, ptr %kwargs) {
+  %held = call ptr @Py_NewRef(ptr %object)
+  %method = call ptr @attribute(ptr %held, i64 $name.__call__)
+  %is.found = icmp ne ptr %method, null
+  br i1 %is.found, label %delegate, label %failed
+delegate:
+  %result = call ptr @PyObject_Call(ptr %method, ptr %args, ptr %kwargs)
+  call void @Py_DecRef(ptr %method)
+  ret ptr %result
+failed:
+  ret ptr null
+}
+
+define ptr @nk_call_launch(ptr %launch, ptr %args, ptr %kwargs) {
   %pair = alloca [2 x ptr]
-  %kernel = call ptr @slot(ptr %launch, i64 $_kernel)
+  %kernel = call ptr @slot(ptr %launch, i64 $Launch._kernel)
   %is.whole = icmp ne ptr %kernel, null
   %has.no.names = icmp eq ptr %kwargs, null
   %is.plain = and i1 %is.whole, %has.no.names
@@ -200,14 +68,69 @@ done:
   %none = call ptr @Py_NewRef(ptr inttoptr (i64 $None to ptr))
   ret ptr %none
 python:
-  %self = call ptr @Py_NewRef(ptr %launch)
-  %method = call ptr @attribute(ptr %self, i64 $name.__call__)
-  %is.bound = icmp ne ptr %method, null
-  br i1 %is.bound, label %delegate, label %failed
-delegate:
-  %given = call ptr @PyObject_Call(ptr %method, ptr %args, ptr %kwargs)
-  call void @Py_DecRef(ptr %method)
+  %given = call ptr @call_in_python(ptr %launch, ptr %args, ptr %kwargs)
   ret ptr %given
+failed:
+  ret ptr null
+}
+
+define internal i1 @are_open(ptr %views) {
+entry:
+  %length = call i64 @length(ptr %views)
+  br label %next
+next:
+  %i = phi i64 [ 0, %entry ], [ %i.next, %one ]
+  %is.done = icmp eq i64 %i, %length
+  br i1 %is.done, label %done, label %one
+one:
+  %i.next = add i64 %i, 1
+  %view = call ptr @item(ptr %views, i64 %i)
+  %ref = call ptr @slot(ptr %view, i64 $View.ref)
+  %is.closed = call i1 @is(ptr %ref, i64 $None)
+  br i1 %is.closed, label %done, label %next
+done:
+  ret i1 %is.done
+}
+
+define ptr @nk_call_bound(ptr %bound, ptr %args, ptr %kwargs) {
+  %count = call i64 @length(ptr %args)
+  %has.no.args = icmp eq i64 %count, 0
+  %has.no.names = icmp eq ptr %kwargs, null
+  %is.plain = and i1 %has.no.args, %has.no.names
+  br i1 %is.plain, label %look, label %python
+look:
+  %watch = call ptr @slot(ptr %bound, i64 $BoundLaunch._watch)
+  %check = call ptr @slot(ptr %watch, i64 $Watch.check)
+  %has.no.check = call i1 @is(ptr %check, i64 $None)
+  %views = call ptr @slot(ptr %bound, i64 $BoundLaunch._views)
+  %are.open = call i1 @are_open(ptr %views)
+  %may.go = and i1 %has.no.check, %are.open
+  br i1 %may.go, label %find, label %python
+find:
+  %stream = call ptr @slot(ptr %bound, i64 $BoundLaunch._stream)
+  %state = call ptr @PyObject_GetAttr(ptr %stream, ptr inttoptr (i64 $name._state to ptr))
+  %is.found = icmp ne ptr %state, null
+  %is.closed = call i1 @is(ptr %state, i64 $None)
+  call void @Py_DecRef(ptr %state)
+  br i1 %is.found, label %found, label %failed
+found:
+  br i1 %is.closed, label %python, label %queue
+queue:
+  %given = call ptr @slot(ptr %bound, i64 $BoundLaunch._given)
+  %arguments = call ptr @items(ptr %given)
+  %position = call ptr @PyObject_Vectorcall(ptr inttoptr (i64 $queue to ptr), ptr %arguments, i64 4, ptr null)
+  %has.raised = icmp eq ptr %position, null
+  %is.refused = call i1 @is(ptr %position, i64 $zero)
+  call void @Py_DecRef(ptr %position)
+  br i1 %has.raised, label %failed, label %judge
+judge:
+  br i1 %is.refused, label %python, label %done
+done:
+  %none = call ptr @Py_NewRef(ptr inttoptr (i64 $None to ptr))
+  ret ptr %none
+python:
+  %result = call ptr @call_in_python(ptr %bound, ptr %args, ptr %kwargs)
+  ret ptr %result
 failed:
   ret ptr null
 }

@@ -12,13 +12,14 @@ from nkcore._backends import Function
 from nkcore._base import Deadline, as_seconds, native
 from nkcore._compiler.diagnostics import is_about_source
 from nkcore._compiler.inspected import CHECK, EXPLAIN
-from nkcore._device import Stream, as_stream, state_of
+from nkcore._device import Stream, as_stream
 from nkcore._inspection import checking
 from nkcore._inspection.explanation import Explanation
 from nkcore._inspection.result import CheckResult
 from nkcore._inspection.subject import InspectedLaunch
 from nkcore._kernel import geometry, inspecting, launcher, wrapping
 from nkcore._kernel.arguments import Arguments, types_of
+from nkcore._kernel.bound import BoundLaunch
 from nkcore._kernel.variant import Variant
 from nkcore._kernel.watch import Watch
 from nkcore._memory.view import View
@@ -82,7 +83,7 @@ class Launch:
             return functools.partial(self, *args)
         command, work = self._command(state, variant, arguments, views)
         stream = self._stream or state.context.owner.default_stream
-        return _bound(stream, *_split(views, written), work, command, variant.watch)
+        return BoundLaunch(stream, *_split(views, written), work, command, variant.watch)
 
     def check(self, *args: Any, timeout: float | None = None, **named: Any) -> CheckResult:
         """Look for races, unset memory, bad indices and divergent barriers. This blocks.
@@ -189,33 +190,6 @@ class Launch:
                 self._kernel._state.launchers = (made, *self._kernel._state.launchers)
 
 
-def _bound(
-    stream: Stream,
-    reads: list[View],
-    writes: list[View],
-    work: KernelLaunch,
-    command: bytes,
-    watch: Watch,
-) -> Callable[[], None]:
-    state, reporting = state_of(stream), work.submit_with_report
-    issue = functools.partial(reporting, state) if reporting else state.backend.submit
-    views = *reads, *writes
-    accesses = tuple((v.allocation(), v.span(), v in writes) for v in views if v.layout.size)
-
-    def launch() -> None:
-        if check := watch.check:
-            check()
-        for view in views:
-            if view.ref is None:
-                break
-        else:
-            if stream._state is state and rule.queue(state, accesses, issue, command):
-                return
-        enqueue(state_of(stream), reads, writes, work)
-
-    return launch
-
-
 def _split(views: list[View], written: list[int]) -> tuple[list[View], list[View]]:
     reads = [view for index, view in enumerate(views) if index not in written]
     return reads, [views[index] for index in written]
@@ -244,20 +218,33 @@ class _NoThreads(Launch):
 _own_call = Launch.__call__
 
 
-def _load(kernel: Kernel, config: Any) -> Launch | None:
-    global configure
-    slots = {name: native.slot_offset(Launch, name) for name in Launch.__slots__}
+@native.loader
+def _load() -> Callable[[Kernel, Any], Launch | None]:
+    kinds = {
+        Launch: Launch.__slots__,
+        BoundLaunch: ("_given", "_stream", "_views", "_watch"),
+        View: ("ref",),
+        Watch: ("check",),
+    }
+    slots = {f"{k.__name__}.{n}": native.slot_offset(k, n) for k in kinds for n in kinds[k]}
     names = "_state", "last_launcher", "_call_another", "__call__"
-    objects = {"Stream": Stream, "Launch": Launch} | {f"name.{n}": sys.intern(n) for n in names}
-    symbols = native.load_with_objects(Path(__file__).with_name("calling.ll"), objects, **slots)
-    configure = native.builtin(symbols["nk_configure"], variadic=True)
+    objects = {"Stream": Stream, "Launch": Launch, "queue": rule.load()}
+    objects |= {f"name.{name}": sys.intern(name) for name in names}
+    paths = [Path(__file__).with_name(name) for name in ("geometry.ll", "calling.ll")]
+    symbols = native.load_with_objects(*paths, named=objects, **slots)
+    native.replace_call(BoundLaunch, symbols["nk_call_bound"])
     if Launch.__call__ is _own_call:  # and not a mock
-        native.replace_call(Launch, symbols["nk_call"])
-    return kernel[config]
+        native.replace_call(Launch, symbols["nk_call_launch"])
+    return native.builtin(symbols["nk_configure"], variadic=True)
+
+
+def _load_and_configure(kernel: Kernel, config: Any) -> Launch | None:
+    global configure
+    return (configure := _load())(kernel, config)
 
 
 # `None` leaves it to `configure_anything`. Call it as `launch.configure`, since it is replaced.
-configure: Callable[[Kernel, Any], Launch | None] = _load
+configure: Callable[[Kernel, Any], Launch | None] = _load_and_configure
 
 
 def configure_anything(kernel: Kernel, config: Any) -> Launch:

@@ -22,7 +22,7 @@ Packer = Callable[..., Any]
 _KIND = struct.Struct("@4q8Q")
 
 
-@functools.cache
+@native.loader
 def _functions() -> dict[str, int]:
     return native.load_with_objects(Path(__file__).with_name("packing.ll"))
 

@@ -29,7 +29,9 @@ class Arena:
     def __init__(self) -> None:
         # Sorted (size, ptr, block) for each stream; the idle blocks are under None.
         self._listed: dict[Any, list[tuple[int, int, Block]]] = {}
-        self._loose: Block | None = None  # The last to be free is mostly next to change, so it waits.
+        # The block that was last freed or split off. It is mostly the next to change, so it is
+        # listed only when another takes its place.
+        self._loose: Block | None = None
         self.nbytes = 0
 
     @property

@@ -38,7 +38,7 @@ def _cell_name(filename: str) -> str | None:
 
 def calling_frame() -> FrameType:
     """The nearest one outside nkcore."""
-    frame: FrameType = sys._getframe(2)  # The frames before this are ours, and each look costs.
+    frame: FrameType = sys._getframe(1)
     while frame.f_code.co_filename.startswith(OUR_FILES) and frame.f_back is not None:
         frame = frame.f_back
     return frame

@@ -22,7 +22,37 @@ Access = tuple[Allocation, Span, bool]  # and whether it writes
 _POLL_EVERY = 251
 
 
-def _load(*arguments: Any) -> int:
+@native.loader
+def load() -> Callable[..., int]:
+    slots = {
+        StreamState: ("position", "full_at", "captured_handle"),
+        Allocation: ("history", "tensors"),
+        History: ("owner", "logs", "limit"),
+    }
+    state = {
+        "slow_path": slow_path,
+        "setting": setting,
+        "is_only_strict": is_only_strict,
+        "acquire": lock.acquire,
+        "release": lock.release,
+        "find_room": StreamState.find_room,
+        "unused": UNUSED,
+        "take_unused": take_unused,
+        "wait": _wait,
+        "no_others": (),
+        "strict": STRICT,
+        "stamp": strict.stamp,
+        "count_write": Allocation.count_write,
+        "finish": _finish,
+    }
+    places = {name: native.slot_offset(kind, name) for kind in slots for name in slots[kind]}
+    places |= {name: index for index, name in enumerate(state)}
+    path = Path(__file__).with_name("rule.ll")
+    symbols = native.load_with_objects(path, named={}, short=SHORT, **places)
+    return native.builtin(symbols["nk_queue"], tuple(state.values()), variadic=True)
+
+
+def _load_and_queue(*arguments: Any) -> int:
     """`queue(stream, accesses, issue, argument, others=(), mode=None)` gives the work's position.
 
     Under the lock it calls `_wait`, unless the stream owns every history. Then it notes the
@@ -33,26 +63,10 @@ def _load(*arguments: Any) -> int:
     and `submit.enqueue` must prepare the way.
     """
     global queue
-    slots = {
-        StreamState: ("position", "full_at", "captured_handle"),
-        Allocation: ("history", "tensors"),
-        History: ("owner", "logs", "limit"),
-    }
-    state = {
-        **{"slow_path": slow_path, "setting": setting, "is_only_strict": is_only_strict},
-        **{"acquire": lock.acquire, "release": lock.release, "find_room": StreamState.find_room},
-        **{"unused": UNUSED, "take_unused": take_unused, "wait": _wait, "no_others": ()},
-        **{"strict": STRICT, "stamp": strict.stamp, "count_write": Allocation.count_write},
-        "finish": _finish,
-    }
-    places = {name: native.slot_offset(kind, name) for kind in slots for name in slots[kind]}
-    places |= {name: index for index, name in enumerate(state)}
-    symbols = native.load_with_objects(Path(__file__).with_name("rule.ll"), short=SHORT, **places)
-    queue = native.builtin(symbols["nk_queue"], tuple(state.values()), variadic=True)
-    return int(queue(*arguments))
+    return (queue := load())(*arguments)
 
 
-queue: Callable[..., int] = _load  # Call it as `rule.queue`, since it is replaced.
+queue: Callable[..., int] = _load_and_queue  # Call it as `rule.queue`, since it is replaced.
 
 
 def take_unused(allocation: Allocation, stream: StreamState) -> bool:

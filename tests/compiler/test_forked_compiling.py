@@ -67,14 +67,14 @@ def test_a_builtin_that_another_thread_loads_before_its_latch_is_not_refused():
 
 def test_children_that_fail_die_or_hang_are_left_out_and_reaped(monkeypatch):
     monkeypatch.setattr(forked, "PATIENCE_SECONDS", 5)
-    results = forked.compile_all(
-        {
-            "good": lambda: Binary(bytes(300_000), str(os.getpid())),
-            "raises": lambda: 1 / 0,
-            "dies": lambda: os.kill(os.getpid(), signal.SIGKILL),
-            "hangs": threading.Event().wait,
-        }
-    )
+    jobs = {
+        "good": lambda: Binary(bytes(300_000), str(os.getpid())),
+        "raises": lambda: 1 / 0,
+        "dies": lambda: os.kill(os.getpid(), signal.SIGKILL),
+        "hangs": threading.Event().wait,
+    }
+    with forked.running(jobs) as wait:
+        results = wait()
     assert list(results) == ["good"]
     assert results["good"].image == bytes(300_000)
     with pytest.raises(ChildProcessError):
@@ -89,8 +89,13 @@ def test_a_child_does_not_run_the_programs_signal_handlers():
 
         signal.signal(signal.SIGTERM, lambda *_: print("handled", flush=True))
         jobs = {"signalled": lambda: signal.raise_signal(signal.SIGTERM), "good": int}
+
+        def run():
+            with forked.running(jobs) as results:
+                return results()
+
         with ThreadPoolExecutor(1) as thread:
-            print(forked.compile_all(jobs), thread.submit(forked.compile_all, jobs).result())
+            print(run(), thread.submit(run).result())
         signal.raise_signal(signal.SIGTERM)
     """
     assert run_script(script) == "{'good': 0} {'good': 0}\nhandled\n"
@@ -106,7 +111,8 @@ def test_children_end_when_their_parent_has_died():
             return bytes(1 << 20)
 
         forked._read = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-        forked.compile_all({"first": large, "second": large})
+        with forked.running({"first": large, "second": large}) as results:
+            results()
     """
     # This returns only once the children have closed the output that they inherited.
     assert python("-c", textwrap.dedent(script), timeout=PATIENCE).returncode == -signal.SIGKILL

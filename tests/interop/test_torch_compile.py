@@ -538,8 +538,25 @@ def test_no_frame_of_nkcore_or_numba_is_traced(ramp, backend):
         return out.to_torch()
 
     assert torch.compile(step, backend=backend)(ramp()).tolist() == list(range(14, -1, -2))
+    assert files_traced() == {__file__}
+
+
+def files_traced():
     traced = {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen}
-    assert {name for name in traced if not name.startswith(torch.__path__[0])} == {__file__}
+    return {name for name in traced if not name.startswith(torch.__path__[0])}
+
+
+def test_no_launcher_is_traced_under_a_frame_that_dynamo_skips(ramp, backend):
+    out = nk.zeros(8, "f4")
+
+    @torch.compiler.disable(recursive=False)
+    def skipped():
+        for _ in range(3):
+            increase[1, 8](out, 1.0)
+
+    torch.compile(lambda x: skipped() or x + 1, backend=backend)(ramp())
+    assert files_traced() == {__file__}
+    assert nk.compare(out, 3)
 
 
 def test_a_graph_break_among_the_arguments(ramp, backend):

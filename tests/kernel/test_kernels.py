@@ -1,6 +1,8 @@
+import copy
 import math
 import os
 import pickle
+import weakref
 from collections import namedtuple
 
 import numba
@@ -285,6 +287,17 @@ def test_a_bound_launch_keeps_its_arguments(first):
     for _ in range(4):
         step()
     assert nk.compare(a, 6)
+
+
+def test_a_bound_launch_is_like_a_function(first):
+    a = nk.zeros(8)
+    step = increase[1, 8, first].bind(a, 1.5)
+    step.label = step.__name__
+    assert copy.deepcopy([step]) == [weakref.ref(step)()]
+    with pytest.raises(TypeError):
+        step(a)
+    step(**{})  # noqa: PIE804
+    assert nk.compare(a, 1.5)
 
 
 def test_a_kernel_without_arguments_runs(device):

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 from internals import backend_of
 from numba import cuda
-from support import PATIENCE, assert_waiting
+from support import PATIENCE, assert_waiting, increase
 
 import nkcore as nk
 from nkcore._device import state_of
@@ -238,3 +239,28 @@ def test_launches_leak_nothing(first):
         nk.reclaim()
         counts.append(sys.getallocatedblocks())
     assert counts[2] - counts[1] < 500
+
+
+@pytest.mark.parametrize("mode", ["auto", "off", "strict"])
+def test_native_calls_leave_reference_counts_alone(mode, device, first, second):
+    a, ints = nk.zeros(4), nk.zeros(4, "i4")
+    here, there = increase[1, 4, first], increase[1, 4, second]
+    bound = here.bind(a, 1)
+
+    def counts_after_calls():
+        for _ in range(50):
+            first.wait(second)
+            here(a, 1), bound(), here(ints, 1)
+            second.wait(first)
+            there(a, 1)
+            with pytest.raises(TypeError):
+                here(a)
+        device.synchronize()
+        gc.collect()
+        parts = a, here, bound, increase, first, a._view, increase._state
+        return [sys.getrefcount(part) for part in parts]
+
+    device.synchronize()
+    with nk.ordering(mode):
+        assert counts_after_calls() == counts_after_calls()
+    assert nk.compare(a, 300)

@@ -4,17 +4,21 @@ import ctypes
 import functools
 import hashlib
 import itertools
+import string
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from nkcore._base import disk_cache
+
+T = TypeVar("T")
 
 libc = ctypes.CDLL(None, use_errno=True)
 
 _METH_O, _METH_FASTCALL = 0x0008, 0x0080
 _TP_CALL = 50
 _library_numbers = itertools.count()
+_loaders: list[Callable[[], object]] = []
 
 
 def leak(obj: object) -> None:
@@ -86,6 +90,10 @@ def _compile(source: str) -> bytes:
     return b"%s\n%s" % (" ".join(exports).encode(), machine.emit_object(module))
 
 
+class _Source(string.Template):
+    idpattern = r"[\w.]+"
+
+
 def _load(
     paths: Sequence[Path], constants: Mapping[str, object], objects: Mapping[str, object]
 ) -> dict[str, int]:
@@ -93,8 +101,7 @@ def _load(
     source = "".join(path.read_text() for path in paths)
     source += "".join(f"@id.{name} = external global i8\n" for name in objects)
     addresses = {name: f"ptrtoint (ptr @id.{name} to i64)" for name in objects}
-    for name, value in {**constants, **addresses}.items():
-        source = source.replace(f"${name}", str(value))
+    source = _Source(source).substitute({**constants, **addresses})
     inputs = source, Path(__file__).read_text(), host_processor(), llvm().llvm_version_info
     key = f"{hashlib.sha256(repr(inputs).encode()).hexdigest()}.native"
     if (entry := disk_cache.read_bytes(key)) is None:
@@ -110,14 +117,25 @@ def load_source(*paths: Path, **constants: int) -> dict[str, int]:
 
 
 def load_with_objects(
-    path: Path, named: Mapping[str, object] | None = None, **constants: int
+    *paths: Path, named: Mapping[str, object] | None = None, **constants: int
 ) -> dict[str, int]:
-    """For a file that reads Python's objects with objects.ll, or names these by their address."""
+    """For files that read Python's objects with objects.ll, or name these by their address."""
     objects = {"None": None, "True": True, "zero": 0, "int": int, "tuple": tuple, **(named or {})}
     leak(objects)
     constants |= {"ob_type": object.__basicsize__ - 8, "ob_size": object.__basicsize__}
     constants |= {"ob_item": tuple.__basicsize__, "ob_sval": bytes.__basicsize__ - 1}
-    return _load((Path(__file__).with_name("objects.ll"), path), constants, objects)
+    return _load((Path(__file__).with_name("objects.ll"), *paths), constants, objects)
+
+
+def loader(load: Callable[[], T]) -> Callable[[], T]:
+    """For code that nearly every program needs. It is loaded once, at its first use or sooner."""
+    _loaders.append(cached := functools.cache(load))
+    return cached
+
+
+def load_ahead() -> None:
+    for load in _loaders:
+        load()
 
 
 def slot_offset(kind: type, name: str) -> int:
