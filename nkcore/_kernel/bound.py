@@ -12,10 +12,10 @@ from nkcore._runtime.work import KernelLaunch
 
 
 class BoundLaunch:
-    """Programs may treat it as a function. calling.ll reads its slots."""
+    """Each call queues the kernel with the arguments that were bound."""
 
+    # Programs may treat it as a function. calling.ll reads the slots.
     __slots__ = ("__dict__", "__weakref__", "_given", "_stream", "_views", "_watch", "_work")
-    __name__ = "launch"
 
     def __init__(
         self,
@@ -32,6 +32,7 @@ class BoundLaunch:
         accesses = tuple((v.allocation(), v.span(), v in writes) for v in views if v.layout.size)
         self._given = state, accesses, issue, command  # to `rule.queue`
         self._stream, self._watch, self._work = stream, watch, (reads, writes, work)
+        self.__name__ = self.__qualname__ = "launch"
 
     def __call__(self) -> None:
         if check := self._watch.check:

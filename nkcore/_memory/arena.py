@@ -34,8 +34,7 @@ class Arena:
         self._loose: Block | None = None
         self.nbytes = 0
 
-    @property
-    def _free(self) -> dict[Any, list[tuple[int, int, Block]]]:
+    def _list_all(self) -> dict[Any, list[tuple[int, int, Block]]]:
         self._set_loose(None)
         return self._listed
 
@@ -64,7 +63,7 @@ class Arena:
         They are not joined sooner, because idle memory would then wait for the stream.
         """
         seen: set[Block] = set()
-        for _, _, block in self._free.get(stream, []):
+        for _, _, block in self._list_all().get(stream, []):
             if block in seen:
                 continue
             run = self._run_around(block, stream)
@@ -92,7 +91,7 @@ class Arena:
 
     def busy(self) -> Iterator[Block]:
         """The free blocks that a stream may still be using."""
-        for stream, entries in self._free.items():
+        for stream, entries in self._list_all().items():
             if stream is not None:
                 yield from (block for _, _, block in entries)
 
@@ -104,10 +103,10 @@ class Arena:
             self.give(block)
 
     def idle_slabs(self) -> list[Slab]:
-        return [b.slab for size, _, b in self._free.get(None, []) if size == b.slab.nbytes]
+        return [b.slab for size, _, b in self._list_all().get(None, []) if size == b.slab.nbytes]
 
     def discard_idle_slab(self, slab: Slab) -> None:
-        entries = self._free.get(None, [])
+        entries = self._list_all().get(None, [])
         index = bisect_left(entries, (slab.nbytes, slab.ptr))
         if index < len(entries) and entries[index][:2] == (slab.nbytes, slab.ptr):
             self._remove(entries[index][2])

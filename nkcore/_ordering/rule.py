@@ -45,10 +45,10 @@ def load() -> Callable[..., int]:
         "count_write": Allocation.count_write,
         "finish": _finish,
     }
+    places: dict[str, Any]
     places = {name: native.slot_offset(kind, name) for kind in slots for name in slots[kind]}
     places |= {name: index for index, name in enumerate(state)}
-    path = Path(__file__).with_name("rule.ll")
-    symbols = native.load_with_objects(path, named={}, short=SHORT, **places)
+    symbols = native.load_with_objects(Path(__file__).with_name("rule.ll"), short=SHORT, **places)
     return native.builtin(symbols["nk_queue"], tuple(state.values()), variadic=True)
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from nkcore._backends import Backend, Function
 from nkcore._base import DeviceError
 from nkcore._runtime import blockers, faults, hooks, libraries, modes, process
-from nkcore._runtime.history import History
+from nkcore._runtime.history import History, scanner
 from nkcore._runtime.stream_state import StreamState
 from nkcore._runtime.timeline import Timeline
 from nkcore._runtime.whole_context import WholeContext
@@ -50,6 +50,7 @@ class Context:
         self.builtins: dict[str, Function] = {}
         # Other libraries' arrays can overlap in any way, so they share one history.
         self.foreign_history: History[Timeline] = History()
+        scanner()
 
     @functools.cached_property
     def everything(self) -> WholeContext:

@@ -4,9 +4,10 @@ An access is noted by one store in its timeline's log, whatever bytes it covers.
 through only when another timeline or the host asks, and are sorted only if that happens often.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Generic
+from typing import Generic
 
 from nkcore._base import native
 from nkcore._runtime.segments import Segments, Span, T
@@ -18,14 +19,11 @@ SHORT, _LONG = 256, 4096
 _SCANS_PER_SORT = 16  # Sorting an entry costs about as much as this many looks at it.
 
 
-def _load(*arguments: Any) -> int:
-    global _scan
+@functools.cache
+def scanner() -> Callable[..., int]:
+    """A device loads it as it opens, because a wait or a finalizer must not need a file."""
     symbols = native.load_with_objects(Path(__file__).with_name("history.ll"), few=_FEW)
-    _scan = native.builtin(symbols["nk_scan"], variadic=True)
-    return int(_scan(*arguments))
-
-
-_scan: Callable[..., int] = _load
+    return native.builtin(symbols["nk_scan"], variadic=True)
 
 
 class Stamp(int):
@@ -61,7 +59,7 @@ class History(Generic[T]):
 
     def gather(self, span: Span, write: bool, asker: T | None, needs: dict[T, int]) -> None:
         """Add to `needs` every conflict but the asker's, also finished ones not yet tidied away."""
-        if self._all and (long_logs := _scan(self._all, span, write, asker, needs)):
+        if self._all and (long_logs := scanner()(self._all, span, write, asker, needs)):
             self._scans += long_logs
             if self._scans > _SCANS_PER_SORT:
                 self._sort()

@@ -124,17 +124,15 @@ class StreamState(Timeline):
         """A capture can begin on another thread at any instant, and this cannot spoil it."""
         if len(self._events) > _MANY_EVENTS:
             self._poll()
-        handle, may_be_captured = self.handle, self.is_exposed
-        if may_be_captured:
-            if self is self.context.default_stream and not self.backend.is_host:
-                may_be_captured = False
-                if process.is_own_thread() or self.is_capturing():
-                    handle = PER_THREAD_STREAM  # It follows the default stream, and is ours alone.
-            elif self.is_capturing():
-                return None
+        handle, is_default = self.handle, self is self.context.default_stream
+        if is_default and not self.backend.is_host:
+            if process.is_own_thread() or self.is_capturing():
+                handle = PER_THREAD_STREAM  # It comes after the default stream, and is ours alone.
+        elif self.is_exposed and self.is_capturing():
+            return None
         event = RecordedEvent(self, timing)
         self.backend.record(event.handle, handle)
-        if may_be_captured and self.backend.was_captured(event.handle, handle):
+        if self.is_exposed and not is_default and self.backend.was_captured(event.handle, handle):
             return None
         self._events.append(event)
         self._recorded_at = self.position

@@ -292,7 +292,7 @@ def test_a_bound_launch_keeps_its_arguments(first):
 def test_a_bound_launch_is_like_a_function(first):
     a = nk.zeros(8)
     step = increase[1, 8, first].bind(a, 1.5)
-    step.label = step.__name__
+    step.label = step.__name__, step.__qualname__
     assert copy.deepcopy([step]) == [weakref.ref(step)()]
     with pytest.raises(TypeError):
         step(a)

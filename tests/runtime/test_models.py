@@ -34,9 +34,8 @@ accesses = st.tuples(
 
 @functools.cache
 def scan_for(few):
-    with mock.patch.multiple(history_module, _FEW=few, _scan=None):
-        history_module._load({}, (0, 1), True, None, {})
-        return history_module._scan
+    with mock.patch.object(history_module, "_FEW", few):
+        return history_module.scanner.__wrapped__()
 
 
 @settings(max_examples=400, deadline=None)
@@ -66,7 +65,8 @@ def test_history_knows_exactly_what_each_byte_needs(program, few):
         return real
 
     sizes = {"_FEW": few, "SHORT": few + 1, "_SCANS_PER_SORT": few}
-    with mock.patch.multiple(history_module, _scan=scan_for(few), **sizes):
+    scan = scan_for(few)
+    with mock.patch.multiple(history_module, scanner=lambda: scan, **sizes):
         for index, (low, high), action in program:
             stream, write = streams[index], action != "read"
             if action == "finish":
@@ -214,7 +214,8 @@ class ArenaModel(RuleBasedStateMachine):
 
     @invariant()
     def every_byte_is_accounted_for(self):
-        free = sum(size for entries in self.arena._free.values() for size, _, _ in entries)
+        listed = [block for entries in self.arena._listed.values() for _, _, block in entries]
+        free = sum(block.size for block in filter(None, [*listed, self.arena._loose]))
         assert free + sum(block.size for block in self.live) == 16 * len(self.slabs)
 
     def teardown(self):

@@ -187,3 +187,22 @@ def test_a_dropped_kernel_is_unloaded_once_its_launches_are_done(device, first):
         gc.collect(), first.synchronize()
     assert len(names) <= before + 1
     assert nk.compare(a, 40)
+
+
+def test_a_first_wait_needs_no_descriptor():
+    script = """
+        import contextlib, os, resource
+        import nkcore as nk
+
+        a, side = nk.full(1024, 1.0), nk.device().stream()
+        nk.device().synchronize()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        with contextlib.suppress(OSError):
+            while True:
+                os.dup(1)
+        a.synchronize()
+        nk.fill(a, 2, stream=side)
+        side.synchronize()
+        print("done")
+    """
+    assert run_script(script) == "done\n"

@@ -90,7 +90,7 @@ def _compile(source: str) -> bytes:
     return b"%s\n%s" % (" ".join(exports).encode(), machine.emit_object(module))
 
 
-class _Source(string.Template):
+class _DottedTemplate(string.Template):
     idpattern = r"[\w.]+"
 
 
@@ -101,7 +101,7 @@ def _load(
     source = "".join(path.read_text() for path in paths)
     source += "".join(f"@id.{name} = external global i8\n" for name in objects)
     addresses = {name: f"ptrtoint (ptr @id.{name} to i64)" for name in objects}
-    source = _Source(source).substitute({**constants, **addresses})
+    source = _DottedTemplate(source).substitute({**constants, **addresses})
     inputs = source, Path(__file__).read_text(), host_processor(), llvm().llvm_version_info
     key = f"{hashlib.sha256(repr(inputs).encode()).hexdigest()}.native"
     if (entry := disk_cache.read_bytes(key)) is None:

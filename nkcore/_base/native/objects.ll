@@ -12,7 +12,7 @@ define internal i64 @word(ptr %object, i64 %offset) alwaysinline {
   ret i64 %word
 }
 
-; Of a slot that is still empty. It takes over the reference.
+; It takes over the reference, and does not drop the one that was there.
 define internal void @set(ptr %object, i64 %offset, ptr %value) alwaysinline {
   %at = getelementptr i8, ptr %object, i64 %offset
   store ptr %value, ptr %at
