@@ -104,7 +104,9 @@ class TorchArray(ForeignArray):
         return None if self._context is None else torch_stream(self._context)
 
     def is_safe_to_drop(self, allocation: Allocation) -> bool:
-        if self._context is not None and self._tensor.untyped_storage() is self._storage:
+        is_same = self._tensor.untyped_storage() is self._storage
+        # `record_stream` is an operator, which a tracer would put in its graph or refuse.
+        if self._context is not None and is_same and not _is_watching_operators():
             gpu = self._context.index
             handle = sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)
             if allocators.record_tensor(self._tensor, self._storage, gpu, handle):
@@ -151,6 +153,12 @@ class TorchArray(ForeignArray):
 
     def version(self) -> int:
         return 0 if self._tensor.is_inference() else int(self._tensor._version)
+
+
+def _is_watching_operators() -> bool:
+    torch = sys.modules["torch"]
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    return bool(has_tangents or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
 def _storage_under(tensor: Any, layout: Layout) -> tuple[Any, int, int]:
