@@ -225,5 +225,5 @@ def tensor_layout(tensor: Any) -> Layout:
         raise ValueError(
             "this tensor's memory does not hold its values; pass .resolve_conj().resolve_neg()"
         )
-    dtype = as_dtype(tensor.dtype)
-    return Layout(dtype, tuple(tensor.shape), tuple(s * dtype.itemsize for s in tensor.stride()))
+    dtype, shape = as_dtype(tensor.dtype), tuple(map(int, tensor.shape))  # `jit.trace` has tensors.
+    return Layout(dtype, shape, tuple(s * dtype.itemsize for s in tensor.stride()))

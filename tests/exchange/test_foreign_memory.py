@@ -447,6 +447,9 @@ def test_what_pytorch_would_record_without_the_launch_is_refused(device):
             trace(x)
     traced = torch.jit.trace(lambda x: PlusOne.apply(x), x, check_trace=False)
     assert traced(2 * x).tolist() == [3] * 4
+    extents = []
+    torch.jit.trace(lambda x: extents.extend(nk.asarray(x).shape) or 2 * x, x, check_trace=False)
+    assert [type(extent) for extent in extents] == [int]
     with forward_ad.dual_level():
         with pytest.raises(ValueError, match="has a tangent"):
             plus_one(dual := forward_ad.make_dual(x, x))
