@@ -318,9 +318,10 @@ class _LauncherSource:
 
 def for_each(callback: Callable[[Launcher], None]) -> None:
     """Call it with every launcher, made so far or later. No frame of ours lies under theirs."""
-    _callbacks.append(callback)
-    for launcher in list(_generated):
-        callback(launcher)
+    with process.lock:
+        _callbacks.append(callback)
+        for launcher in _generated:
+            callback(launcher)
 
 
 def generate(variant: Variant, function: Any, given: Sequence[Any]) -> Launcher | None:
@@ -337,7 +338,8 @@ def generate(variant: Variant, function: Any, given: Sequence[Any]) -> Launcher 
     source.names |= {"function": function, "pack": struct.Struct(source.format).pack}
     exec(compile("\n".join(source.lines(parameters, left_out)), "<launcher>", "exec"), source.names)
     launcher: Launcher = source.names["launcher"]
-    _generated.add(launcher)
-    for callback in _callbacks:
-        callback(launcher)
+    with process.lock:
+        _generated.add(launcher)
+        for callback in _callbacks:
+            callback(launcher)
     return launcher

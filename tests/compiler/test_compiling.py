@@ -343,3 +343,26 @@ def test_what_the_cache_gives_back_is_what_was_compiled(arch, monkeypatch, tmp_p
     assert made.sites
     assert made.sites is not found.sites
     assert repr(found) == repr(made)
+
+
+@pytest.mark.parametrize("first_use", ["kernel[1, 1](x)", "kernel.ptx(x)"])
+def test_threads_may_all_be_the_first_to_use_a_kernel(first_use):
+    script = f"""
+        import sys, threading
+        from concurrent.futures import ThreadPoolExecutor
+        import nkcore as nk
+
+        def increment(x):
+            x[0] += 1
+
+        def use(x):
+            kernel = nk.kernel(increment, cache=False)
+            together.wait()
+            {first_use}
+
+        arrays, together = [nk.zeros(1) for _ in range(8)], threading.Barrier(8)
+        sys.setswitchinterval(1e-5)
+        with ThreadPoolExecutor(8) as threads:
+            print(len(list(threads.map(use, arrays))))
+    """
+    assert run_script(script) == "8\n"

@@ -218,7 +218,9 @@ link_once = functools.cache(_link)
 def _find_symbol(name: str) -> int:
     """The address of a C library function, or of one of Numba's run-time helpers."""
     if name.startswith("numba") or not hasattr(native.libc, name):
-        importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
+        if not native.llvm().address_of_symbol(name):
+            with importlib.import_module("numba.core.compiler_lock").global_compiler_lock:
+                importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
         if address := native.llvm().address_of_symbol(name):
             return int(address)
         raise DeviceError(f"this kernel calls {name}, which the CPU device does not have")

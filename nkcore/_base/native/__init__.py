@@ -151,10 +151,12 @@ def replace_call(kind: type, address: int) -> None:
 
     The method stays in the class for all that look at it there, such as Dynamo.
     """
+    words = ctypes.c_size_t * (type.__basicsize__ // 8)
+    # The slot is found in a class of its own, since another thread may be changing this one.
+    sample = type("Sample", (), {"__call__": lambda self: None})
     signature = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_int)
-    present = signature(("PyType_GetSlot", ctypes.pythonapi))(kind, _TP_CALL)
-    words = (ctypes.c_size_t * (type.__basicsize__ // 8)).from_address(id(kind))
-    words[list(words).index(present)] = address
+    call = signature(("PyType_GetSlot", ctypes.pythonapi))(sample, _TP_CALL)
+    words.from_address(id(kind))[list(words.from_address(id(sample))).index(call)] = address
 
 
 class _MethodDef(ctypes.Structure):

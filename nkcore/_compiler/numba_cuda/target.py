@@ -28,7 +28,15 @@ from nkcore._compiler.signature import ArgType, Signature
 
 @functools.cache
 def numba_cuda() -> Any:
-    """`numba.cuda`, with its registries loaded."""
+    """`numba.cuda`, with its registries loaded, which two threads cannot do at once."""
+    from numba.core.compiler_lock import global_compiler_lock
+
+    with global_compiler_lock:
+        return _load_registries()
+
+
+@functools.cache
+def _load_registries() -> Any:
     # numba-cuda 0.30 looks up numpy.row_stack as they load, and NumPy 2.5 has removed it.
     stand_in = "row_stack" not in vars(np)
     try:
