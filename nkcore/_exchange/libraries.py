@@ -104,9 +104,11 @@ class TorchArray(ForeignArray):
         return None if self._context is None else torch_stream(self._context)
 
     def is_safe_to_drop(self, allocation: Allocation) -> bool:
-        is_same = self._tensor.untyped_storage() is self._storage
-        # `record_stream` is an operator, which a tracer would put in its graph or refuse.
-        if self._context is not None and is_same and not _is_watching_operators():
+        if (
+            self._context is not None
+            and self._tensor.untyped_storage() is self._storage
+            and not _is_watching_operators()  # A tracer would keep `record_stream`, or refuse it.
+        ):
             gpu = self._context.index
             handle = sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)
             if allocators.record_tensor(self._tensor, self._storage, gpu, handle):

@@ -220,18 +220,17 @@ _own_call = Launch.__call__
 
 @native.loader
 def _load() -> Callable[[Kernel, Any], Launch | None]:
-    kinds = {
+    slots = {
         Launch: Launch.__slots__,
         BoundLaunch: ("_given", "_stream", "_views", "_watch"),
         View: ("ref",),
         Watch: ("check",),
     }
-    slots = {f"{k.__name__}.{n}": native.slot_offset(k, n) for k in kinds for n in kinds[k]}
     names = "_state", "last_launcher", "_call_another", "__call__"
     objects = {"Stream": Stream, "Launch": Launch, "queue": rule.load()}
     objects |= {f"name.{name}": sys.intern(name) for name in names}
     paths = [Path(__file__).with_name(name) for name in ("geometry.ll", "calling.ll")]
-    symbols = native.load_with_objects(*paths, named=objects, **slots)
+    symbols = native.load_with_objects(*paths, named=objects, **native.slot_offsets(slots))
     native.replace_call(BoundLaunch, symbols["nk_call_bound"])
     if Launch.__call__ is _own_call:  # and not a mock
         native.replace_call(Launch, symbols["nk_call_launch"])

@@ -29,7 +29,7 @@ def load() -> Callable[..., int]:
         Allocation: ("history", "tensors"),
         History: ("owner", "logs", "limit"),
     }
-    state = {
+    named = {
         "slow_path": slow_path,
         "setting": setting,
         "is_only_strict": is_only_strict,
@@ -45,11 +45,9 @@ def load() -> Callable[..., int]:
         "count_write": Allocation.count_write,
         "finish": _finish,
     }
-    places: dict[str, Any]
-    places = {name: native.slot_offset(kind, name) for kind in slots for name in slots[kind]}
-    places |= {name: index for index, name in enumerate(state)}
-    symbols = native.load_with_objects(Path(__file__).with_name("rule.ll"), short=SHORT, **places)
-    return native.builtin(symbols["nk_queue"], tuple(state.values()), variadic=True)
+    path, offsets = Path(__file__).with_name("rule.ll"), native.slot_offsets(slots)
+    symbols = native.load_with_objects(path, named=named, short=SHORT, **offsets)
+    return native.builtin(symbols["nk_queue"], variadic=True)
 
 
 def _load_and_queue(*arguments: Any) -> int:

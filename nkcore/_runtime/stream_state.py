@@ -68,7 +68,6 @@ class StreamState(Timeline):
         self.contested = 0  # How often its work could not go without a look at other streams'.
         self.scratch: list[Any] = []  # Idle running totals for comparisons.
         self._events: list[RecordedEvent] = []
-        self._recorded_at = 0  # the latest event's position
         self._kept_weight = self._new_weight = 0
         # From this position on, the driver's queue may be full. Events and waits bring it nearer.
         self.full_at = _BATCH if self.backend.queue_depth else _NEVER
@@ -135,7 +134,6 @@ class StreamState(Timeline):
         if self.is_exposed and not is_default and self.backend.was_captured(event.handle, handle):
             return None
         self._events.append(event)
-        self._recorded_at = self.position
         self.full_at -= 1
         return event
 
@@ -165,10 +163,11 @@ class StreamState(Timeline):
             self.synchronize(oldest, Deadline())
 
     def _find_event(self, position: int) -> RecordedEvent | None:
-        if position > self._recorded_at or not (events := self._events):
+        events = self._events
+        if not events or (last := events[-1]).position < position:
             return None
-        if position == self._recorded_at:
-            return events[-1]
+        if last.position == position:
+            return last
         return events[bisect_left(events, position, key=_position)]
 
     def dependencies_at(self, position: int) -> Positions:
@@ -177,7 +176,7 @@ class StreamState(Timeline):
 
     def record_if_needed(self) -> None:
         """Make sure that the work so far can be waited for without any that comes later."""
-        if self._recorded_at < self.position > self.done:
+        if self.position > self.done and self._find_event(self.position) is None:
             self._try_record()
 
     def record_before_wait(self) -> None:
@@ -206,7 +205,7 @@ class StreamState(Timeline):
     def enqueue_wait(self, stream: StreamState, position: int) -> None:
         if stream.is_exposed and stream.is_capturing() and self.is_done(position):
             return
-        event = self._find_event(position) or self._try_record() or self.refuse_in_capture()
+        event = self._find_event(position) or self.record()
         stream.record_before_wait()
         stream.backend.wait_on_stream(event.handle, stream.handle)
         stream.depend_on(event.dependencies | {self: event.position})

@@ -38,7 +38,7 @@ def scan_for(few):
         return history_module.scanner.__wrapped__()
 
 
-@settings(max_examples=400, deadline=None)
+@settings(max_examples=400)
 @given(st.lists(accesses, max_size=40), st.sampled_from([0, 1, 8]))
 def test_history_knows_exactly_what_each_byte_needs(program, few):
     history, streams = History(), [Timeline() for _ in range(3)]

@@ -138,8 +138,12 @@ def load_ahead() -> None:
         load()
 
 
-def slot_offset(kind: type, name: str) -> int:
-    """Where in an instance of `kind` that one of its `__slots__` lies."""
+def slot_offsets(slots: Mapping[type, Sequence[str]]) -> dict[str, int]:
+    """Where in their instances these `__slots__` lie, under names such as `View.ref`."""
+    return {f"{k.__name__}.{name}": _slot_offset(k, name) for k in slots for name in slots[k]}
+
+
+def _slot_offset(kind: type, name: str) -> int:
     instance: object = object.__new__(kind)
     setattr(instance, name, marker := object())
     words = (ctypes.c_size_t * (kind.__basicsize__ // 8)).from_address(id(instance))
