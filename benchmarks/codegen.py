@@ -94,7 +94,7 @@ class Trial:
                 if label == DEFAULT:
                     pairs["compiling"].append((compiling, self.first_launch(optimize=False)[1]))
                 if label == DEFAULT and theirs is not None:
-                    table.time(name, seconds, "numba-cuda", theirs, 0.97)
+                    table.time(name, seconds, "numba-cuda", theirs, 1.0)
 
 
 def _summary(table: Table, name: str, pairs: list[Any], peer: str, most: float) -> None:

@@ -14,6 +14,8 @@ from nkcore._compiler.assumptions import Assumptions
 from nkcore._kernel import specializations
 
 ROWS = 1 << specializations.LARGE_BITS
+# In sm_90's code, an opcode, a target, and SR_CTAID.X or Y. The slower opcode, S2UR, is 0xc3.
+READS_OF_BLOCK_INDEX, S2R = re.compile(rb"(?s)(.)\x79.\0{6}[\x25\x26]"), b"\x19"
 
 
 def large(*shape, dtype="f4"):
@@ -104,6 +106,43 @@ def test_indices_and_divisions_that_are_proved_short_take_32_bits():
     assert count(r"div\.u32", short) > 0
     assert count(r"(div|rem)\.[su]64", short) == 0
     assert count(r"(div|rem)\.[su]64", general) > 0
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "cuda.grid(2)",
+        "cuda.blockIdx.x * cuda.blockDim.x + t.x, cuda.blockIdx.y * cuda.blockDim.y + t.y",
+        "t.x + cuda.blockDim.x * cuda.blockIdx.x, t.y + cuda.blockDim.y * cuda.blockIdx.y",
+    ],
+)
+def test_a_place_in_the_grid_takes_the_quickest_instructions_however_it_is_spelled(place):
+    source = f"""
+        def k(out, x):
+            t = cuda.threadIdx
+            j, i = {place}
+            if 0 < i < x.shape[0] - 1 and j < x.shape[1]:
+                out[i, j] = x[i - 1, j] + x[i + 1, j]
+    """
+    kernel, arrays = nk.kernel(define(source)["k"]), (large(100), large(100))
+    assert count(r"cvt\.s64\.s32", kernel.ptx(*arrays)) == 0
+    unknown = ((None, None),) * 2
+    given = kernel.py_func, kernel._state.read(arrays, None).signature, kernel._state.options
+    assumed = Assumptions(unknown, unknown, (True, True), (), True)
+    (binary,) = _compiler.compile_variants(*given, "sm_90", False, [assumed])
+    assert READS_OF_BLOCK_INDEX.findall(binary.image) == [S2R, S2R]
+
+
+def test_a_place_in_the_grid_that_is_first_read_under_a_branch_is_right_after_it():
+    @nk.kernel
+    def places(out, skipped):
+        if not skipped:
+            out[0, 0] = cuda.blockDim.x
+            return
+        out[cuda.grid(2)[1], cuda.blockDim.x * cuda.blockIdx.x + cuda.threadIdx.x] = cuda.grid(1)
+
+    places[(5, 50), (32, 4)](out := nk.zeros((200, 160), "i8"), True)
+    assert (out.to_numpy() == np.arange(160)).all()
 
 
 def test_specialize_leaves_no_division():

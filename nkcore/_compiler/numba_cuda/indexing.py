@@ -10,7 +10,8 @@ from numba.core import cgutils
 from nkcore._compiler.assumptions import BLOCK_BITS
 from nkcore._compiler.frontend.patching import patched
 
-_MOST = {"tid": 1024, "ctaid": 65535, "ctaid.x": (1 << 31) - 1}
+# A grid has at most 65,535 blocks along y and z. Told that, NVVM sign-extends the indices.
+_MOST = {"tid": 1024, "ctaid": 1 << BLOCK_BITS, "ctaid.x": (1 << 31) - 1}
 _BLOCKS = re.compile(r'(sreg\.(n?)ctaid\.x"\(\).*!range )!\d+')
 
 
@@ -18,14 +19,23 @@ _BLOCKS = re.compile(r'(sreg\.(n?)ctaid\.x"\(\).*!range )!\d+')
 def made_plain(cuda: Any) -> Iterator[None]:
     """NVVM takes a thread's index for possibly negative, and an integer for any array's address."""
     reads = cuda.nvvmutils.call_sreg
+    registers: dict[tuple[Any, str], Any] = {}  # Each function reads them once, on entry.
 
     def call_sreg(builder: Any, name: str) -> Any:
-        value, index = reads(builder, name), name.removeprefix("n")
-        if most := _MOST.get(index) or _MOST.get(index.partition(".")[0]):
+        index, key = name.removeprefix("n"), (builder.function, name)
+        if not (most := _MOST.get(index) or _MOST.get(index.partition(".")[0])):
+            return reads(builder, name)
+        if name.startswith("ntid"):
+            # If `blockDim` is read before `blockIdx`, the assembler fetches them with the slower
+            # LDC and S2UR, and every load waits for those.
+            call_sreg(builder, name.replace("ntid", "ctaid"))
+        if key not in registers:
+            with builder.goto_entry_block():
+                value = registers[key] = reads(builder, name)
             least = int(index != name)  # A count is one more than the last index.
             bounds = value.type(least), value.type(least + most)
             value.set_metadata("range", builder.module.add_metadata(bounds))
-        return value
+        return registers[key]
 
     def pointer_add(builder: Any, pointer: Any, offset: Any, return_type: Any = None) -> Any:
         steps = cgutils.intp_t(offset) if isinstance(offset, int) else offset
