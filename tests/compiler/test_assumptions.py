@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from numba import cuda
+from numba import cuda, int32
 from targets import define
 
 import nkcore as nk
@@ -116,7 +116,7 @@ def test_indices_and_divisions_that_are_proved_short_take_32_bits():
         "t.x + cuda.blockDim.x * cuda.blockIdx.x, t.y + cuda.blockDim.y * cuda.blockIdx.y",
     ],
 )
-def test_a_place_in_the_grid_takes_the_quickest_instructions_however_it_is_spelled(place):
+def test_a_place_in_the_grid_takes_the_quickest_instructions_with_either_factor_first(place):
     source = f"""
         def k(out, x):
             t = cuda.threadIdx
@@ -143,6 +143,23 @@ def test_a_place_in_the_grid_that_is_first_read_under_a_branch_is_right_after_it
 
     places[(5, 50), (32, 4)](out := nk.zeros((200, 160), "i8"), True)
     assert (out.to_numpy() == np.arange(160)).all()
+
+
+@pytest.mark.parametrize("on_entry", [False, True])
+def test_an_intrinsic_that_reads_an_index_keeps_its_place_in_the_block(on_entry):
+    @cuda.extending.intrinsic
+    def thread_y(_):
+        def generate(context, builder, *_):
+            with builder.goto_block(builder.function.blocks[0] if on_entry else builder.block):
+                slot = cuda.cgutils.alloca_once_value(builder, context.get_constant(int32, 77))
+                builder.position_before(loaded := builder.load(slot))
+                builder.store(cuda.nvvmutils.call_sreg(builder, "tid.y"), slot)
+            return loaded
+
+        return int32(), generate
+
+    kernel = nk.kernel(define("def k(out): out[0] = thread_y()", thread_y=thread_y)["k"])
+    assert count(r"mov\.u32\s+%r\d+, %tid\.y", kernel.ptx(nk.empty(1, "i4"))) == 1
 
 
 def test_specialize_leaves_no_division():

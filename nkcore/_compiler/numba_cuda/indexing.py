@@ -1,10 +1,12 @@
 """Index arithmetic that NVVM can see through."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from llvmlite import ir
 from numba.core import cgutils
 
 from nkcore._compiler.assumptions import BLOCK_BITS
@@ -19,23 +21,28 @@ _BLOCKS = re.compile(r'(sreg\.(n?)ctaid\.x"\(\).*!range )!\d+')
 def made_plain(cuda: Any) -> Iterator[None]:
     """NVVM takes a thread's index for possibly negative, and an integer for any array's address."""
     reads = cuda.nvvmutils.call_sreg
-    registers: dict[tuple[Any, str], Any] = {}  # Each function reads them once, on entry.
 
-    def call_sreg(builder: Any, name: str) -> Any:
-        index, key = name.removeprefix("n"), (builder.function, name)
-        if not (most := _MOST.get(index) or _MOST.get(index.partition(".")[0])):
-            return reads(builder, name)
-        if name.startswith("ntid"):
-            # If `blockDim` is read before `blockIdx`, the assembler fetches them with the slower
-            # LDC and S2UR, and every load waits for those.
-            call_sreg(builder, name.replace("ntid", "ctaid"))
-        if key not in registers:
-            with builder.goto_entry_block():
-                value = registers[key] = reads(builder, name)
+    def read(builder: Any, name: str) -> Any:
+        value, index = reads(builder, name), name.removeprefix("n")
+        if most := _MOST.get(index) or _MOST.get(index.partition(".")[0]):
             least = int(index != name)  # A count is one more than the last index.
             bounds = value.type(least), value.type(least + most)
             value.set_metadata("range", builder.module.add_metadata(bounds))
-        return registers[key]
+        return value
+
+    @functools.cache
+    def read_on_entry(entry: Any, name: str) -> Any:
+        if name.startswith("ntid"):
+            # If `blockDim` is read before `blockIdx`, the assembler fetches them with the slower
+            # LDC and S2UR, and every load waits for those.
+            read_on_entry(entry, name.replace("ntid", "ctaid"))
+        builder = ir.IRBuilder(entry)  # The caller's would lose its place.
+        with builder.goto_entry_block():
+            return read(builder, name)
+
+    def call_sreg(builder: Any, name: str) -> Any:
+        entry = builder.function.entry_basic_block
+        return read(builder, name) if builder.block is entry else read_on_entry(entry, name)
 
     def pointer_add(builder: Any, pointer: Any, offset: Any, return_type: Any = None) -> Any:
         steps = cgutils.intp_t(offset) if isinstance(offset, int) else offset
