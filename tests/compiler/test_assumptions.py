@@ -53,13 +53,18 @@ def test_nothing_is_loaded_through_the_read_only_cache_after_the_wait():
     assert ".nc" not in ptx
 
 
+def variant_for(kernel, *arrays):
+    """For arrays of any shape that are short, aligned and do not overlap."""
+    unknown = tuple((None,) * array.ndim for array in arrays)
+    assumed = Assumptions(unknown, unknown, (True,) * len(arrays), (), True)
+    given = kernel.py_func, kernel._state.read(arrays, None).signature, kernel._state.options
+    return _compiler.compile_variants(*given, "sm_90", True, [assumed])[0]
+
+
 def apart_in(statement):
     source = f"def k(out, x):\n  i = cuda.grid(1)\n  out[i] = x[i]\n  {statement}"
     kernel = nk.kernel(define(source, nk=nk, helper=fenced)["k"])
-    signature = kernel._state.read((np.zeros(4), np.zeros(4)), None).signature
-    assumed = Assumptions(((None,),) * 2, ((None,),) * 2, (True, True), (), True)
-    given = kernel.py_func, signature, kernel._state.options, "sm_90", True
-    return _compiler.compile_variants(*given, [assumed])[0].apart
+    return variant_for(kernel, np.zeros(4), np.zeros(4)).apart
 
 
 @cuda.jit(device=True)
@@ -126,11 +131,7 @@ def test_a_place_in_the_grid_takes_the_quickest_instructions_with_either_factor_
     """
     kernel, arrays = nk.kernel(define(source)["k"]), (large(100), large(100))
     assert count(r"cvt\.s64\.s32", kernel.ptx(*arrays)) == 0
-    unknown = ((None, None),) * 2
-    given = kernel.py_func, kernel._state.read(arrays, None).signature, kernel._state.options
-    assumed = Assumptions(unknown, unknown, (True, True), (), True)
-    (binary,) = _compiler.compile_variants(*given, "sm_90", False, [assumed])
-    assert READS_OF_BLOCK_INDEX.findall(binary.image) == [S2R, S2R]
+    assert READS_OF_BLOCK_INDEX.findall(variant_for(kernel, *arrays).image) == [S2R, S2R]
 
 
 def test_a_place_in_the_grid_that_is_first_read_under_a_branch_is_right_after_it():
