@@ -161,8 +161,12 @@ class Allocation:
     def _free_or_wait(self) -> None:
         if self.try_free():
             return
+        uses = {} if self.lent else self.last_accesses()
+        # Asking a stream also finishes those that it waited for, so nothing may be left to wake it.
+        if not uses and self.try_free():
+            return
         pending[self] = None
-        for timeline, position in () if self.lent else self.last_accesses().items():
+        for timeline, position in uses.items():
             heapq.heappush(_waiting[timeline], (position, id(self), self))
         self.disown()  # Another thread may be about to queue work on a view that has just closed.
 

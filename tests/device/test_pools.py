@@ -3,6 +3,7 @@ import pickle
 import random
 import threading
 from multiprocessing.reduction import ForkingPickler
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from resources import Counting
 from support import PATIENCE, assert_waiting, assign, eventually
 
 import nkcore as nk
+from nkcore._device import state_of
+from nkcore._runtime import process
 
 MiB = 1 << 20
 
@@ -73,6 +76,29 @@ def test_a_block_in_use_on_two_streams_is_pending(pool, first, second):
         assert (pool.stats().live, pool.stats().pending, pool.trim()) == (0, 256, 0)
     assert all(found)
     assert pool.stats().pending == 0
+
+
+def test_memory_is_freed_if_its_streams_finish_while_they_are_asked(device, pool, first, second):
+    a, last = nk.empty(3, "u1", memory=pool), device.stream()
+    latches = nk.Latch(first), nk.Latch(second)
+    with latches[0], latches[1]:
+        for at, stream in enumerate((first, second)):
+            nk.fill(a[at], 1, stream=stream)
+            last.wait(stream)
+        nk.fill(a[2], 1, stream=last)
+        is_done = state_of(last).is_done
+
+        def finish_first(position):
+            for latch in latches:
+                latch.release()
+            eventually(lambda: is_done(position))
+            return True
+
+        with process.lock, mock.patch.object(state_of(last), "is_done", finish_first):
+            del a
+            process.drain()
+        assert state_of(first).done == state_of(first).position
+    assert (pool.stats().live, pool.stats().pending) == (0, 0)
 
 
 def test_an_array_outlives_its_pool_and_stream_and_is_freed_once(device, first):
