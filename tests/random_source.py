@@ -138,6 +138,7 @@ class Writer:
             f"{far} + {start}, {far} + {stop}, {step}",
             f"{far} + {start}, {far} + {stop}",
             f"{start}, {far}, {far // 3} + p",
+            f"{-far} + {start}, {far}, {self.pick(far // 2, -far // 2)} + p",
             f"np.uint64({start} & 7), np.uint64({stop} & 7)",
         )
         counter = f"far{len(self.lines)}"

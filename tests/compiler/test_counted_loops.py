@@ -1,4 +1,4 @@
-"""`range` loops visit the same values with the optimiser as without, in plainer code."""
+"""`range` loops visit Python's values with the optimiser and without, and are plainer with it."""
 
 import itertools
 import re
@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from numba import cuda
-from targets import binary_for, define
+from targets import binary_for, constant_stored, define
 
 import nkcore as nk
 
@@ -73,15 +73,13 @@ def visits(monkeypatch, spellings, cases, **options):
 
 def awkward_cases(dtype):
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    ends = [low + 2, low + 7, -2, 0, 3, high // 2 + 2, high - 4, high - 1]
+    ends = [low, low + 7, -2, 0, 3, high // 2 + 2, high - 4, high]
     steps = [1, 2, -1, -3, high, low, high // 2]
-    # Numba's own division traps on a distance of `low` with a step of -1.
-    pairs = [(a, b) for a in ends for b in [*ends, high] if abs(b - a) != -low]
-    return np.array([(a, b, c) for a, b in pairs for c in steps], dtype)
+    return np.array(list(itertools.product(ends, ends, steps)), dtype)
 
 
 def assert_as_python(found, spellings, cases):
-    """Wherever the distance between the bounds fits their type."""
+    """For unsigned bounds, wherever their distance is less than 2⁶³."""
     sizes = SimpleNamespace(x=THREADS), SimpleNamespace(x=1)
     stand_in = SimpleNamespace(gridsize=lambda _: THREADS, blockDim=sizes[0], gridDim=sizes[1])
     ranges, judged = [compile(f"range({each})", each, "eval") for each in spellings], 0
@@ -89,7 +87,7 @@ def assert_as_python(found, spellings, cases):
         names = {"a": a, "b": b, "c": c, "t": t, "x": np.zeros(7), "cuda": stand_in}
         for code, row in zip(ranges, found[case, t].tolist(), strict=True):
             python = eval(code, names)
-            if abs(python.stop - python.start) < 1 << (8 * cases.itemsize - 1):
+            if cases.dtype.kind == "i" or abs(python.stop - python.start) < 1 << 63:
                 assert row[: row[MOST]] == list(python[:MOST]), (code.co_filename, python)
                 judged += 1
     assert judged > found[..., 0].size // 2
@@ -117,6 +115,60 @@ def test_unsigned_bounds(monkeypatch):
     on, off = visits(monkeypatch, spellings, cases)
     np.testing.assert_array_equal(on, off)
     assert_as_python(on[:, :, :4], spellings[:4], cases)
+
+
+def around(out, radius):
+    for offset in range(-radius, radius):
+        out[3 + offset] += 1
+
+
+def test_a_negated_unsigned_bound_is_below_zero(monkeypatch):
+    for kernel in both_ways(monkeypatch, around):
+        out = np.zeros(6)
+        kernel[1, 1](out, np.uint64(2))
+        assert out.tolist() == [0, 1, 1, 1, 1, 0]
+
+
+def other_uses(out, cases):
+    case = cuda.grid(1)
+    (a, b, c), row = cases[case], out[case]
+    kept = range(a, b, c)
+    for at, i in enumerate(kept):
+        row[at] = i
+        if at == 2:
+            break
+    for at, i in zip(range(3, 6), kept):  # noqa: B905
+        row[at] = i
+    row[6], row[7], row[8], row[9] = 6 in kept, 7.0 in kept, 7.5 in kept, cases[-1, 0] - 2 in kept
+    row[10] = len(kept) if abs(np.float64(c)) > 2 else 0
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_far_bounds_outside_a_plain_loop(monkeypatch, dtype):
+    cases = awkward_cases(dtype)
+    expected = np.zeros((len(cases), 11), np.int64)
+    for case, (a, b, c) in enumerate(cases.tolist()):
+        kept, row = range(a, b, c), expected[case]
+        row[: len(kept[:3])] = row[3 : 3 + len(kept[:3])] = kept[:3]
+        row[6:10] = 6 in kept, 7 in kept, False, np.iinfo(dtype).max - 2 in kept
+        row[10] = len(kept) if abs(c) > 2 else 0
+    for kernel in both_ways(monkeypatch, other_uses):
+        found = np.zeros_like(expected)
+        kernel[len(cases), 1](found, cases)
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("setting", "10")
+@pytest.mark.parametrize(
+    ("bounds", "count"),
+    [("-1, (1 << 63) - 1, 1 << 62", 2), ("np.int32(2**31 - 1), np.int32(-(2**31))", 0)],
+)
+@pytest.mark.parametrize("loop", ["range({})", "enumerate(range({}))"])
+def test_a_gpu_counts_far_bounds_as_python_does(monkeypatch, setting, bounds, count, loop):
+    monkeypatch.setenv("NKCORE_OPTIMIZE", setting)
+    body = f"n = 40\n    for _ in {loop.format(bounds)}:\n        n += 1\n    out[0] = n"
+    kernel = nk.kernel(define(f"def k(out):\n    {body}")["k"])
+    assert constant_stored(kernel, np.zeros(1, np.int64)) == 40 + count
 
 
 def leaving_and_reassigning(out, n, step):

@@ -1,10 +1,7 @@
-"""`for ... in range(...)` as a plain counted loop, which visits the same values as Numba's.
+"""`for ... in range(...)` as a plain counted loop, which visits the same values as `ranges` does.
 
 Numba divides to count the steps, and reads the counter under a branch. That leaves LLVM a chain of
 selects, and hides that an index is not negative.
-
-Numba takes `stop - start` as a signed number that wraps. So where that overflows, a loop is empty
-although Python's is not, or its counter wraps round on the way to `stop`. Both stay so here.
 """
 
 import functools
@@ -12,12 +9,12 @@ from typing import Any
 
 from numba.core import cgutils
 
+from nkcore._compiler.frontend import ranges
 from nkcore._compiler.frontend.definitions import operation
 from nkcore._compiler.frontend.range_bounds import Bounds, Extremes, Ranges
 from nkcore._compiler.frontend.translate import translator_of
 
 _UNITS = Extremes(1, 1), Extremes(-1, -1)
-_NEAR = Extremes(-(3 << 61), 3 << 61)
 _SHORT_STEP = Extremes(-(1 << 16), 1 << 16)
 _SHORT_GRID_STEP = Extremes(0, 1 << 48)
 
@@ -26,7 +23,6 @@ class CountedLoops:
     """Mixed into a target's `Lower` class. It leaves alone what is not a translator's copy."""
 
     builder: Any
-    call_conv: Any
     context: Any
     fndesc: Any
     func_ir: Any
@@ -51,74 +47,73 @@ class CountedLoops:
         return super().lower_assign(kind, inst)  # type: ignore[misc]
 
     def _start(self, kind: Any, given: Any, bounds: Bounds) -> Any:
-        builder, start, stop, step = self.builder, given.start, given.stop, given.step
-        zero, span = step.type(0), builder.sub(stop, start)
+        builder, start, step, counter = self.builder, given.start, given.step, kind.yield_type
         if bounds.step.low <= 0 <= bounds.step.high:
-            with cgutils.if_unlikely(builder, builder.icmp_signed("==", step, zero)):
-                message = ("range() arg 3 must not be zero",)
-                self.call_conv.return_user_exc(builder, ValueError, message)
+            ranges.refuse_zero(self.context, builder, step)
         loop = self.context.make_helper(builder, kind)
-        loop.iter, loop.step = cgutils.alloca_once_value(builder, start), step
-        falls = cgutils.is_neg_int(builder, step)
-        rises = builder.icmp_signed(">", span, zero)
-        if _comparison(bounds, counter := kind.yield_type):
-            has_steps = builder.select(falls, cgutils.is_neg_int(builder, span), rises)
-            is_exact = counter.signed and _spans(bounds).within(Extremes.of_type(counter))
-            loop.stop = stop if is_exact else builder.select(has_steps, stop, start)
-        else:
-            # How far the counter may still move, which is negative when the loop is over. Comparing
-            # the counter itself would miss the end where a step overflows.
-            upwards = builder.sub(builder.select(rises, span, zero), step.type(1))
-            room = builder.select(falls, builder.not_(span), upwards)
-            loop.count = cgutils.alloca_once_value(builder, room)
-            loop.stop = builder.select(falls, step, builder.neg(step))  # what a step adds to that
+        loop.iter, loop.stop, loop.step = (
+            cgutils.alloca_once_value(builder, start),
+            given.stop,
+            step,
+        )
+        comparison = _comparison(bounds, counter)
+        if comparison in ("<", ">"):
+            return loop._getvalue()
+        room = ranges.distance(builder, given, counter.signed)
+        if comparison:
+            loop.stop = builder.select(cgutils.is_null(builder, room), start, given.stop)
+            return loop._getvalue()
+        # Comparing the counter itself would miss the end where a step overflows, so the loop uses
+        # up the distance instead. That is cheaper where it may end below zero.
+        if _has_signed_room(bounds, counter):
+            most = step.type((1 << counter.bitwidth - 1) - 1)
+            is_too_far = cgutils.is_neg_int(builder, room)
+            room = builder.select(is_too_far, most, builder.sub(room, step.type(1)))
+        loop.count, loop.stop = (
+            cgutils.alloca_once_value(builder, room),
+            ranges.stride(builder, step),
+        )
         return loop._getvalue()
 
     def _advance(self, pair: Any, loop: Any, bounds: Bounds) -> Any:
-        builder, index = self.builder, self.builder.load(loop.iter)
+        builder, index, counter = self.builder, self.builder.load(loop.iter), pair.first_type
         result = self.context.make_helper(builder, pair)
         result.first = index
-        if comparison := _comparison(bounds, pair.first_type):
+        if comparison := _comparison(bounds, counter):
             result.second = builder.icmp_signed(comparison, index, loop.stop)
-        else:
+        elif _has_signed_room(bounds, counter):
             room = builder.load(loop.count)
             result.second = builder.icmp_signed(">=", room, room.type(0))
-            builder.store(builder.add(room, loop.stop, flags=["nsw"]), loop.count)
+            builder.store(builder.add(room, builder.neg(loop.stop), flags=["nsw"]), loop.count)
+        else:
+            room = builder.load(loop.count)
+            result.second = cgutils.is_not_null(builder, room)
+            used = builder.select(builder.icmp_unsigned("<", room, loop.stop), room, loop.stop)
+            builder.store(builder.sub(room, used), loop.count)
         # The value after the last may overflow, but then nothing reads it.
-        stays = _stays_between(bounds, pair.first_type) or _is_too_slow_to_wrap(bounds, index.type)
-        flags = ["nsw"] if stays and pair.first_type.signed else []
+        flags = ["nsw"] if counter.signed else []
         builder.store(builder.add(index, loop.step, flags=flags), loop.iter)
-        if flags and bounds.start.low >= 0 and bounds.step.low >= 0:
+        if counter.signed and bounds.start.low >= 0 and bounds.step.low >= 0:
             with builder.if_then(result.second):
                 builder.assume(builder.icmp_signed(">=", index, index.type(0)))
         return result._getvalue()
 
 
-def _spans(bounds: Bounds) -> Extremes:
-    return Extremes(bounds.stop.low - bounds.start.high, bounds.stop.high - bounds.start.low)
-
-
-def _stays_between(bounds: Bounds, counter: Any) -> bool:
-    """Whether `stop - start` cannot overflow into the sign of the step."""
-    spans, whole = _spans(bounds), Extremes.of_type(counter)
-    upwards = bounds.step.high <= 0 or spans.low >= whole.low
-    downwards = bounds.step.low >= 0 or spans.high <= whole.high
-    return bool(counter.signed and upwards and downwards)
-
-
-def _is_too_slow_to_wrap(bounds: Bounds, register: Any) -> bool:
-    """A thread, or the grid as a whole, would need 2⁴⁴ steps of a loop that Python skips."""
+def _has_signed_room(bounds: Bounds, counter: Any) -> bool:
+    """The distance fits, or a thread or the whole grid would need 2⁴⁶ steps to use up what does."""
+    spans = Extremes(bounds.stop.low - bounds.start.high, bounds.stop.high - bounds.start.low)
     steps = _SHORT_GRID_STEP if bounds.strides_grid else _SHORT_STEP
-    return bool(register.width == 64 and bounds.start.within(_NEAR) and bounds.step.within(steps))
+    is_slow = counter.bitwidth == 64 and bounds.step.within(steps)
+    return bool(not counter.signed or spans.within(Extremes.of_type(counter)) or is_slow)
 
 
 def _comparison(bounds: Bounds, counter: Any) -> str | None:
     """What holds between the counter and the end until the loop is over, if anything does."""
-    stop, step = bounds.stop, bounds.step
-    if _stays_between(bounds, counter):
-        whole = Extremes.of_type(counter)
-        if step.low >= 0 and stop.high - 1 + step.high <= whole.high:
-            return "<"
-        if step.high <= 0 and stop.low + 1 + step.low >= whole.low:
-            return ">"
-    return "!=" if step in _UNITS else None
+    stop, step, whole = bounds.stop, bounds.step, Extremes.of_type(counter)
+    if not counter.signed:
+        return "!=" if step in _UNITS else None
+    if step.low >= 0 and stop.high - 1 + step.high <= whole.high:
+        return "<"
+    if step.high <= 0 and stop.low + 1 + step.low >= whole.low:
+        return ">"
+    return None
