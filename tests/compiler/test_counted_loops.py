@@ -1,13 +1,15 @@
 """`range` loops visit Python's values with the optimiser and without, and are plainer with it."""
 
+import enum
 import itertools
 import re
 from types import SimpleNamespace
 
+import numba
 import numpy as np
 import pytest
 from numba import cuda
-from targets import binary_for, constant_stored, define
+from targets import ARCHES, binary_for, constant_stored, define
 
 import nkcore as nk
 
@@ -79,7 +81,7 @@ def awkward_cases(dtype):
 
 
 def assert_as_python(found, spellings, cases):
-    """For unsigned bounds, wherever their distance is less than 2⁶³."""
+    """For unsigned bounds, wherever their distance is at most 2⁶³."""
     sizes = SimpleNamespace(x=THREADS), SimpleNamespace(x=1)
     stand_in = SimpleNamespace(gridsize=lambda _: THREADS, blockDim=sizes[0], gridDim=sizes[1])
     ranges, judged = [compile(f"range({each})", each, "eval") for each in spellings], 0
@@ -87,7 +89,7 @@ def assert_as_python(found, spellings, cases):
         names = {"a": a, "b": b, "c": c, "t": t, "x": np.zeros(7), "cuda": stand_in}
         for code, row in zip(ranges, found[case, t].tolist(), strict=True):
             python = eval(code, names)
-            if cases.dtype.kind == "i" or abs(python.stop - python.start) < 1 << 63:
+            if cases.dtype.kind == "i" or abs(python.stop - python.start) <= 1 << 63:
                 assert row[: row[MOST]] == list(python[:MOST]), (code.co_filename, python)
                 judged += 1
     assert judged > found[..., 0].size // 2
@@ -109,7 +111,7 @@ def test_any_bounds_and_steps(monkeypatch, dtype, spellings, promotion):
 
 
 def test_unsigned_bounds(monkeypatch):
-    ends = [0, 3, (1 << 63) - 2, (1 << 63) + 1, (1 << 64) - 4, (1 << 64) - 1]
+    ends = [0, 3, (1 << 63) - 2, 1 << 63, (1 << 63) + 1, (1 << 64) - 4, (1 << 64) - 1]
     cases = np.array(list(itertools.product(ends, ends, [1, 2, 1 << 62])), np.uint64)
     spellings = ["a", "a, b", "a, b, c", "a, b, 2", "a, b, -1", "a, b, -2"]
     on, off = visits(monkeypatch, spellings, cases)
@@ -129,6 +131,119 @@ def test_a_negated_unsigned_bound_is_below_zero(monkeypatch):
         assert out.tolist() == [0, 1, 1, 1, 1, 0]
 
 
+HIGH, LOW = (1 << 63) - 1, -(1 << 63)
+NEAR_THE_ENDS = {
+    "a, b + 1": [(HIGH - 3, HIGH), (0, HIGH), (HIGH, LOW), (-9, HIGH - 1)],
+    "a, b + 1, 2": [(HIGH - 3, HIGH), (HIGH, LOW), (LOW, 9)],
+    "a, b - 1, -1": [(LOW + 3, LOW), (LOW, HIGH), (9, LOW + 1)],
+    "a + 1, b": [(HIGH, 5), (HIGH, 0), (LOW, 5)],
+    "a, a + b - 1": [(HIGH - 2, 3), (HIGH - 2, 4)],
+    "1, b + 1, cuda.gridsize(1)": [(0, HIGH), (0, LOW)],
+    "a, 1 << b": [(1, 63), (LOW, 62)],
+    "b + 1": [(0, HIGH), (0, LOW)],
+    "0, b + 1, -1": [(0, HIGH), (0, LOW)],
+    "a - 1, -1, -1": [(LOW, 0), (3, 0), (HIGH, 0)],
+    "a, int(b + 1)": [(HIGH - 3, HIGH), (HIGH, LOW)],
+    "*(a, b + 1)": [(HIGH - 3, HIGH), (HIGH, LOW)],
+    "a, (a, b + 1)[1]": [(HIGH - 3, HIGH), (HIGH, LOW)],
+    "a, b + 1 if a > 0 else b": [(HIGH - 3, HIGH), (HIGH, LOW), (-1, HIGH)],
+    "a, b + (a > 0)": [(HIGH - 3, HIGH)],
+    "a, -b": [(HIGH - 3, LOW), (HIGH, HIGH)],
+    "a, b * 2": [(HIGH - 3, 1 << 62), (HIGH, LOW // 2)],
+    "a, b << 1": [(HIGH - 3, 1 << 62), (HIGH, LOW // 2)],
+    "2**63": [(0, 0)],
+    "a, 2**63": [(5, 0), (0, 0)],
+    "a, np.uint64(b) + np.uint64(1)": [(5, HIGH), (LOW, 5)],
+}
+COLLECT = """
+def k(out, a, b):
+    seen, kept = 0, range({})
+    for {}:
+        cuda.syncthreads()
+        out[seen] = i
+        seen += 1
+        if seen == 6:
+            break
+"""
+
+
+@pytest.mark.parametrize("bounds", NEAR_THE_ENDS)
+@pytest.mark.parametrize("loop", ["i in kept", "_, i in enumerate(kept)"])
+def test_a_bound_that_overflows_is_not_taken_for_a_far_one(monkeypatch, bounds, loop):
+    names = {"np": SimpleNamespace(uint64=int), "cuda": SimpleNamespace(gridsize=lambda _: 1)}
+    for kernel in both_ways(monkeypatch, define(COLLECT.format(bounds, loop))["k"]):
+        for a, b in NEAR_THE_ENDS[bounds]:
+            expected, out = (
+                eval(f"range({bounds})", {**names, "a": a, "b": b})[:6],
+                np.zeros(6, int),
+            )
+            kernel[1, 1](out, a, b)
+            assert out.tolist() == [*expected, *[0] * (6 - len(expected))], (a, b)
+        assert binary_for("sm_90", kernel, out, 1, 1).written == (0,)
+
+
+def up_to(out, a, last):
+    steps = 0
+    for _ in range(a, following(last)):
+        steps += 1
+        if steps >= 1000:
+            break
+    out[0] = steps
+
+
+@cuda.jit(device=True)
+def following(last):
+    return last + 1
+
+
+def test_a_bound_that_overflowed_in_a_helper_is_not_overrun(monkeypatch):
+    for kernel in both_ways(monkeypatch, up_to):
+        out = np.zeros(1, int)
+        kernel[1, 1](out, HIGH - 3, HIGH)
+        assert out[0] <= 4
+
+
+def test_a_long_chain_of_sums_may_be_a_bound():
+    sums = "    n = n + x[0]\n" * 500
+    source = f"def k(x):\n    n = 0\n{sums}    for _ in range(n):\n        x[1] += 1"
+    x = np.array([2, 0])
+    nk.kernel(define(source)["k"])[1, 1](x)
+    assert x[1] == 1000
+
+
+class Level(enum.IntEnum):
+    MIDDLE = 2
+
+
+def searching(out, item, n):
+    out[0], out[1] = Level.MIDDLE in range(n), Level.MIDDLE in range(n, 9)
+    out[2], out[3] = item in range(n), -item in range(n)
+
+
+@pytest.mark.parametrize("kind", [np.int32, np.int64, np.uint64])
+def test_what_can_be_in_a_range(kind):
+    kernel, out = nk.kernel(searching), np.zeros(4, bool)
+    for item in (4, 4.0):
+        kernel[1, 1](out, item, kind(7))
+        assert out.tolist() == [True, False, True, False]
+    assert binary_for("sm_90", kernel, out, 4, kind(7)).written == (0,)
+    for arch in ARCHES:
+        with pytest.raises(TypeError, match="needs a number, not array"):
+            binary_for(arch, kernel, out, np.array(4), kind(7))
+
+
+def counting(out, a, b):
+    count = 0
+    for _ in range(a, b, 1 << 16):
+        count += 1
+    out[0] = count
+
+
+def test_a_loop_that_becomes_a_formula_covers_the_whole_distance():
+    everything = define(f"def k(out): helper(out, {LOW}, {HIGH})", helper=numba.njit(counting))
+    assert constant_stored(nk.kernel(everything["k"]), np.zeros(1, int)) == 1 << 48
+
+
 def other_uses(out, cases):
     case = cuda.grid(1)
     (a, b, c), row = cases[case], out[case]
@@ -140,18 +255,21 @@ def other_uses(out, cases):
     for at, i in zip(range(3, 6), kept):  # noqa: B905
         row[at] = i
     row[6], row[7], row[8], row[9] = 6 in kept, 7.0 in kept, 7.5 in kept, cases[-1, 0] - 2 in kept
-    row[10] = len(kept) if abs(np.float64(c)) > 2 else 0
+    row[10], row[11], row[12] = len(kept), True in kept, 1 + 0j in kept
+    row[13], row[14] = np.uint64(cases[-1, 0] - 2) in kept, np.uint64(-1) in kept
+    row[15] = 1e19 in kept or np.nan in kept or 1j in kept
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 def test_far_bounds_outside_a_plain_loop(monkeypatch, dtype):
     cases = awkward_cases(dtype)
-    expected = np.zeros((len(cases), 11), np.int64)
+    expected = np.zeros((len(cases), 16), np.int64)
     for case, (a, b, c) in enumerate(cases.tolist()):
         kept, row = range(a, b, c), expected[case]
         row[: len(kept[:3])] = row[3 : 3 + len(kept[:3])] = kept[:3]
         row[6:10] = 6 in kept, 7 in kept, False, np.iinfo(dtype).max - 2 in kept
-        row[10] = len(kept) if abs(c) > 2 else 0
+        count = max(0, -((a - b) // c))  # Python's own `len` refuses what an int64 cannot hold.
+        row[10:14] = np.uint64(count).view(np.int64), 1 in kept, 1 in kept, row[9]
     for kernel in both_ways(monkeypatch, other_uses):
         found = np.zeros_like(expected)
         kernel[len(cases), 1](found, cases)
@@ -161,7 +279,13 @@ def test_far_bounds_outside_a_plain_loop(monkeypatch, dtype):
 @pytest.mark.parametrize("setting", "10")
 @pytest.mark.parametrize(
     ("bounds", "count"),
-    [("-1, (1 << 63) - 1, 1 << 62", 2), ("np.int32(2**31 - 1), np.int32(-(2**31))", 0)],
+    [
+        (f"-1, {HIGH}, 1 << 62", 2),
+        ("np.int32(2**31 - 1), np.int32(-(2**31))", 0),
+        (f"{HIGH - 2}, 2**63", 3),
+        (f"{HIGH - 2}, np.int64({HIGH}) + 1", 3),
+        (f"{HIGH}, np.int64({LOW}) + 1", 0),
+    ],
 )
 @pytest.mark.parametrize("loop", ["range({})", "enumerate(range({}))"])
 def test_a_gpu_counts_far_bounds_as_python_does(monkeypatch, setting, bounds, count, loop):
@@ -265,6 +389,16 @@ def over_an_array(out, x, n):
         out[i] = x[i]
 
 
+def backwards(out, x, n):
+    for i in range(n - 1, -1, -1):
+        out[i] = x[i]
+
+
+def inclusive(out, x, n):
+    for i in range(1, n + 1):
+        out[i] = x[i]
+
+
 def loops_in(ptx):
     """The text from each label to the last branch back to it."""
     return [loop for loop, _ in re.findall(r"^(?=((\$\w+):.*\2;))", ptx, re.M | re.S)]
@@ -279,7 +413,7 @@ def test_a_gpu_does_not_divide_to_count_the_steps(monkeypatch, function):
     assert re.search(r"\b(div|rem)\.", off)
 
 
-@pytest.mark.parametrize("function", [over_the_grid, over_an_array])
+@pytest.mark.parametrize("function", [over_the_grid, over_an_array, backwards, inclusive])
 def test_a_gpu_knows_that_the_counter_is_not_negative(monkeypatch, function):
     x, wraps = np.zeros(4), re.compile(r"selp\.|shr\.s")
     on, off = (kernel.ptx(x, x.copy(), 1) for kernel in both_ways(monkeypatch, function))

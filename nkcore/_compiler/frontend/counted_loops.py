@@ -4,116 +4,123 @@ Numba divides to count the steps, and reads the counter under a branch. That lea
 selects, and hides that an index is not negative.
 """
 
+import enum
 import functools
 from typing import Any
 
 from numba.core import cgutils
 
-from nkcore._compiler.frontend import ranges
 from nkcore._compiler.frontend.definitions import operation
-from nkcore._compiler.frontend.range_bounds import Bounds, Extremes, Ranges
+from nkcore._compiler.frontend.range_bounds import INT64, Bounds, Extremes, Ranges
+from nkcore._compiler.frontend.ranges import RangeValue
 from nkcore._compiler.frontend.translate import translator_of
+from nkcore._compiler.frontend.wrapped_bounds import WrappedBounds
 
 _UNITS = Extremes(1, 1), Extremes(-1, -1)
+_NEAR = Extremes(-(3 << 61), 3 << 61)
 _SHORT_STEP = Extremes(-(1 << 16), 1 << 16)
 _SHORT_GRID_STEP = Extremes(0, 1 << 48)
 
 
-class CountedLoops:
-    """Mixed into a target's `Lower` class. It leaves alone what is not a translator's copy."""
+class _Test(enum.Enum):
+    """What holds until the loop is over. All but the first two work where a step overflows."""
 
-    builder: Any
-    context: Any
-    fndesc: Any
-    func_ir: Any
-    loadvar: Any
-    typeof: Any
+    BELOW = enum.auto()  # The counter is below the end.
+    ABOVE = enum.auto()
+    ROOM = enum.auto()  # How far the counter may still move is not negative.
+    STEPS = enum.auto()  # Steps are left, of a number that took a division.
+    DISTANCE = enum.auto()  # Some of an unsigned distance is left. No compiler unrolls this.
+
+
+class CountedLoops(WrappedBounds):
+    """Mixed into a target's `Lower` class. It leaves alone what is not a translator's copy."""
 
     @functools.cached_property
     def _ranges(self) -> Ranges | None:
         translator = translator_of(self.func_ir.func_id.func)
-        if translator is None or not translator.options.optimize:
-            return None
-        return Ranges(self.func_ir, self.fndesc.typemap, self.fndesc.calltypes)
+        return self._all_ranges if translator and translator.options.optimize else None
 
     def lower_assign(self, kind: Any, inst: Any) -> Any:
         node, step = inst.value, operation(inst.value)
         if step in ("getiter", "iternext") and self._ranges is not None:
             iterator = inst.target if step == "getiter" else node.value
-            if bounds := self._ranges.bounds(iterator.name):
-                held = self.typeof(node.value.name), self.loadvar(node.value.name)
-                lower = self._start if step == "getiter" else self._advance
-                return lower(kind, self.context.make_helper(self.builder, *held), bounds)
-        return super().lower_assign(kind, inst)  # type: ignore[misc]
+            if bounds := self._ranges.bounds(iterator.name, self._flags):
+                held = self.builder, self.typeof(node.value.name), self.loadvar(node.value.name)
+                if step == "getiter":
+                    return self._start(kind, RangeValue(self.context, *held), bounds)
+                return self._advance(kind, self.context.make_helper(*held), bounds)
+        return super().lower_assign(kind, inst)
 
-    def _start(self, kind: Any, given: Any, bounds: Bounds) -> Any:
-        builder, start, step, counter = self.builder, given.start, given.step, kind.yield_type
+    def _start(self, kind: Any, given: RangeValue, bounds: Bounds) -> Any:
+        builder, step, test = self.builder, given.step, _test(bounds, kind.yield_type)
         if bounds.step.low <= 0 <= bounds.step.high:
-            ranges.refuse_zero(self.context, builder, step)
+            given.refuse_zero_step()
         loop = self.context.make_helper(builder, kind)
-        loop.iter, loop.stop, loop.step = (
-            cgutils.alloca_once_value(builder, start),
-            given.stop,
-            step,
-        )
-        comparison = _comparison(bounds, counter)
-        if comparison in ("<", ">"):
+        loop.iter, loop.step = cgutils.alloca_once_value(builder, given.start), step
+        if test in (_Test.BELOW, _Test.ABOVE):
+            loop.stop = given.stop
+            if bounds.may_wrap:
+                is_empty = cgutils.is_null(builder, given.distance())
+                builder.store(builder.select(is_empty, given.stop, given.start), loop.iter)
             return loop._getvalue()
-        room = ranges.distance(builder, given, counter.signed)
-        if comparison:
-            loop.stop = builder.select(cgutils.is_null(builder, room), start, given.stop)
-            return loop._getvalue()
-        # Comparing the counter itself would miss the end where a step overflows, so the loop uses
-        # up the distance instead. That is cheaper where it may end below zero.
-        if _has_signed_room(bounds, counter):
-            most = step.type((1 << counter.bitwidth - 1) - 1)
-            is_too_far = cgutils.is_neg_int(builder, room)
-            room = builder.select(is_too_far, most, builder.sub(room, step.type(1)))
-        loop.count, loop.stop = (
-            cgutils.alloca_once_value(builder, room),
-            ranges.stride(builder, step),
-        )
+        left = given.count() if test is _Test.STEPS else given.distance()
+        if test is _Test.ROOM:
+            left = builder.sub(left, step.type(1))
+        loop.count = cgutils.alloca_once_value(builder, left)
+        loop.stop = given.forwards(step)  # what a step takes from the distance
         return loop._getvalue()
 
     def _advance(self, pair: Any, loop: Any, bounds: Bounds) -> Any:
         builder, index, counter = self.builder, self.builder.load(loop.iter), pair.first_type
         result = self.context.make_helper(builder, pair)
-        result.first = index
-        if comparison := _comparison(bounds, counter):
-            result.second = builder.icmp_signed(comparison, index, loop.stop)
-        elif _has_signed_room(bounds, counter):
-            room = builder.load(loop.count)
-            result.second = builder.icmp_signed(">=", room, room.type(0))
-            builder.store(builder.add(room, builder.neg(loop.stop), flags=["nsw"]), loop.count)
-        else:
-            room = builder.load(loop.count)
-            result.second = cgutils.is_not_null(builder, room)
-            used = builder.select(builder.icmp_unsigned("<", room, loop.stop), room, loop.stop)
-            builder.store(builder.sub(room, used), loop.count)
+        result.first, result.second = index, self._goes_on(loop, index, _test(bounds, counter))
         # The value after the last may overflow, but then nothing reads it.
-        flags = ["nsw"] if counter.signed else []
+        is_too_slow_to_wrap = bounds.start.within(_NEAR) and _has_short_steps(bounds)
+        stays = not (bounds.may_wrap and _may_mislead(bounds)) or is_too_slow_to_wrap
+        flags = ["nsw"] if counter.signed and stays else []
         builder.store(builder.add(index, loop.step, flags=flags), loop.iter)
-        if counter.signed and bounds.start.low >= 0 and bounds.step.low >= 0:
+        if flags and bounds.start.low >= 0 and bounds.step.low >= 0:
             with builder.if_then(result.second):
                 builder.assume(builder.icmp_signed(">=", index, index.type(0)))
         return result._getvalue()
 
+    def _goes_on(self, loop: Any, index: Any, test: _Test) -> Any:
+        builder = self.builder
+        if test in (_Test.BELOW, _Test.ABOVE):
+            return builder.icmp_signed("<" if test is _Test.BELOW else ">", index, loop.stop)
+        left, stride = builder.load(loop.count), loop.stop
+        if test is _Test.ROOM:
+            builder.store(builder.add(left, builder.neg(stride), flags=["nsw"]), loop.count)
+            return builder.icmp_signed(">=", left, left.type(0))
+        used = left.type(1)
+        if test is _Test.DISTANCE:
+            used = builder.select(builder.icmp_unsigned("<", left, stride), left, stride)
+        builder.store(builder.sub(left, used), loop.count)
+        return cgutils.is_not_null(builder, left)
 
-def _has_signed_room(bounds: Bounds, counter: Any) -> bool:
-    """The distance fits, or a thread or the whole grid would need 2⁴⁶ steps to use up what does."""
-    spans = Extremes(bounds.stop.low - bounds.start.high, bounds.stop.high - bounds.start.low)
-    steps = _SHORT_GRID_STEP if bounds.strides_grid else _SHORT_STEP
-    is_slow = counter.bitwidth == 64 and bounds.step.within(steps)
-    return bool(not counter.signed or spans.within(Extremes.of_type(counter)) or is_slow)
+
+def _has_short_steps(bounds: Bounds) -> bool:
+    """From near zero, a thread or the grid as a whole would need 2⁴⁴ of them to pass an int64."""
+    return bounds.step.within(_SHORT_GRID_STEP if bounds.strides_grid else _SHORT_STEP)
 
 
-def _comparison(bounds: Bounds, counter: Any) -> str | None:
-    """What holds between the counter and the end until the loop is over, if anything does."""
-    stop, step, whole = bounds.stop, bounds.step, Extremes.of_type(counter)
-    if not counter.signed:
-        return "!=" if step in _UNITS else None
-    if step.low >= 0 and stop.high - 1 + step.high <= whole.high:
-        return "<"
-    if step.high <= 0 and stop.low + 1 + step.low >= whole.low:
-        return ">"
-    return None
+def _may_mislead(bounds: Bounds) -> bool:
+    """Whether a wrapped bound, noted or not, can put the end ahead of a counter that is past it."""
+    upwards = bounds.step.high > 0 and bounds.spans.low < INT64.low + bounds.may_wrap
+    return upwards or (bounds.step.low < 0 and bounds.spans.high > INT64.high)
+
+
+def _test(bounds: Bounds, counter: Any) -> _Test:
+    stop, step, spans, whole = bounds.stop, bounds.step, bounds.spans, Extremes.of_type(counter)
+    if counter.signed and not _may_mislead(bounds):
+        if step.low >= 0 and stop.high - 1 + step.high <= whole.high:
+            return _Test.BELOW
+        if step.high <= 0 and stop.low + 1 + step.low >= whole.low:
+            return _Test.ABOVE
+    if step in _UNITS:
+        return _Test.STEPS
+    fits_upwards = step.high <= 0 or spans.high <= whole.high
+    fits_downwards = step.low >= 0 or spans.low >= whole.low
+    if not counter.signed or (fits_upwards and fits_downwards):
+        return _Test.ROOM
+    return _Test.STEPS if _has_short_steps(bounds) else _Test.DISTANCE

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from numba import types
@@ -34,13 +35,20 @@ class Bounds(NamedTuple):
     stop: Extremes
     step: Extremes
     strides_grid: bool  # The step is a multiple of the number of blocks.
+    may_wrap: bool  # A bound is unsigned, or may be past int64.
+
+    @property
+    def spans(self) -> Extremes:
+        return Extremes(self.stop.low - self.start.high, self.stop.high - self.start.low)
 
 
+INT64 = Extremes.of_type(types.int64)
 _ANY = Extremes(-(1 << 64), 1 << 64)
 _EXTENT = Extremes(0, 1 << 62)
 _THREADS, _BLOCKS = Extremes(0, 1 << 10), Extremes(0, (1 << 31) - 1)
 _POSITION = Extremes(0, _BLOCKS.high * _THREADS.high)
 _ARITHMETIC = (operator.add, operator.sub, operator.mul)
+_DEEPEST = 64  # How many steps of arithmetic are followed, well within Python's stack.
 
 
 class Ranges:
@@ -56,48 +64,53 @@ class Ranges:
             for node in sources
         }
 
-    def bounds(self, iterator: str) -> Bounds | None:
+    def bounds(self, iterator: str, wrapping: Container[str] = ()) -> Bounds | None:
         """If the variable is a loop's own iterator over one call of `range`."""
         node = self._source(iterator)
         if operation(node) != "getiter" or id(node) in self._shared:
             return None
         call = self._source(node.value.name)
-        if self._callee(call) is not range or call.vararg:
+        if self.callee(call) is not range or call.vararg:
             return None
         counter = self._calltypes[call].return_type.dtype
-        given = [self._extremes(each).cast(counter) for each in call.args]
+        given = [self.extremes(each.name).cast(counter) for each in call.args]
         start, stop = given[:2] if given[1:] else (Extremes(0, 0), given[0])
+        may_wrap = not counter.signed or node.value.name in wrapping
         if not given[2:]:
-            return Bounds(start, stop, Extremes(1, 1), False)
-        return Bounds(start, stop, given[2], self._counts_blocks(call.args[2]))
+            return Bounds(start, stop, Extremes(1, 1), False, may_wrap)
+        return Bounds(start, stop, given[2], self._counts_blocks(call.args[2]), may_wrap)
 
-    def _extremes(self, variable: Any) -> Extremes:
-        name = variable.name
+    def extremes(self, name: str, depth: int = 0) -> Extremes:
         if name not in self._known:
             nodes, kind = self._assigned.get(name, ()), self._typemap[name]
-            found = self._computed(nodes[0]) if len(nodes) == 1 else _ANY
+            found = (
+                self._computed(nodes[0], depth + 1)
+                if len(nodes) == 1 and depth < _DEEPEST
+                else _ANY
+            )
             is_tuple = isinstance(kind, types.UniTuple)
             self._known[name] = found.cast(kind.dtype if is_tuple else kind)
         return self._known[name]
 
-    def _computed(self, node: Any) -> Extremes:
+    def _computed(self, node: Any, depth: int) -> Extremes:
         """For a tuple, over all its items."""
         match operation(node):
             case "Var":
-                return self._extremes(node)
+                return self.extremes(node.name, depth)
             case "static_getitem" | "exhaust_iter":
-                return self._extremes(node.value)
+                return self.extremes(node.value.name, depth)
             case "Const" | "Global" | "FreeVar" if type(node.value) is int:
                 return Extremes(node.value, node.value)
             case "binop" if node.fn in _ARITHMETIC:
-                corners = itertools.product(self._extremes(node.lhs), self._extremes(node.rhs))
+                sides = (self.extremes(each.name, depth) for each in (node.lhs, node.rhs))
+                corners = itertools.product(*sides)
                 values = list(itertools.starmap(node.fn, corners))
                 return Extremes(min(values), max(values)).cast(self._calltypes[node].return_type)
             case "getattr" if self._is_array(node.value) and node.attr in ("shape", "size"):
                 return _EXTENT
             case "getattr" if register := self._register(node):
                 return _THREADS if register in ("threadIdx", "blockDim") else _BLOCKS
-            case "call" if self._callee(node) is len and any(map(self._is_array, node.args)):
+            case "call" if self.callee(node) is len and any(map(self._is_array, node.args)):
                 return _EXTENT
             case "call" if self._intrinsic(node) in ("grid", "gridsize"):
                 return _POSITION
@@ -123,11 +136,11 @@ class Ranges:
         return str(getattr(self._source(node.value.name), "attr", "unknown"))
 
     def _intrinsic(self, node: Any) -> str | None:
-        callee = self._callee(node)
+        callee = self.callee(node)
         is_ours = str(getattr(callee, "__module__", "")).startswith(("numba.", "nkcore."))
         return str(getattr(callee, "__name__", "")).lstrip("_") if is_ours else None
 
-    def _callee(self, node: Any) -> Any:
+    def callee(self, node: Any) -> Any:
         function = self._typemap[node.func.name] if operation(node) == "call" else None
         return function.typing_key if isinstance(function, types.Function) else None
 

@@ -1,56 +1,84 @@
 """Python's `range` for signed bounds of any distance, wherever no counted loop stands in for it.
 
 Numba takes `stop - start` as a signed number. Where that overflows, `range(-1, INT_MAX)` is empty
-and `range(INT_MAX, INT_MIN)` is not. Unsigned bounds keep that meaning, because Numba's `-radius`
-is unsigned too, and `range(-radius, radius)` relies on it.
+and `range(INT_MAX, INT_MIN)` is not. But it is right for a bound that has itself wrapped, so it
+stays for those, and for unsigned ranges: Numba's `-radius` is unsigned if `radius` is.
 """
 
+import builtins
 import contextlib
-import functools
 import operator
 from collections.abc import Iterator
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
+from numba.core.errors import TypingError
 
 from nkcore._compiler.frontend.patching import patched
 
 
-def distance(builder: Any, given: Any, is_signed: bool) -> Any:
-    """How far `stop` lies in the direction of the step, as an unsigned number, or 0."""
-    span, zero = builder.sub(given.stop, given.start), given.step.type(0)
-    start, stop = (given.start, given.stop) if is_signed else (zero, span)
-    up = builder.select(builder.icmp_signed("<", start, stop), span, zero)
-    down = builder.select(builder.icmp_signed(">", start, stop), builder.neg(span), zero)
-    return builder.select(cgutils.is_neg_int(builder, given.step), down, up)
+class RangeValue:
+    """The code for one value of a range type."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+        fields = context.make_helper(builder, kind, value)
+        self._context, self._builder = context, builder
+        self.start, self.stop, self.step = fields.start, fields.stop, fields.step
+        self._has_wrapped = getattr(value, "has_wrapped", cgutils.bool_t(not kind.dtype.signed))
+
+    def refuse_zero_step(self) -> None:
+        context, builder = self._context, self._builder
+        # numba-cuda has a calling convention for each function, and Numba one for the target.
+        convention = getattr(context.fndesc, "call_conv", None) or context.call_conv
+        with cgutils.if_unlikely(builder, cgutils.is_null(builder, self.step)):
+            convention.return_user_exc(builder, ValueError, ("range() arg 3 must not be zero",))
+
+    def forwards(self, difference: Any) -> Any:
+        """In the direction of the step."""
+        falls = cgutils.is_neg_int(self._builder, self.step)
+        return self._builder.select(falls, self._builder.neg(difference), difference)
+
+    def distance(self) -> Any:
+        """How far `stop` lies ahead, as an unsigned number, or 0."""
+        builder, zero = self._builder, self.step.type(0)
+        span = builder.sub(self.stop, self.start)
+        is_half_way = builder.icmp_signed("==", span, span.type(-1 << span.type.width - 1))
+
+        def holds(order: str) -> Any:
+            as_unsigned = builder.icmp_unsigned(order, self.stop, self.start)
+            wrapped = builder.select(
+                is_half_way, as_unsigned, builder.icmp_signed(order, span, zero)
+            )
+            exactly = builder.icmp_signed(order, self.stop, self.start)
+            return builder.select(self._has_wrapped, wrapped, exactly)
+
+        is_ahead = builder.select(cgutils.is_neg_int(builder, self.step), holds("<"), holds(">"))
+        return builder.select(is_ahead, self.forwards(span), zero)
+
+    def count(self) -> Any:
+        """As an unsigned number."""
+        builder, far, one = self._builder, self.distance(), self.step.type(1)
+        after_first = builder.udiv(builder.sub(far, one), self.forwards(self.step))
+        return builder.select(cgutils.is_null(builder, far), far, builder.add(after_first, one))
 
 
-def stride(builder: Any, step: Any) -> Any:
-    """The size of the step, as an unsigned number."""
-    return builder.select(cgutils.is_neg_int(builder, step), builder.neg(step), step)
-
-
-def refuse_zero(context: Any, builder: Any, step: Any) -> None:
-    # numba-cuda has a calling convention for each function, and Numba one for the target.
-    convention = getattr(context.fndesc, "call_conv", None) or context.call_conv
-    with cgutils.if_unlikely(builder, cgutils.is_null(builder, step)):
-        convention.return_user_exc(builder, ValueError, ("range() arg 3 must not be zero",))
+def _given(context: Any, builder: Any, signature: Any, values: Any) -> RangeValue:
+    given = RangeValue(context, builder, signature.args[0], values[0])
+    given.refuse_zero_step()
+    return given
 
 
 def _len(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    given = context.make_helper(builder, signature.args[0], values[0])
-    refuse_zero(context, builder, given.step)
-    far, one = distance(builder, given, is_signed=True), given.step.type(1)
-    after_first = builder.udiv(builder.sub(far, one), stride(builder, given.step))
-    return builder.select(cgutils.is_null(builder, far), far, builder.add(after_first, one))
+    count = _given(context, builder, signature, values).count()
+    return builder.zext(count, context.get_value_type(signature.return_type))
 
 
 def _getiter(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    given = context.make_helper(builder, signature.args[0], values[0])
+    given = _given(context, builder, signature, values)
     loop = context.make_helper(builder, signature.return_type)
     loop.iter, loop.step = cgutils.alloca_once_value(builder, given.start), given.step
-    loop.count = cgutils.alloca_once_value(builder, _len(context, builder, signature, values))
+    loop.count = cgutils.alloca_once_value(builder, given.count())
     return loop._getvalue()
 
 
@@ -65,40 +93,71 @@ def _iternext(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return result._getvalue()
 
 
-def _contains(theirs: Any, context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    given = context.make_helper(builder, signature.args[0], values[0])
-    start, step = given.start, given.step
-    refuse_zero(context, builder, step)
-    falls = cgutils.is_neg_int(builder, step)
-    given.step = builder.select(falls, step.type(-1), step.type(1))
-    is_between = theirs(builder, [given._getvalue(), values[1]])
-    number = context.cast(builder, values[1], signature.args[1], signature.args[0].dtype)
-    far = builder.select(falls, builder.sub(start, number), builder.sub(number, start))
-    is_on_a_step = cgutils.is_null(builder, builder.urem(far, stride(builder, step)))
-    return builder.select(is_between, is_on_a_step, is_between)
+def _as_counter(context: Any, builder: Any, value: Any, kind: Any, counter: Any) -> tuple[Any, Any]:
+    """The number, and whether the counter's type holds it exactly."""
+    if isinstance(kind, types.Complex):
+        parts = context.make_helper(builder, kind, value)
+        number, is_exact = _as_counter(context, builder, parts.real, kind.underlying_float, counter)
+        return number, builder.and_(is_exact, cgutils.is_scalar_zero(builder, parts.imag))
+    if isinstance(kind, types.Float):
+        real = context.cast(builder, value, kind, types.float64)
+        low, end = real.type(float(counter.minval)), real.type(float(counter.maxval + 1))
+        fits = builder.and_(
+            builder.fcmp_ordered(">=", real, low), builder.fcmp_ordered("<", real, end)
+        )
+        number = context.cast(builder, builder.select(fits, real, low), types.float64, counter)
+        back = context.cast(builder, number, counter, types.float64)
+        return number, builder.fcmp_ordered("==", back, real)
+    wide = context.cast(builder, value, kind, types.int64)
+    number = context.cast(builder, wide, types.int64, counter)
+    is_exact = builder.icmp_signed("==", builder.sext(number, wide.type), wide)
+    if (types.unliteral(kind) == types.uint64) == counter.signed:
+        is_exact = builder.and_(is_exact, builder.not_(cgutils.is_neg_int(builder, wide)))
+    return number, is_exact
 
 
-def _ours(key: Any, kinds: Any, theirs: Any) -> Any:
+def _contains(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    given, (among, kind) = _given(context, builder, signature, values), signature.args
+    number, is_exact = _as_counter(context, builder, values[1], kind, among.dtype)
+    far = given.forwards(builder.sub(number, given.start))
+    is_between = builder.icmp_unsigned("<", far, given.distance())
+    is_on_a_step = cgutils.is_null(builder, builder.urem(far, given.forwards(given.step)))
+    return builder.and_(is_exact, builder.and_(is_between, is_on_a_step))
+
+
+def _ours(key: Any, kinds: Any) -> Any:
     match kinds:
-        case [types.RangeIteratorType(yield_type=types.Integer(signed=True))]:
+        case [types.RangeIteratorType()]:
             return {"iternext": _iternext}.get(key)
-        case [types.RangeType(dtype=types.Integer(signed=True))]:
+        case [types.RangeType()]:
             return {"getiter": _getiter, len: _len}.get(key)
-        case [types.RangeType(dtype=types.Integer(signed=True)), types.Integer() | types.Float()]:
-            return functools.partial(_contains, theirs) if key is operator.contains else None
+        case [types.RangeType(), types.Number() | types.Boolean() | types.IntEnumMember()]:
+            return {operator.contains: _contains}.get(key)
     return None
 
 
 @contextlib.contextmanager
 def as_in_python(context: Any) -> Iterator[None]:
-    theirs = type(context).get_function
+    typing, finds = context.typing_context, type(context).get_function
+    resolves = typing.resolve_function_type
+
+    def resolve(function: Any, kinds: Any, named: Any) -> Any:
+        found = resolves(function, kinds, named)
+        match getattr(function, "typing_key", function), kinds:
+            case builtins.len, [types.range_state32_type]:
+                return found.replace(return_type=types.int64)
+            case operator.contains, [types.RangeType(), types.IntEnumMember()]:
+                return found.replace(return_type=types.boolean)  # Numba's is a literal False.
+            case operator.contains, [types.RangeType(), types.Array() | types.Optional() as kind]:
+                raise TypingError(
+                    f"`in range(...)` needs a number, not {kind}"
+                )  # Numba says False.
+        return found
 
     def find(self: Any, function: Any, signature: Any, *rest: Any, **keywords: Any) -> Any:
-        found = theirs(self, function, signature, *rest, **keywords)
-        ours = _ours(getattr(function, "typing_key", function), signature.args, found)
-        if ours is None:
-            return found
-        return lambda builder, values, *_: ours(self, builder, signature, values)
+        if ours := _ours(getattr(function, "typing_key", function), signature.args):
+            return lambda builder, values, *_: ours(self, builder, signature, values)
+        return finds(self, function, signature, *rest, **keywords)
 
-    with patched(type(context), get_function=find):
+    with patched(typing, resolve_function_type=resolve), patched(type(context), get_function=find):
         yield
