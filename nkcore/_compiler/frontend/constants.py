@@ -12,7 +12,13 @@ from typing import Any
 import numpy as np
 from numba import cuda, types
 
-from nkcore._compiler.frontend.definitions import assignments, definitions, operation, variables_in
+from nkcore._compiler.frontend.definitions import (
+    assignments,
+    definitions,
+    operation,
+    operator_of,
+    variables_in,
+)
 from nkcore._compiler.frontend.translate import Translator
 from nkcore.kernels.lang_memory import load
 
@@ -96,8 +102,7 @@ class Constants:
             case "Arg":
                 return _literal(self._typevars[f"arg.{node.name}"].type)
             case "binop" | "inplace_binop":
-                function = node.fn if node.op == "binop" else node.immutable_fn
-                return function(self.of(node.lhs), self.of(node.rhs))
+                return operator_of(node)(self.of(node.lhs), self.of(node.rhs))
             case "unary":
                 value = self.of(node.value)
                 is_negated = node.fn is operator.invert and isinstance(value, bool)

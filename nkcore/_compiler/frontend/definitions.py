@@ -13,6 +13,13 @@ def operation(node: Any) -> str:
     return str(node.op) if type(node).__name__ == "Expr" else type(node).__name__
 
 
+def operator_of(node: Any) -> Any:
+    """`add` for both `a + b` and `a += b`. None if the node applies no operator."""
+    if operation(node) == "inplace_binop":
+        return node.immutable_fn
+    return node.fn if operation(node) in ("binop", "unary") else None
+
+
 def assignments(function: Any) -> Iterator[tuple[Any, Any]]:
     """Each with its block."""
     for block in function.blocks.values():

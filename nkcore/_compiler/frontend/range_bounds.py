@@ -53,12 +53,12 @@ _DEEPEST = 64  # How many steps of arithmetic are followed, well within Python's
 
 class Ranges:
     def __init__(self, code: Any, typemap: Any, calltypes: Any) -> None:
-        self._assigned, self._typemap, self._calltypes = definitions(code), typemap, calltypes
+        self.assigned, self._typemap, self._calltypes = definitions(code), typemap, calltypes
         self._known: dict[str, Extremes] = {}
         # An iterator that shares a variable with another must work as that one does.
         self._shared = {
             id(node)
-            for name in self._assigned
+            for name in self.assigned
             if isinstance(typemap.get(name), types.RangeIteratorType)
             and len(sources := self._sources(name)) > 1
             for node in sources
@@ -82,7 +82,7 @@ class Ranges:
 
     def extremes(self, name: str, depth: int = 0) -> Extremes:
         if name not in self._known:
-            nodes, kind = self._assigned.get(name, ()), self._typemap[name]
+            nodes, kind = self.assigned.get(name, ()), self._typemap[name]
             found = (
                 self._computed(nodes[0], depth + 1)
                 if len(nodes) == 1 and depth < _DEEPEST
@@ -152,7 +152,7 @@ class Ranges:
         """The expressions that a variable may hold, through any copies."""
         found, names = [], [name]
         for each in names:
-            for node in self._assigned.get(each, ()):
+            for node in self.assigned.get(each, ()):
                 if operation(node) != "Var":
                     found.append(node)
                 elif node.name not in names:

@@ -149,9 +149,8 @@ def as_in_python(context: Any) -> Iterator[None]:
             case operator.contains, [types.RangeType(), types.IntEnumMember()]:
                 return found.replace(return_type=types.boolean)  # Numba's is a literal False.
             case operator.contains, [types.RangeType(), types.Array() | types.Optional() as kind]:
-                raise TypingError(
-                    f"`in range(...)` needs a number, not {kind}"
-                )  # Numba says False.
+                # Numba answers False, whatever the value.
+                raise TypingError(f"`in range(...)` needs a number, not {kind}")
         return found
 
     def find(self: Any, function: Any, signature: Any, *rest: Any, **keywords: Any) -> Any:

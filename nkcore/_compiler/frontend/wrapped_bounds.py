@@ -11,18 +11,11 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from nkcore._compiler.frontend.definitions import assignments, operation
+from nkcore._compiler.frontend.definitions import operation, operator_of
 from nkcore._compiler.frontend.range_bounds import INT64, Ranges
 
 _CHECKED = {operator.add: "sadd", operator.sub: "ssub", operator.mul: "smul"}
 _GROWING = (*_CHECKED, operator.lshift, operator.pow, operator.neg)
-
-
-def _operator(node: Any) -> Any:
-    """`add` for both `a + b` and `a += b`."""
-    if operation(node) == "inplace_binop":
-        return node.immutable_fn
-    return node.fn if operation(node) in ("binop", "unary") else None
 
 
 class WrappedBounds:
@@ -41,15 +34,12 @@ class WrappedBounds:
     @functools.cached_property
     def _flags(self) -> dict[str, Any]:
         """For each variable on a way from a wrapped value to a range, the range included."""
-        ranges = [n for n, kind in self.fndesc.typemap.items() if kind == types.range_state64_type]
-        nodes, users, wrapping = defaultdict(list), defaultdict(list), []
-        for _, statement in assignments(self.func_ir) if ranges else ():
-            nodes[statement.target.name].append(statement.value)
-        feeding = set(waiting := ranges)
+        waiting = [n for n, kind in self.fndesc.typemap.items() if kind == types.range_state64_type]
+        users, wrapping, feeding = defaultdict(list), [], set(waiting)
         for name in waiting:
-            for node in nodes[name]:
+            for node in self._all_ranges.assigned.get(name, ()):
                 inputs = [each.name for each in self._inputs(node)]
-                if _operator(node) in _GROWING or any(map(self._is_uint64, inputs)):
+                if operator_of(node) in _GROWING or any(map(self._is_uint64, inputs)):
                     wrapping.append(name)
                 for each in filter(self._is_unbounded, inputs):
                     users[each].append(name)
@@ -77,7 +67,7 @@ class WrappedBounds:
         match operation(node):
             case "Var":
                 return [node]
-            case "binop" | "inplace_binop" if _operator(node) in _GROWING:
+            case "binop" | "inplace_binop" if operator_of(node) in _GROWING:
                 return [node.lhs, node.rhs]
             case "unary" | "static_getitem" | "getitem" | "exhaust_iter":
                 return [node.value]
@@ -100,7 +90,7 @@ class WrappedBounds:
         value = super().lower_assign(kind, inst)  # type: ignore[misc]
         if (flag := self._flags.get(inst.target.name)) is not None:
             causes = [self._has_wrapped(each.name) for each in self._inputs(inst.value)]
-            if kind == types.int64 and _operator(inst.value) in _GROWING:
+            if kind == types.int64 and operator_of(inst.value) in _GROWING:
                 causes.append(self._overflows(inst.value, value))
             self.builder.store(functools.reduce(self.builder.or_, causes, cgutils.false_bit), flag)
         return value
@@ -117,11 +107,11 @@ class WrappedBounds:
         are_integers = all(
             isinstance(self.typeof(n), (types.Integer, types.Boolean)) for n in names
         )
-        if not are_integers or _operator(node) is operator.neg:
+        if not are_integers or operator_of(node) is operator.neg:
             return is_just_past
         a, b = (
             self.context.cast(builder, self.loadvar(n), self.typeof(n), types.int64) for n in names
         )
-        if checked := _CHECKED.get(_operator(node)):
+        if checked := _CHECKED.get(operator_of(node)):
             return builder.extract_value(getattr(builder, f"{checked}_with_overflow")(a, b), 1)
         return builder.and_(is_just_past, builder.not_(cgutils.is_neg_int(builder, a)))
