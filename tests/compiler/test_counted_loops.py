@@ -151,6 +151,10 @@ NEAR_THE_ENDS = {
     "a, -b": [(HIGH - 3, LOW), (HIGH, HIGH)],
     "a, b * 2": [(HIGH - 3, 1 << 62), (HIGH, LOW // 2)],
     "a, b << 1": [(HIGH - 3, 1 << 62), (HIGH, LOW // 2)],
+    "a, (b + 3) & ~3": [(HIGH - 3, HIGH), (HIGH, LOW)],
+    "a, (b + 1) | 0": [(HIGH - 3, HIGH), (HIGH, LOW)],
+    "a, (b + 1) ^ 0": [(HIGH - 3, HIGH), (HIGH, LOW)],
+    "a, (b + 3) & 7": [(LOW, HIGH), (0, HIGH)],
     "2**63": [(0, 0)],
     "a, 2**63": [(5, 0), (0, 0)],
     "a, np.uint64(b) + np.uint64(1)": [(5, HIGH), (LOW, 5)],
@@ -230,6 +234,19 @@ def test_what_can_be_in_a_range(kind):
     for arch in ARCHES:
         with pytest.raises(TypeError, match="needs a number, not array"):
             binary_for(arch, kernel, out, np.array(4), kind(7))
+
+
+def perhaps(out, item, is_given):
+    held = item if is_given else None
+    out[0] = held in range(3)
+
+
+def test_an_optional_is_in_a_range_if_its_number_is():
+    kernel, out = nk.kernel(perhaps), np.zeros(1, bool)
+    for item, is_given in itertools.product((0, 2, 3, 2.0), (False, True)):
+        kernel[1, 1](out, item, is_given)
+        assert out[0] == (is_given and item != 3), (item, is_given)
+    assert binary_for("sm_90", kernel, out, 2, True).written == (0,)
 
 
 def counting(out, a, b):

@@ -95,6 +95,10 @@ def _iternext(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 def _as_counter(context: Any, builder: Any, value: Any, kind: Any, counter: Any) -> tuple[Any, Any]:
     """The number, and whether the counter's type holds it exactly."""
+    if isinstance(kind, types.Optional):
+        held = context.make_helper(builder, kind, value)
+        number, is_exact = _as_counter(context, builder, held.data, kind.type, counter)
+        return number, builder.and_(is_exact, held.valid)
     if isinstance(kind, types.Complex):
         parts = context.make_helper(builder, kind, value)
         number, is_exact = _as_counter(context, builder, parts.real, kind.underlying_float, counter)
@@ -125,13 +129,18 @@ def _contains(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return builder.and_(is_exact, builder.and_(is_between, is_on_a_step))
 
 
+def _is_number(kind: Any) -> bool:
+    held = kind.type if isinstance(kind, types.Optional) else kind
+    return isinstance(held, (types.Number, types.Boolean, types.IntEnumMember))
+
+
 def _ours(key: Any, kinds: Any) -> Any:
     match kinds:
         case [types.RangeIteratorType()]:
             return {"iternext": _iternext}.get(key)
         case [types.RangeType()]:
             return {"getiter": _getiter, len: _len}.get(key)
-        case [types.RangeType(), types.Number() | types.Boolean() | types.IntEnumMember()]:
+        case [types.RangeType(), kind] if _is_number(kind):
             return {operator.contains: _contains}.get(key)
     return None
 
@@ -146,8 +155,8 @@ def as_in_python(context: Any) -> Iterator[None]:
         match getattr(function, "typing_key", function), kinds:
             case builtins.len, [types.range_state32_type]:
                 return found.replace(return_type=types.int64)
-            case operator.contains, [types.RangeType(), types.IntEnumMember()]:
-                return found.replace(return_type=types.boolean)  # Numba's is a literal False.
+            case operator.contains, [types.RangeType(), kind] if _is_number(kind):
+                return found.replace(return_type=types.boolean)  # Numba's may be a literal False.
             case operator.contains, [types.RangeType(), types.Array() | types.Optional() as kind]:
                 # Numba answers False, whatever the value.
                 raise TypingError(f"`in range(...)` needs a number, not {kind}")

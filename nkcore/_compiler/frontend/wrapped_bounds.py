@@ -12,10 +12,11 @@ from numba import types
 from numba.core import cgutils
 
 from nkcore._compiler.frontend.definitions import operation, operator_of
-from nkcore._compiler.frontend.range_bounds import INT64, Ranges
+from nkcore._compiler.frontend.range_bounds import INT64, Extremes, Ranges
 
 _CHECKED = {operator.add: "sadd", operator.sub: "ssub", operator.mul: "smul"}
 _GROWING = (*_CHECKED, operator.lshift, operator.pow, operator.neg)
+_BITWISE = (operator.and_, operator.or_, operator.xor)
 
 
 class WrappedBounds:
@@ -62,6 +63,10 @@ class WrappedBounds:
         )
         return holds_integers and INT64.within(self._all_ranges.extremes(name))
 
+    def _is_mask(self, variable: Any) -> bool:
+        """One that clears the sign, and all that wrapping lost."""
+        return self._all_ranges.extremes(variable.name).within(Extremes(0, INT64.high))
+
     def _inputs(self, node: Any) -> list[Any]:
         """Those whose wrapping carries over to its value."""
         match operation(node):
@@ -69,6 +74,10 @@ class WrappedBounds:
                 return [node]
             case "binop" | "inplace_binop" if operator_of(node) in _GROWING:
                 return [node.lhs, node.rhs]
+            case "binop" | "inplace_binop" if operator_of(node) in _BITWISE:
+                sides = [node.lhs, node.rhs]
+                is_cut = operator_of(node) is operator.and_ and any(map(self._is_mask, sides))
+                return [] if is_cut else sides
             case "unary" | "static_getitem" | "getitem" | "exhaust_iter":
                 return [node.value]
             case "build_tuple":
