@@ -186,25 +186,18 @@ def test_a_bound_that_overflows_is_not_taken_for_a_far_one(monkeypatch, bounds, 
         assert binary_for("sm_90", kernel, out, 1, 1).written == (0,)
 
 
-def up_to(out, a, last):
-    steps = 0
-    for _ in range(a, following(last)):
-        steps += 1
-        if steps >= 1000:
-            break
-    out[0] = steps
+def crossing(out, a, last):
+    for at, i in enumerate(range(a, last + 3)):
+        out[at] = i - a
+    for i in range(a, last + 3):
+        out[4 + (i - a)] = i
 
 
-@cuda.jit(device=True)
-def following(last):
-    return last + 1
-
-
-def test_a_bound_that_overflowed_in_a_helper_is_not_overrun(monkeypatch):
-    for kernel in both_ways(monkeypatch, up_to):
-        out = np.zeros(1, int)
-        kernel[1, 1](out, HIGH - 3, HIGH)
-        assert out[0] <= 4
+def test_a_loop_may_run_past_the_largest_int64(monkeypatch):
+    for kernel in both_ways(monkeypatch, crossing):
+        out = np.zeros(8, np.int64)
+        kernel[1, 1](out, HIGH - 1, HIGH)
+        assert out.tolist() == [0, 1, 2, 3, HIGH - 1, HIGH, LOW, LOW + 1]
 
 
 def test_a_long_chain_of_sums_may_be_a_bound():
@@ -227,13 +220,13 @@ def searching(out, item, n):
 @pytest.mark.parametrize("kind", [np.int32, np.int64, np.uint64])
 def test_what_can_be_in_a_range(kind):
     kernel, out = nk.kernel(searching), np.zeros(4, bool)
-    for item in (4, 4.0):
+    for item in (4, 4.0, np.array(4), np.array(4, np.float16)):
         kernel[1, 1](out, item, kind(7))
         assert out.tolist() == [True, False, True, False]
-    assert binary_for("sm_90", kernel, out, 4, kind(7)).written == (0,)
+        assert binary_for("sm_90", kernel, out, item, kind(7)).written == (0,)
     for arch in ARCHES:
         with pytest.raises(TypeError, match="needs a number, not array"):
-            binary_for(arch, kernel, out, np.array(4), kind(7))
+            binary_for(arch, kernel, out, np.array([4, 5]), kind(7))
 
 
 def perhaps(out, item, is_given):
@@ -416,6 +409,16 @@ def inclusive(out, x, n):
         out[i] = x[i]
 
 
+@cuda.jit(device=True)
+def copy_from(first, out, x, n):
+    for i in range(first, n, cuda.gridsize(1)):
+        out[i] = x[i]
+
+
+def inside_a_helper(out, x, n):
+    copy_from(cuda.grid(1), out, x, n)
+
+
 def loops_in(ptx):
     """The text from each label to the last branch back to it."""
     return [loop for loop, _ in re.findall(r"^(?=((\$\w+):.*\2;))", ptx, re.M | re.S)]
@@ -430,7 +433,9 @@ def test_a_gpu_does_not_divide_to_count_the_steps(monkeypatch, function):
     assert re.search(r"\b(div|rem)\.", off)
 
 
-@pytest.mark.parametrize("function", [over_the_grid, over_an_array, backwards, inclusive])
+@pytest.mark.parametrize(
+    "function", [over_the_grid, over_an_array, backwards, inclusive, inside_a_helper]
+)
 def test_a_gpu_knows_that_the_counter_is_not_negative(monkeypatch, function):
     x, wraps = np.zeros(4), re.compile(r"selp\.|shr\.s")
     on, off = (kernel.ptx(x, x.copy(), 1) for kernel in both_ways(monkeypatch, function))

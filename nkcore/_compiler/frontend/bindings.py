@@ -36,6 +36,10 @@ def kernel_for(
     return copy
 
 
+def is_kernel(copy: FunctionType) -> bool:
+    return copy.__code__ in copy.__globals__.get(_BOUND, ())
+
+
 def applied(interpreter: Any) -> contextlib.AbstractContextManager[None]:
     """`interpreter` is the target's class that turns bytecode into Numba's IR."""
     theirs = interpreter.interpret

@@ -74,12 +74,12 @@ class CountedLoops(WrappedBounds):
         builder, index, counter = self.builder, self.builder.load(loop.iter), pair.first_type
         result = self.context.make_helper(builder, pair)
         result.first, result.second = index, self._goes_on(loop, index, _test(bounds, counter))
-        # The value after the last may overflow, but then nothing reads it.
+        # Nothing reads the value after the last. Any other overflows only as Numba's own sums do.
+        flags = ["nsw"] if counter.signed else []
+        builder.store(builder.add(index, loop.step, flags=flags), loop.iter)
         is_too_slow_to_wrap = bounds.start.within(_NEAR) and _has_short_steps(bounds)
         stays = not (bounds.may_wrap and _may_mislead(bounds)) or is_too_slow_to_wrap
-        flags = ["nsw"] if counter.signed and stays else []
-        builder.store(builder.add(index, loop.step, flags=flags), loop.iter)
-        if flags and bounds.start.low >= 0 and bounds.step.low >= 0:
+        if flags and stays and bounds.start.low >= 0 and bounds.step.low >= 0:
             with builder.if_then(result.second):
                 builder.assume(builder.icmp_signed(">=", index, index.type(0)))
         return result._getvalue()

@@ -2,6 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
+
+from llvmlite import ir
 
 
 @contextlib.contextmanager
@@ -17,3 +20,12 @@ def patched(owner: object, **attributes: object) -> Iterator[None]:
                 setattr(owner, name, own[name])
             elif name in vars(owner):
                 delattr(owner, name)
+
+
+def add_parameter(function: Any, kind: Any, name: str) -> Any:
+    """To an LLVM function that Numba has already declared."""
+    before = function.ftype
+    function.ftype = ir.FunctionType(before.return_type, [*before.args, kind])
+    function.type = function.ftype.as_pointer()
+    function.args = (*function.args, ir.Argument(function, kind, name))
+    return function.args[-1]

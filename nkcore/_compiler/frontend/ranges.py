@@ -2,7 +2,7 @@
 
 Numba takes `stop - start` as a signed number. Where that overflows, `range(-1, INT_MAX)` is empty
 and `range(INT_MAX, INT_MIN)` is not. But it is right for a bound that has itself wrapped, so it
-stays for those, and for unsigned ranges: Numba's `-radius` is unsigned if `radius` is.
+stays for any that may have, and for unsigned ranges: Numba's `-radius` is unsigned if `radius` is.
 """
 
 import builtins
@@ -25,7 +25,8 @@ class RangeValue:
         fields = context.make_helper(builder, kind, value)
         self._context, self._builder = context, builder
         self.start, self.stop, self.step = fields.start, fields.stop, fields.step
-        self._has_wrapped = getattr(value, "has_wrapped", cgutils.bool_t(not kind.dtype.signed))
+        if_unknown = cgutils.bool_t(kind.dtype != types.int32)
+        self._has_wrapped = getattr(value, "has_wrapped", if_unknown)
 
     def refuse_zero_step(self) -> None:
         context, builder = self._context, self._builder
@@ -99,6 +100,10 @@ def _as_counter(context: Any, builder: Any, value: Any, kind: Any, counter: Any)
         held = context.make_helper(builder, kind, value)
         number, is_exact = _as_counter(context, builder, held.data, kind.type, counter)
         return number, builder.and_(is_exact, held.valid)
+    if isinstance(kind, types.Array):
+        held = context.make_array(kind)(context, builder, value)
+        element = context.unpack_value(builder, kind.dtype, held.data, 1)
+        return _as_counter(context, builder, element, kind.dtype, counter)
     if isinstance(kind, types.Complex):
         parts = context.make_helper(builder, kind, value)
         number, is_exact = _as_counter(context, builder, parts.real, kind.underlying_float, counter)
@@ -131,6 +136,8 @@ def _contains(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 def _is_number(kind: Any) -> bool:
     held = kind.type if isinstance(kind, types.Optional) else kind
+    if isinstance(held, types.Array) and held is kind and not held.ndim:
+        held = held.dtype
     return isinstance(held, (types.Number, types.Boolean, types.IntEnumMember))
 
 

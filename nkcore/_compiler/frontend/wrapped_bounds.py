@@ -1,22 +1,28 @@
 """Notes at run time whether a bound of a `range` has wrapped, as `last + 1` or a uint64 can.
 
 Its value alone cannot tell: `range(5, INT64_MAX + 1)` and `range(5, INT64_MIN)` are the same bits.
+So variables have flags. A helper that needs them takes a last parameter, which points to one for
+each argument and one for the result. Once it is inlined, LLVM drops those that reach no range.
 """
 
+import copy
 import functools
 import operator
-from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from nkcore._compiler.frontend.definitions import operation, operator_of
-from nkcore._compiler.frontend.range_bounds import INT64, Extremes, Ranges
+from nkcore._compiler.frontend.definitions import operation
+from nkcore._compiler.frontend.patching import add_parameter, patched
+from nkcore._compiler.frontend.range_bounds import INT64, Ranges
+from nkcore._compiler.frontend.translate import translator_of
+from nkcore._compiler.frontend.wrap_flow import Passing, WrapFlow
 
 _CHECKED = {operator.add: "sadd", operator.sub: "ssub", operator.mul: "smul"}
-_GROWING = (*_CHECKED, operator.lshift, operator.pow, operator.neg)
-_BITWISE = (operator.and_, operator.or_, operator.xor)
+_WITH_FLAGS, _FLAGS = "_with_flags", cgutils.bool_t.as_pointer()
 
 
 class WrappedBounds:
@@ -26,101 +32,121 @@ class WrappedBounds:
     context: Any
     fndesc: Any
     func_ir: Any
+    function: Any
+    metadata: Any
+    module: Any
     typeof: Any
+    _cast_var: Any
+    _passed: Any = None  # The caller's flags.
+    _plain: Any = None  # Builds the function's usual entry, for callers that have no flags.
 
     @functools.cached_property
     def _all_ranges(self) -> Ranges:
         return Ranges(self.func_ir, self.fndesc.typemap, self.fndesc.calltypes)
 
     @functools.cached_property
+    def _flow(self) -> WrapFlow:
+        return WrapFlow(self.func_ir, self.fndesc.typemap, self.fndesc.calltypes, self._all_ranges)
+
+    @functools.cached_property
     def _flags(self) -> dict[str, Any]:
-        """For each variable on a way from a wrapped value to a range, the range included."""
-        waiting = [n for n, kind in self.fndesc.typemap.items() if kind == types.range_state64_type]
-        users, wrapping, feeding = defaultdict(list), [], set(waiting)
-        for name in waiting:
-            for node in self._all_ranges.assigned.get(name, ()):
-                inputs = [each.name for each in self._inputs(node)]
-                if operator_of(node) in _GROWING or any(map(self._is_uint64, inputs)):
-                    wrapping.append(name)
-                for each in filter(self._is_unbounded, inputs):
-                    users[each].append(name)
-                    if each not in feeding:
-                        feeding.add(each)
-                        waiting.append(each)
-        flags = {}
-        for name in wrapping:
-            if name not in flags:
-                flags[name] = cgutils.alloca_once(self.builder, cgutils.bool_t)
-                wrapping += users[name]
-        return flags
+        flagged = self._flow.flagged
+        return {name: cgutils.alloca_once(self.builder, cgutils.bool_t) for name in flagged}
 
-    def _is_uint64(self, name: str) -> bool:
-        return bool(types.unliteral(self.typeof(name)) == types.uint64)
+    def setup_function(self, fndesc: Any) -> None:
+        super().setup_function(fndesc)  # type: ignore[misc]
+        self.metadata[Passing.__name__] = self._flow.passing
+        if any(self._flow.passing or ()):
+            self._plain, renamed = self.builder, copy.copy(fndesc)
+            renamed.mangled_name += _WITH_FLAGS
+            super().setup_function(renamed)  # type: ignore[misc]
 
-    def _is_unbounded(self, name: str) -> bool:
-        holds_integers = isinstance(
-            self.typeof(name), (types.Integer, types.BaseTuple, types.RangeType)
-        )
-        return holds_integers and INT64.within(self._all_ranges.extremes(name))
-
-    def _is_mask(self, variable: Any) -> bool:
-        """One that clears the sign, and all that wrapping lost."""
-        return self._all_ranges.extremes(variable.name).within(Extremes(0, INT64.high))
-
-    def _inputs(self, node: Any) -> list[Any]:
-        """Those whose wrapping carries over to its value."""
-        match operation(node):
-            case "Var":
-                return [node]
-            case "binop" | "inplace_binop" if operator_of(node) in _GROWING:
-                return [node.lhs, node.rhs]
-            case "binop" | "inplace_binop" if operator_of(node) in _BITWISE:
-                sides = [node.lhs, node.rhs]
-                is_cut = operator_of(node) is operator.and_ and any(map(self._is_mask, sides))
-                return [] if is_cut else sides
-            case "unary" | "static_getitem" | "getitem" | "exhaust_iter":
-                return [node.value]
-            case "build_tuple":
-                return list(node.items)
-            case "call":
-                callee, given = self._all_ranges.callee(node), [*node.args, node.vararg]
-                is_cast = isinstance(self.typeof(node.func.name), types.NumberClass)
-                if is_cast or callee is range or callee is int:
-                    return [each for each in given[: 2 if callee is range else None] if each]
-        return []
+    def extract_function_arguments(self) -> None:
+        super().extract_function_arguments()  # type: ignore[misc]
+        if (plain := self._plain) is not None:
+            self._passed = add_parameter(self.function, _FLAGS, "wrapped")
+            unknown = _in_memory(plain, [cgutils.true_bit] * (len(self.fndesc.argtypes) + 1))
+            plain.ret(plain.call(self.function, [*plain.function.args, unknown]))
 
     def loadvar(self, name: str) -> Any:
         value = super().loadvar(name)  # type: ignore[misc]
-        if self.typeof(name) == types.range_state64_type and name in self._flags:
-            value.has_wrapped = self.builder.load(self._flags[name])
+        is_range = self.typeof(name) == types.range_state64_type
+        if is_range and translator_of(self.func_ir.func_id.func):
+            value.has_wrapped = self._has_wrapped(name)
         return value
+
+    def lower_inst(self, inst: Any) -> None:
+        if self._passed is not None and operation(inst) == "Return":
+            result = _flag_at(self.builder, self._passed, len(self.fndesc.argtypes))
+            self.builder.store(self._has_wrapped(inst.value.name), result)
+        super().lower_inst(inst)  # type: ignore[misc]
 
     def lower_assign(self, kind: Any, inst: Any) -> Any:
-        value = super().lower_assign(kind, inst)  # type: ignore[misc]
-        if (flag := self._flags.get(inst.target.name)) is not None:
-            causes = [self._has_wrapped(each.name) for each in self._inputs(inst.value)]
-            if kind == types.int64 and operator_of(inst.value) in _GROWING:
-                causes.append(self._overflows(inst.value, value))
-            self.builder.store(functools.reduce(self.builder.or_, causes, cgutils.false_bit), flag)
+        node, flag = inst.value, self._flags.get(inst.target.name)
+        if any(self._flow.passing_of(node) or ()):
+            value, has_wrapped = self._call_with_flags(kind, inst)
+        else:
+            value = super().lower_assign(kind, inst)  # type: ignore[misc]
+            has_wrapped = None if flag is None else self._wraps(node, kind, value)
+        if flag is not None:
+            self.builder.store(has_wrapped, flag)
         return value
 
+    def _call_with_flags(self, kind: Any, inst: Any) -> tuple[Any, Any]:
+        """The result, and whether it has wrapped."""
+        builder, plain_call = self.builder, self.builder.call
+        name = self._flow.helper_in(inst.value).fndesc.mangled_name
+        given = list(map(self._any_wrapped, self._flow.operands(inst.value)))
+        flags = _in_memory(builder, [*given, cgutils.false_bit])
+
+        def call(function: Any, values: Any, *rest: Any, **keywords: Any) -> Any:
+            if getattr(function, "name", None) == name:
+                longer = ir.FunctionType(function.ftype.return_type, [*function.ftype.args, _FLAGS])
+                function = cgutils.get_or_insert_function(self.module, longer, name + _WITH_FLAGS)
+                values = [*values, flags]
+            return plain_call(function, values, *rest, **keywords)
+
+        with patched(builder, call=call):
+            value = super().lower_assign(kind, inst)  # type: ignore[misc]
+        return value, builder.load(_flag_at(builder, flags, len(given)))
+
+    def _wraps(self, node: Any, kind: Any, value: Any) -> Any:
+        if operation(node) == "Arg" and self._passed is not None:
+            return self.builder.load(_flag_at(self.builder, self._passed, node.index))
+        if self._flow.is_opaque(node):
+            return cgutils.true_bit
+        inherited = self._any_wrapped(self._flow.inputs(node))
+        if kind == types.int64 and (growth := self._flow.growth(node)):
+            return self.builder.or_(inherited, self._overflows(growth, node, value))
+        return inherited
+
+    def _any_wrapped(self, names: Iterable[str]) -> Any:
+        return functools.reduce(self.builder.or_, map(self._has_wrapped, names), cgutils.false_bit)
+
     def _has_wrapped(self, name: str) -> Any:
-        if self._is_uint64(name):
+        if self._flow.is_uint64(name):
             return cgutils.is_neg_int(self.builder, self.loadvar(name))
         return self.builder.load(self._flags[name]) if name in self._flags else cgutils.false_bit
 
-    def _overflows(self, node: Any, result: Any) -> Any:
-        builder, names = self.builder, [each.name for each in self._inputs(node)]
+    def _overflows(self, growth: Any, node: Any, result: Any) -> Any:
+        builder, kinds = self.builder, (types.Integer, types.Boolean)
         # 2⁶³ is the one end past the type that leaves all of a loop's values inside it.
         is_just_past = builder.icmp_signed("==", result, result.type(INT64.low))
-        are_integers = all(
-            isinstance(self.typeof(n), (types.Integer, types.Boolean)) for n in names
-        )
-        if not are_integers or operator_of(node) is operator.neg:
+        sides = node.args if operation(node) == "call" else node.list_vars()
+        if len(sides) != 2 or not all(isinstance(self.typeof(each.name), kinds) for each in sides):
             return is_just_past
-        a, b = (
-            self.context.cast(builder, self.loadvar(n), self.typeof(n), types.int64) for n in names
-        )
-        if checked := _CHECKED.get(operator_of(node)):
+        a, b = (self._cast_var(each, types.int64) for each in sides)
+        if checked := _CHECKED.get(growth):
             return builder.extract_value(getattr(builder, f"{checked}_with_overflow")(a, b), 1)
         return builder.and_(is_just_past, builder.not_(cgutils.is_neg_int(builder, a)))
+
+
+def _in_memory(builder: Any, flags: list[Any]) -> Any:
+    first = cgutils.alloca_once(builder, cgutils.bool_t, size=len(flags))
+    for at, flag in enumerate(flags):
+        builder.store(flag, _flag_at(builder, first, at))
+    return first
+
+
+def _flag_at(builder: Any, first: Any, at: int) -> Any:
+    return cgutils.gep_inbounds(builder, first, at)

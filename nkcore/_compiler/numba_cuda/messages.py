@@ -11,6 +11,7 @@ from nkcore._compiler.frontend.checks import Checks
 from nkcore._compiler.frontend.counted_loops import CountedLoops
 from nkcore._compiler.frontend.division import ShortDivision
 from nkcore._compiler.frontend.operators import OperatorChecks
+from nkcore._compiler.frontend.patching import add_parameter
 
 _PLACEHOLDER = "nkcore_report"
 
@@ -54,7 +55,7 @@ def pass_report_down(kernel: Any, modules: Iterable[Any]) -> None:
         takers |= found
     for function in functions:
         if function.name in takers:
-            _add_parameter(function)
+            add_parameter(function, _i64, "report")
             for call in _calls(function):
                 if _callee(call) in takers:
                     call.operands.append(function.args[-1])
@@ -63,10 +64,3 @@ def pass_report_down(kernel: Any, modules: Iterable[Any]) -> None:
         if placeholder.name == _PLACEHOLDER:
             placeholder.linkage = "internal"
             ir.IRBuilder(placeholder.append_basic_block()).ret(placeholder.args[0])
-
-
-def _add_parameter(function: Any) -> None:
-    before = function.ftype
-    function.ftype = ir.FunctionType(before.return_type, [*before.args, _i64])
-    function.type = function.ftype.as_pointer()
-    function.args = (*function.args, ir.Argument(function, _i64, "report"))
