@@ -200,6 +200,20 @@ def test_a_loop_may_run_past_the_largest_int64(monkeypatch):
         assert out.tolist() == [0, 1, 2, 3, HIGH - 1, HIGH, LOW, LOW + 1]
 
 
+def counting_negatives(out, first, end):
+    for i in range(max(first, 0), end):
+        out[0] += i < 0
+
+
+@pytest.mark.parametrize("is_helper", [False, True])
+def test_a_counter_that_starts_above_zero_still_wraps(monkeypatch, is_helper):
+    through = define("def k(out, a, b): helper(out, a, b)", helper=numba.njit(counting_negatives))
+    for kernel in both_ways(monkeypatch, through["k"] if is_helper else counting_negatives):
+        out = np.zeros(1, np.int64)
+        kernel[1, 1](out, HIGH - 1, np.uint64(HIGH + 4))
+        assert out[0] == 3
+
+
 def test_a_long_chain_of_sums_may_be_a_bound():
     sums = "    n = n + x[0]\n" * 500
     source = f"def k(x):\n    n = 0\n{sums}    for _ in range(n):\n        x[1] += 1"

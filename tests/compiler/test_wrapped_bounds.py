@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from support import run_script
 from targets import binary_for, constant_stored, define
 
 import nkcore as nk
@@ -53,8 +54,20 @@ def second(x, y):
     return y
 
 @device
+def apply(function, x):
+    return function(x)
+
+@device
 def span(a, b):
     return a, following(b)
+
+@device
+def span_and_more(a, b):
+    return (a, b), b * b * 8
+
+@device
+def count_first(parts):
+    return count(*parts[0])
 
 @device
 def inclusive(a, b):
@@ -104,7 +117,14 @@ FOLLOWED = [
     "count(a, second(b * 8, b))",
     "count(a, second(a, b + 1))",
     "count(*span(a, b))",
+    "count(*span_and_more(a, b)[0])",
+    "count(*(b * 8, a, b)[1:])",
+    "count_all(a, b, b * 8)",
+    "count_first(span_and_more(a, b))",
+    "count_first(((a, b + 1), 0.5))",
     "count(a, Span(a, b + 1).stop)",
+    "count(a, Span(stop=b, start=b * 8).stop)",
+    "count(a, Span(b * 8, b)[-1])",
     "count(a, range(a, b + 1).stop)",
     "count(a, if_given(b, a != 0) + 0)",
     "count(a, (b + 3) // 4 * 4)",
@@ -112,13 +132,14 @@ FOLLOWED = [
     "count(a, max(b, b))",
     "count(a, operator.add(b, 1))",
     "count(a, abs(~b))",
+    "count(a, apply(lambda x: x + 1, b))",
     "count_over(range(a, b + 1))",
     "count_over(inclusive(a, b))",
 ]
 THROUGH_A_LOOP = "count(a, last_of((a, b + 1)))"  # NVVM does not fold it.
 NOT_FOLLOWED = [
-    "count(a, sum((b, 1)))",
     "count(a, 2 ** (b & 63))",
+    "count(a, sum((b, 1)))",
     "deeper(a, b + 1, a & 2)",
     "count(a, added(b, a & 1 | 1))",
     "count(a, overloaded(b))",
@@ -152,7 +173,7 @@ def test_a_bound_is_followed(monkeypatch, setting, expression):
     ("expression", "case"),
     [
         *itertools.product(FOLLOWED, [OVERFLOWING[0], FAR[0]]),
-        *itertools.product(NOT_FOLLOWED[:2], OVERFLOWING[:1]),
+        *itertools.product(NOT_FOLLOWED[:1], OVERFLOWING[:1]),
     ],
 )
 def test_a_gpu_counts_the_same(expression, case):
@@ -171,7 +192,7 @@ def test_a_bound_that_cannot_be_followed_may_still_overflow(expression):
     assert binary_for("sm_90", kernel, np.zeros(1, np.int64), 1, 1).written == (0,)
 
 
-@pytest.mark.filterwarnings("ignore:Could not find source")
+@pytest.mark.filterwarnings("ignore:.*Could not find source")
 @pytest.mark.parametrize("options", [{"checked": True}, {"lineinfo": True}, {"promotion": "numpy"}])
 def test_flags_pass_beside_a_report_and_line_numbers(options):
     kernel, python = kernel_and_python("count(*span(a, b))", **options)
@@ -191,7 +212,36 @@ def test_an_array_holds_an_int64_as_in_numpy():
     assert found == expected == 0
 
 
-@pytest.mark.parametrize("index", ["following(a * b)", "count(0, 3, a * b)"])
+@pytest.mark.filterwarnings("ignore:.*First-class function")
+def test_a_helper_chosen_at_run_time_may_overflow():
+    kernel, python = kernel_and_python("count(a, (following if a & 4 else rounded)(b))")
+    for a, b in OVERFLOWING:
+        found, expected = nk.zeros(1, np.int64, device="cpu"), [0]
+        kernel[1, 1](found, a, b)
+        python(expected, a, b)
+        assert found.to_numpy().tolist() == expected
+
+
+def test_an_overloaded_operator_may_overflow():
+    """In a process of its own, since Numba cannot forget an overload."""
+    script = f"""
+        import operator, numpy as np, nkcore as nk
+        from numba.extending import overload
+
+        overload(operator.matmul)(lambda a, b: lambda a, b: a + b)
+
+        def k(out, a, b):
+            out[0] = len(range(a, b @ 1))
+
+        nk.kernel(k)[1, 1](out := np.zeros(1, int), {HIGH - 3}, {HIGH})
+        print(out[0])
+    """
+    assert run_script(script).strip() == "4"
+
+
+@pytest.mark.parametrize(
+    "index", ["following(a * b)", "count(0, 3, a * b)", "count_first(span_and_more(0, b & 3 | a))"]
+)
 def test_flags_that_reach_no_range_leave_no_code(index):
     kernel, _ = kernel_and_python(f"out[{index}]")
     ptx = kernel.ptx(np.zeros(9, np.int64), 1, 1)

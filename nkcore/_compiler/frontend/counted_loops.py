@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from nkcore._compiler.frontend.definitions import operation
 from nkcore._compiler.frontend.range_bounds import INT64, Bounds, Extremes, Ranges
-from nkcore._compiler.frontend.ranges import RangeValue
+from nkcore._compiler.frontend.ranges import RangeValue, forwards
 from nkcore._compiler.frontend.translate import translator_of
 from nkcore._compiler.frontend.wrapped_bounds import WrappedBounds
 
@@ -67,28 +67,39 @@ class CountedLoops(WrappedBounds):
         if test is _Test.ROOM:
             left = builder.sub(left, step.type(1))
         loop.count = cgutils.alloca_once_value(builder, left)
-        loop.stop = given.forwards(step)  # what a step takes from the distance
+        if _may_cross(bounds):
+            loop.stop = self._floor(given, bounds)  # No end is compared, so its field is free.
         return loop._getvalue()
+
+    def _floor(self, given: RangeValue, bounds: Bounds) -> Any:
+        """0 if the counter is never negative. LLVM can often tell, once a helper is inlined."""
+        builder, number = self.builder, given.start.type
+        stays = builder.not_(given.has_wrapped)
+        if _has_short_steps(bounds):
+            stays = builder.or_(stays, builder.icmp_signed("<=", given.start, number(_NEAR.high)))
+        for each in (given.start, given.step):
+            stays = builder.and_(stays, builder.icmp_signed(">=", each, number(0)))
+        return builder.select(stays, number(0), number(INT64.low))
 
     def _advance(self, pair: Any, loop: Any, bounds: Bounds) -> Any:
         builder, index, counter = self.builder, self.builder.load(loop.iter), pair.first_type
         result = self.context.make_helper(builder, pair)
         result.first, result.second = index, self._goes_on(loop, index, _test(bounds, counter))
-        # Nothing reads the value after the last. Any other overflows only as Numba's own sums do.
-        flags = ["nsw"] if counter.signed else []
+        # The value after the last may overflow, but then nothing reads it.
+        flags = ["nsw"] if counter.signed and not _may_cross(bounds) else []
         builder.store(builder.add(index, loop.step, flags=flags), loop.iter)
-        is_too_slow_to_wrap = bounds.start.within(_NEAR) and _has_short_steps(bounds)
-        stays = not (bounds.may_wrap and _may_mislead(bounds)) or is_too_slow_to_wrap
-        if flags and stays and bounds.start.low >= 0 and bounds.step.low >= 0:
+        rises = bounds.start.low >= 0 and bounds.step.low >= 0
+        if counter.signed and (rises or _may_cross(bounds)):
+            floor = loop.stop if _may_cross(bounds) else index.type(0)
             with builder.if_then(result.second):
-                builder.assume(builder.icmp_signed(">=", index, index.type(0)))
+                builder.assume(builder.icmp_signed(">=", index, floor))
         return result._getvalue()
 
     def _goes_on(self, loop: Any, index: Any, test: _Test) -> Any:
         builder = self.builder
         if test in (_Test.BELOW, _Test.ABOVE):
             return builder.icmp_signed("<" if test is _Test.BELOW else ">", index, loop.stop)
-        left, stride = builder.load(loop.count), loop.stop
+        left, stride = builder.load(loop.count), forwards(builder, loop.step, loop.step)
         if test is _Test.ROOM:
             builder.store(builder.add(left, builder.neg(stride), flags=["nsw"]), loop.count)
             return builder.icmp_signed(">=", left, left.type(0))
@@ -108,6 +119,12 @@ def _may_mislead(bounds: Bounds) -> bool:
     """Whether a wrapped bound, noted or not, can put the end ahead of a counter that is past it."""
     upwards = bounds.step.high > 0 and bounds.spans.low < INT64.low + bounds.may_wrap
     return upwards or (bounds.step.low < 0 and bounds.spans.high > INT64.high)
+
+
+def _may_cross(bounds: Bounds) -> bool:
+    """Whether the counter may wrap on its way to a bound that has."""
+    is_too_slow = bounds.start.within(_NEAR) and _has_short_steps(bounds)
+    return bounds.may_wrap and _may_mislead(bounds) and not is_too_slow
 
 
 def _test(bounds: Bounds, counter: Any) -> _Test:

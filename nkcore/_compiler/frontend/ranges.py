@@ -18,6 +18,11 @@ from numba.core.errors import TypingError
 from nkcore._compiler.frontend.patching import patched
 
 
+def forwards(builder: Any, step: Any, difference: Any) -> Any:
+    """In the direction of the step."""
+    return builder.select(cgutils.is_neg_int(builder, step), builder.neg(difference), difference)
+
+
 class RangeValue:
     """The code for one value of a range type."""
 
@@ -26,7 +31,7 @@ class RangeValue:
         self._context, self._builder = context, builder
         self.start, self.stop, self.step = fields.start, fields.stop, fields.step
         if_unknown = cgutils.bool_t(kind.dtype != types.int32)
-        self._has_wrapped = getattr(value, "has_wrapped", if_unknown)
+        self.has_wrapped = getattr(value, "has_wrapped", if_unknown)
 
     def refuse_zero_step(self) -> None:
         context, builder = self._context, self._builder
@@ -36,9 +41,7 @@ class RangeValue:
             convention.return_user_exc(builder, ValueError, ("range() arg 3 must not be zero",))
 
     def forwards(self, difference: Any) -> Any:
-        """In the direction of the step."""
-        falls = cgutils.is_neg_int(self._builder, self.step)
-        return self._builder.select(falls, self._builder.neg(difference), difference)
+        return forwards(self._builder, self.step, difference)
 
     def distance(self) -> Any:
         """How far `stop` lies ahead, as an unsigned number, or 0."""
@@ -52,7 +55,7 @@ class RangeValue:
                 is_half_way, as_unsigned, builder.icmp_signed(order, span, zero)
             )
             exactly = builder.icmp_signed(order, self.stop, self.start)
-            return builder.select(self._has_wrapped, wrapped, exactly)
+            return builder.select(self.has_wrapped, wrapped, exactly)
 
         is_ahead = builder.select(cgutils.is_neg_int(builder, self.step), holds("<"), holds(">"))
         return builder.select(is_ahead, self.forwards(span), zero)

@@ -30,6 +30,17 @@ class Passing(NamedTuple):
     wraps_result: bool
 
 
+class Part(NamedTuple):
+    """A variable, or one item of it."""
+
+    name: str
+    item: int | None = None
+
+
+def needs_flags(passing: Passing | None) -> bool:
+    return passing is not None and any(passing)
+
+
 def _is_followed(function: Any) -> bool:
     """A program's own code. The bounds in nkcore's do not wrap."""
     return translator_of(function) is not None and not is_builtin(function)
@@ -42,7 +53,7 @@ class WrapFlow:
         self._users: dict[str, set[str]] = defaultdict(set)
         recurs = any(isinstance(kind, types.RecursiveCall) for kind in typemap.values())
         self._is_cut_off = recurs or code.is_generator  # Not inlined, so flags would cost time.
-        self.passing: Passing | None = None  # For any other helper.
+        self.passing: Passing | None = None  # Stays so for a kernel, or a helper that is cut off.
         self.flagged: list[str] = []
         if _is_followed(self._function):
             self._follow(code)
@@ -51,7 +62,7 @@ class WrapFlow:
         ends = [name for name, kind in self._typemap.items() if kind == types.range_state64_type]
         for node in (node for nodes in self._assigned.values() for node in nodes):
             if passing := self.passing_of(node):
-                ends += [name for at in passing.to_ranges for name in self.operands(node)[at]]
+                ends += self._given_for(node, passing.to_ranges)
         feeding = self._feeding(ends)
         if not (is_kernel(self._function) or self._is_cut_off):
             last = (block.terminator for block in code.blocks.values())
@@ -118,7 +129,7 @@ class WrapFlow:
         """Those whose wrapping carries over to its value."""
         names = [each.name for each in variables_in(node)]
         if passing := self.passing_of(node):
-            return [name for at in sorted(passing.to_result) for name in self.operands(node)[at]]
+            return self._given_for(node, passing.to_result)
         if self._ranges.callee(node) is range:
             return [each.name for each in (*node.args[:2], node.vararg) if each]
         if operation(node) in ("getitem", "static_getitem"):
@@ -127,14 +138,38 @@ class WrapFlow:
         is_loaded = any(isinstance(self._typemap[name], types.Array) for name in names)
         return [] if is_masked or is_loaded or operator_of(node) is operator.mod else names
 
+    def picked(self, node: Any) -> list[Part]:
+        """If it only makes a tuple or takes one apart: what each item of its value is."""
+        step = operation(node)
+        if step == "build_tuple":
+            return [Part(each.name) for each in node.items]
+        if isinstance(self._callee_type(node), types.NamedTupleClass):
+            return [part for given in self.operands(node) for part in given]
+        if step in ("Var", "cast", "exhaust_iter"):
+            return self._items(node.name if step == "Var" else node.value.name)
+        if step not in ("static_getitem", "getattr") or not (items := self._items(node.value.name)):
+            return []
+        key = node.attr if step == "getattr" else node.index
+        if isinstance(key, str):
+            fields = getattr(self._typemap[node.value.name], "fields", ())
+            return [items[fields.index(key)]] if key in fields else []
+        return items[key] if isinstance(key, slice) else [items[key]]
+
+    def _items(self, name: str) -> list[Part]:
+        kind = self._typemap[name]
+        count = len(kind) if isinstance(kind, types.BaseTuple) else 0
+        return [Part(name, at) for at in range(count)]
+
+    def _callee_type(self, node: Any) -> Any:
+        return self._typemap[node.func.name] if operation(node) == "call" else None
+
     def _is_mask(self, name: str) -> bool:
         """One that clears the sign, and all that wrapping lost."""
         return self._ranges.extremes(name).within(Extremes(0, INT64.high))
 
     def helper_in(self, node: Any) -> Any:
         """What was compiled for a call of a program's helper."""
-        callee = self._typemap[node.func.name] if operation(node) == "call" else None
-        dispatcher = getattr(callee, "dispatcher", None)
+        dispatcher = getattr(self._callee_type(node), "dispatcher", None)
         if dispatcher is None or not _is_followed(dispatcher.py_func):
             return None
         return dispatcher.overloads.get(self._calltypes[node].args)
@@ -143,18 +178,21 @@ class WrapFlow:
         helper = self.helper_in(node)
         return None if helper is None else helper.metadata.get(Passing.__name__)
 
-    def operands(self, call: Any) -> tuple[list[str], ...]:
-        """For each parameter, the variables that it is made of."""
-        spread = [call.vararg for _ in self._typemap[call.vararg.name]] if call.vararg else []
-        found: tuple[list[str], ...] = fold_arguments(
+    def operands(self, call: Any) -> tuple[list[Part], ...]:
+        """For each parameter, what it is made of."""
+        spread = self._items(call.vararg.name) if call.vararg else []
+        found: tuple[list[Part], ...] = fold_arguments(
             self._calltypes[call].pysig,
-            [each.name for each in (*call.args, *spread)],
-            {keyword: each.name for keyword, each in call.kws},
-            normal_handler=lambda _, __, name: [name],
+            [*(Part(each.name) for each in call.args), *spread],
+            {keyword: Part(each.name) for keyword, each in call.kws},
+            normal_handler=lambda _, __, part: [part],
             default_handler=lambda *_: [],
-            stararg_handler=lambda _, __, names: list(names),
+            stararg_handler=lambda _, __, parts: list(parts),
         )
         return found
+
+    def _given_for(self, call: Any, parameters: frozenset[int]) -> list[str]:
+        return [part.name for at in sorted(parameters) for part in self.operands(call)[at]]
 
     def is_opaque(self, node: Any) -> bool:
         """Whether its value comes from Python code that cannot say if it has wrapped."""
@@ -164,14 +202,16 @@ class WrapFlow:
             return self.passing_of(node) is None
         if self._applied(node) in _GROWING_IN_A_LOOP:
             return True
-        callee = self._typemap[node.func.name] if operation(node) == "call" else None
+        callee = self._callee_type(node)
         translator, name = translator_of(self._function), _overloadable_name(node, callee)
         assert translator is not None
         is_overloaded = any(name == known for known, _ in translator.overloaded)
-        return is_overloaded or isinstance(callee, types.RecursiveCall)
+        return is_overloaded or isinstance(callee, (types.RecursiveCall, types.FunctionType))
 
 
 def _overloadable_name(node: Any, callee: Any) -> Any:
+    if applied := operator_of(node):
+        return applied.__name__
     if callee is None:
         step = operation(node)
         return node.attr if step == "getattr" else step.removeprefix("static_")

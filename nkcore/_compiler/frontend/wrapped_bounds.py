@@ -1,12 +1,13 @@
 """Notes at run time whether a bound of a `range` has wrapped, as `last + 1` or a uint64 can.
 
 Its value alone cannot tell: `range(5, INT64_MAX + 1)` and `range(5, INT64_MIN)` are the same bits.
-So variables have flags. A helper that needs them takes a last parameter, which points to one for
-each argument and one for the result. Once it is inlined, LLVM drops those that reach no range.
+So variables have flags. A helper that needs them takes a last parameter, which points to those of
+its arguments and its result. Once it is inlined, LLVM drops those that reach no range.
 """
 
 import copy
 import functools
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -19,7 +20,7 @@ from nkcore._compiler.frontend.definitions import operation
 from nkcore._compiler.frontend.patching import add_parameter, patched
 from nkcore._compiler.frontend.range_bounds import INT64, Ranges
 from nkcore._compiler.frontend.translate import translator_of
-from nkcore._compiler.frontend.wrap_flow import Passing, WrapFlow
+from nkcore._compiler.frontend.wrap_flow import Part, Passing, WrapFlow, needs_flags
 
 _CHECKED = {operator.add: "sadd", operator.sub: "ssub", operator.mul: "smul"}
 _WITH_FLAGS, _FLAGS = "_with_flags", cgutils.bool_t.as_pointer()
@@ -37,7 +38,7 @@ class WrappedBounds:
     module: Any
     typeof: Any
     _cast_var: Any
-    _passed: Any = None  # The caller's flags.
+    _passed: Any = None  # Where the caller's flags are.
     _plain: Any = None  # Builds the function's usual entry, for callers that have no flags.
 
     @functools.cached_property
@@ -49,14 +50,15 @@ class WrappedBounds:
         return WrapFlow(self.func_ir, self.fndesc.typemap, self.fndesc.calltypes, self._all_ranges)
 
     @functools.cached_property
-    def _flags(self) -> dict[str, Any]:
-        flagged = self._flow.flagged
-        return {name: cgutils.alloca_once(self.builder, cgutils.bool_t) for name in flagged}
+    def _flags(self) -> dict[str, list[Any]]:
+        new = functools.partial(cgutils.alloca_once, self.builder, cgutils.bool_t)
+        counts = {name: _count(self.typeof(name)) for name in self._flow.flagged}
+        return {name: [new() for _ in range(count)] for name, count in counts.items()}
 
     def setup_function(self, fndesc: Any) -> None:
         super().setup_function(fndesc)  # type: ignore[misc]
         self.metadata[Passing.__name__] = self._flow.passing
-        if any(self._flow.passing or ()):
+        if needs_flags(self._flow.passing):
             self._plain, renamed = self.builder, copy.copy(fndesc)
             renamed.mangled_name += _WITH_FLAGS
             super().setup_function(renamed)  # type: ignore[misc]
@@ -64,69 +66,81 @@ class WrappedBounds:
     def extract_function_arguments(self) -> None:
         super().extract_function_arguments()  # type: ignore[misc]
         if (plain := self._plain) is not None:
-            self._passed = add_parameter(self.function, _FLAGS, "wrapped")
-            unknown = _in_memory(plain, [cgutils.true_bit] * (len(self.fndesc.argtypes) + 1))
+            first = add_parameter(self.function, _FLAGS, "wrapped")
+            self._passed = _places(self.builder, first, self.fndesc)
+            unknown = _allocate(plain, self.fndesc)
+            for place in _places(plain, unknown, self.fndesc):
+                _store(plain, [cgutils.true_bit], place)
             plain.ret(plain.call(self.function, [*plain.function.args, unknown]))
 
     def loadvar(self, name: str) -> Any:
         value = super().loadvar(name)  # type: ignore[misc]
         is_range = self.typeof(name) == types.range_state64_type
+        # Numba's own functions pass ranges on without flags, so theirs stay unknown.
         if is_range and translator_of(self.func_ir.func_id.func):
-            value.has_wrapped = self._has_wrapped(name)
+            (value.has_wrapped,) = self._flags_of([Part(name)])
         return value
 
     def lower_inst(self, inst: Any) -> None:
         if self._passed is not None and operation(inst) == "Return":
-            result = _flag_at(self.builder, self._passed, len(self.fndesc.argtypes))
-            self.builder.store(self._has_wrapped(inst.value.name), result)
+            _store(self.builder, self._flags_of([Part(inst.value.name)]), self._passed[-1])
         super().lower_inst(inst)  # type: ignore[misc]
 
     def lower_assign(self, kind: Any, inst: Any) -> Any:
-        node, flag = inst.value, self._flags.get(inst.target.name)
-        if any(self._flow.passing_of(node) or ()):
-            value, has_wrapped = self._call_with_flags(kind, inst)
+        node, place = inst.value, self._flags.get(inst.target.name)
+        if needs_flags(self._flow.passing_of(node)):
+            value, flags = self._call_with_flags(kind, inst)
         else:
             value = super().lower_assign(kind, inst)  # type: ignore[misc]
-            has_wrapped = None if flag is None else self._wraps(node, kind, value)
-        if flag is not None:
-            self.builder.store(has_wrapped, flag)
+            flags = [] if place is None else self._wraps(node, kind, value)
+        if place is not None:
+            _store(self.builder, flags, place)
         return value
 
-    def _call_with_flags(self, kind: Any, inst: Any) -> tuple[Any, Any]:
-        """The result, and whether it has wrapped."""
+    def _call_with_flags(self, kind: Any, inst: Any) -> tuple[Any, list[Any]]:
+        """The result, and its flags."""
         builder, plain_call = self.builder, self.builder.call
-        name = self._flow.helper_in(inst.value).fndesc.mangled_name
-        given = list(map(self._any_wrapped, self._flow.operands(inst.value)))
-        flags = _in_memory(builder, [*given, cgutils.false_bit])
+        helper = self._flow.helper_in(inst.value).fndesc
+        first, name = _allocate(builder, helper), helper.mangled_name
+        places = _places(builder, first, helper)
+        for parts, place in zip((*self._flow.operands(inst.value), []), places, strict=True):
+            _store(builder, self._flags_of(parts), place)
 
         def call(function: Any, values: Any, *rest: Any, **keywords: Any) -> Any:
             if getattr(function, "name", None) == name:
                 longer = ir.FunctionType(function.ftype.return_type, [*function.ftype.args, _FLAGS])
                 function = cgutils.get_or_insert_function(self.module, longer, name + _WITH_FLAGS)
-                values = [*values, flags]
+                values = [*values, first]
             return plain_call(function, values, *rest, **keywords)
 
         with patched(builder, call=call):
             value = super().lower_assign(kind, inst)  # type: ignore[misc]
-        return value, builder.load(_flag_at(builder, flags, len(given)))
+        return value, list(map(builder.load, places[-1]))
 
-    def _wraps(self, node: Any, kind: Any, value: Any) -> Any:
+    def _wraps(self, node: Any, kind: Any, value: Any) -> list[Any]:
         if operation(node) == "Arg" and self._passed is not None:
-            return self.builder.load(_flag_at(self.builder, self._passed, node.index))
+            return list(map(self.builder.load, self._passed[node.index]))
         if self._flow.is_opaque(node):
-            return cgutils.true_bit
-        inherited = self._any_wrapped(self._flow.inputs(node))
+            return [cgutils.true_bit]
+        if picked := self._flow.picked(node):
+            return self._flags_of(picked)
+        flags = self._flags_of(map(Part, self._flow.inputs(node)))
         if kind == types.int64 and (growth := self._flow.growth(node)):
-            return self.builder.or_(inherited, self._overflows(growth, node, value))
-        return inherited
+            flags.append(self._overflows(growth, node, value))
+        return [_any(self.builder, flags)]
 
-    def _any_wrapped(self, names: Iterable[str]) -> Any:
-        return functools.reduce(self.builder.or_, map(self._has_wrapped, names), cgutils.false_bit)
-
-    def _has_wrapped(self, name: str) -> Any:
-        if self._flow.is_uint64(name):
-            return cgutils.is_neg_int(self.builder, self.loadvar(name))
-        return self.builder.load(self._flags[name]) if name in self._flags else cgutils.false_bit
+    def _flags_of(self, parts: Iterable[Part]) -> list[Any]:
+        """One after another."""
+        builder, found = self.builder, []
+        for name, item in parts:
+            if self._flow.is_uint64(name):
+                found.append(cgutils.is_neg_int(builder, self.loadvar(name)))
+                continue
+            kind, place = self.typeof(name), self._flags.get(name)
+            first = 0 if item is None else sum(map(_count, kind.types[:item]))
+            span = range(first, first + _count(kind if item is None else kind.types[item]))
+            found += [builder.load(place[at]) if place else cgutils.false_bit for at in span]
+        return found
 
     def _overflows(self, growth: Any, node: Any, result: Any) -> Any:
         builder, kinds = self.builder, (types.Integer, types.Boolean)
@@ -141,12 +155,30 @@ class WrappedBounds:
         return builder.and_(is_just_past, builder.not_(cgutils.is_neg_int(builder, a)))
 
 
-def _in_memory(builder: Any, flags: list[Any]) -> Any:
-    first = cgutils.alloca_once(builder, cgutils.bool_t, size=len(flags))
-    for at, flag in enumerate(flags):
-        builder.store(flag, _flag_at(builder, first, at))
-    return first
+def _count(kind: Any) -> int:
+    """How many flags it has: a tuple has its items'."""
+    return sum(map(_count, kind)) if isinstance(kind, types.BaseTuple) else 1
 
 
-def _flag_at(builder: Any, first: Any, at: int) -> Any:
-    return cgutils.gep_inbounds(builder, first, at)
+def _any(builder: Any, flags: list[Any]) -> Any:
+    return functools.reduce(builder.or_, flags, cgutils.false_bit)
+
+
+def _store(builder: Any, flags: list[Any], place: list[Any]) -> None:
+    """Item by item if they match, and else each gets them all."""
+    if len(flags) != len(place):
+        flags = [_any(builder, flags)] * len(place)
+    for flag, pointer in zip(flags, place, strict=True):
+        builder.store(flag, pointer)
+
+
+def _allocate(builder: Any, helper: Any) -> Any:
+    count = sum(map(_count, (*helper.argtypes, helper.restype)))
+    return cgutils.alloca_once(builder, cgutils.bool_t, size=count)
+
+
+def _places(builder: Any, first: Any, helper: Any) -> list[list[Any]]:
+    """The pointers to the flags of each argument, and last to those of the result."""
+    pointers = (cgutils.gep_inbounds(builder, first, at) for at in itertools.count())
+    kinds = *helper.argtypes, helper.restype
+    return [list(itertools.islice(pointers, _count(kind))) for kind in kinds]
