@@ -138,7 +138,10 @@ def _refuse_what_was_not_inlined(source: str, places: list[sites.ReportSite]) ->
         what, place = f"call {site.text}", Loc(site.filename, site.line)
     else:
         return
-    raise TypingError(f"on the CPU device, a recursive function cannot {what}", place)
+    raise TypingError(
+        f"on the CPU device, a recursive function cannot {what}, nor can one chosen at run time",
+        place,
+    )
 
 
 def export(compiled: Any, name: str) -> Any:

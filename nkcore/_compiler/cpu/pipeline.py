@@ -1,23 +1,25 @@
 """Numba's CPU pipeline, stopped at LLVM IR, with the CPU device's own lowering."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen, compiler, lowering, typed_passes
+from numba.core import cgutils, codegen, compiler, lowering, typed_passes, untyped_passes
 from numba.core.compiler_machinery import register_pass
 from numba.core.errors import TypingError
 
-from nkcore._compiler.cpu import indices
+from nkcore._compiler.cpu import indices, placeholders
 from nkcore._compiler.cpu.marks import Marks
 from nkcore._compiler.frontend.counted_loops import CountedLoops
+from nkcore._compiler.frontend.definitions import assignments, operation
 from nkcore._compiler.frontend.division import ShortDivision
 from nkcore._compiler.frontend.operators import OperatorChecks
+from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.promotion import is_16_bit_float
-from nkcore._compiler.frontend.translate import local_types
+from nkcore._compiler.frontend.translate import local_types, translator_of
 from nkcore._compiler.references import is_builtin
 
 
@@ -59,6 +61,17 @@ class _Lower(Marks, CountedLoops, OperatorChecks, ShortDivision, lowering.Lower)
         with cgutils.if_unlikely(builder, status.is_error):
             context.call_conv.return_status_propagate(builder, status)
         return result
+
+    def _lower_call_FunctionType(self, callee: Any, call: Any, signature: Any) -> Any:
+        plain_call = self.builder.call
+
+        def through(target: Any, values: Any, *rest: Any, **keywords: Any) -> Any:
+            if isinstance(target, ir.CastInstr) and target.operands[0].name.startswith("jit_addr"):
+                target, values = placeholders.calling(self.module), [*target.operands, *values]
+            return plain_call(target, values, *rest, **keywords)
+
+        with patched(self.builder, call=through):
+            return super()._lower_call_FunctionType(callee, call, signature)
 
     def _refuse(self, name: str) -> None:
         raise TypingError(f"{name} is not available on the CPU device", self.loc)
@@ -193,3 +206,21 @@ def jit(function: Callable[..., Any], fastmath: Any = False, inline: bool = Fals
         no_cpython_wrapper=True,
         no_cfunc_wrapper=True,
     )
+
+
+@contextlib.contextmanager
+def lambdas_as_helpers() -> Iterator[None]:
+    """Numba would compile a lambda or an inner function that is passed on as ordinary host code."""
+    step = untyped_passes.MakeFunctionToJitFunction
+    theirs = step.run_pass
+
+    def run_pass(self: Any, state: Any) -> bool:
+        made = [s for _, s in assignments(state.func_ir) if operation(s.value) == "make_function"]
+        has_changed = bool(theirs(self, state))
+        for node in (each.value for each in made if operation(each.value) == "Global"):
+            if translator_of(node.value.py_func):
+                node.value = jit(node.value.py_func)
+        return has_changed
+
+    with patched(step, run_pass=run_pass):
+        yield
