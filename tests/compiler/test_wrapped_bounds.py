@@ -85,6 +85,13 @@ def last_of(pair):
     return found
 
 @device
+def numbered_from(b):
+    found = 0
+    for found, _ in enumerate((1, 2), b):
+        pass
+    return found
+
+@device
 def deeper(a, b, depth):
     if depth == 0:
         return count(a, b)
@@ -140,6 +147,7 @@ THROUGH_A_LOOP = "count(a, last_of((a, b + 1)))"  # NVVM does not fold it.
 NOT_FOLLOWED = [
     "count(a, 2 ** (b & 63))",
     "count(a, sum((b, 1)))",
+    "count(a, numbered_from(b))",
     "deeper(a, b + 1, a & 2)",
     "count(a, added(b, a & 1 | 1))",
     "count(a, overloaded(b))",

@@ -11,11 +11,16 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
 from nkcore._compiler.frontend.patching import patched
+
+FLAG = ir.IntType(8)
+# Flags combine by `or`. A bound that is JUST_PAST has wrapped once, so its sign shows which way.
+INSIDE, JUST_PAST, ANYWHERE = FLAG(0), FLAG(1), FLAG(3)
 
 
 def forwards(builder: Any, step: Any, difference: Any) -> Any:
@@ -30,8 +35,9 @@ class RangeValue:
         fields = context.make_helper(builder, kind, value)
         self._context, self._builder = context, builder
         self.start, self.stop, self.step = fields.start, fields.stop, fields.step
-        if_unknown = cgutils.bool_t(kind.dtype != types.int32)
-        self.has_wrapped = getattr(value, "has_wrapped", if_unknown)
+        if_unknown = {types.int32: INSIDE, types.uint64: JUST_PAST}.get(kind.dtype, ANYWHERE)
+        self._flag = getattr(value, "wrap_flag", if_unknown)
+        self.has_wrapped = cgutils.is_not_null(builder, self._flag)
 
     def refuse_zero_step(self) -> None:
         context, builder = self._context, self._builder
@@ -48,12 +54,15 @@ class RangeValue:
         builder, zero = self._builder, self.step.type(0)
         span = builder.sub(self.stop, self.start)
         is_half_way = builder.icmp_signed("==", span, span.type(-1 << span.type.width - 1))
+        is_just_past = builder.icmp_unsigned("==", self._flag, JUST_PAST)
+        # Half way round, Numba's count overflows to no steps if it divides by -1.
+        is_counted = builder.icmp_signed("!=", self.step, span.type(-1))
 
         def holds(order: str) -> Any:
+            wrapped = builder.icmp_signed(order, span, zero)
             as_unsigned = builder.icmp_unsigned(order, self.stop, self.start)
-            wrapped = builder.select(
-                is_half_way, as_unsigned, builder.icmp_signed(order, span, zero)
-            )
+            half_way = builder.select(is_just_past, as_unsigned, builder.and_(wrapped, is_counted))
+            wrapped = builder.select(is_half_way, half_way, wrapped)
             exactly = builder.icmp_signed(order, self.stop, self.start)
             return builder.select(self.has_wrapped, wrapped, exactly)
 

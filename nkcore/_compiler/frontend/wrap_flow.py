@@ -138,6 +138,9 @@ class WrapFlow:
         is_loaded = any(isinstance(self._typemap[name], types.Array) for name in names)
         return [] if is_masked or is_loaded or operator_of(node) is operator.mod else names
 
+    def is_copy(self, node: Any) -> bool:
+        return operation(node) in ("Var", "cast") or self._ranges.callee(node) in (range, int)
+
     def picked(self, node: Any) -> list[Part]:
         """If it only makes a tuple or takes one apart: what each item of its value is."""
         step = operation(node)
@@ -200,7 +203,8 @@ class WrapFlow:
             return self._is_cut_off
         if self.helper_in(node) is not None:
             return self.passing_of(node) is None
-        if self._applied(node) in _GROWING_IN_A_LOOP:
+        applied = self._applied(node)
+        if applied in _GROWING_IN_A_LOOP or (applied is enumerate and node.args[1:]):
             return True
         callee = self._callee_type(node)
         translator, name = translator_of(self._function), _overloadable_name(node, callee)

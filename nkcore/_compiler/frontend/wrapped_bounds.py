@@ -19,11 +19,12 @@ from numba.core import cgutils
 from nkcore._compiler.frontend.definitions import operation
 from nkcore._compiler.frontend.patching import add_parameter, patched
 from nkcore._compiler.frontend.range_bounds import INT64, Ranges
+from nkcore._compiler.frontend.ranges import ANYWHERE, FLAG, INSIDE, JUST_PAST
 from nkcore._compiler.frontend.translate import translator_of
 from nkcore._compiler.frontend.wrap_flow import Part, Passing, WrapFlow, needs_flags
 
 _CHECKED = {operator.add: "sadd", operator.sub: "ssub", operator.mul: "smul"}
-_WITH_FLAGS, _FLAGS = "_with_flags", cgutils.bool_t.as_pointer()
+_WITH_FLAGS, _FLAGS = "_with_flags", FLAG.as_pointer()
 
 
 class WrappedBounds:
@@ -51,7 +52,7 @@ class WrappedBounds:
 
     @functools.cached_property
     def _flags(self) -> dict[str, list[Any]]:
-        new = functools.partial(cgutils.alloca_once, self.builder, cgutils.bool_t)
+        new = functools.partial(cgutils.alloca_once, self.builder, FLAG)
         counts = {name: _count(self.typeof(name)) for name in self._flow.flagged}
         return {name: [new() for _ in range(count)] for name, count in counts.items()}
 
@@ -70,7 +71,7 @@ class WrappedBounds:
             self._passed = _places(self.builder, first, self.fndesc)
             unknown = _allocate(plain, self.fndesc)
             for place in _places(plain, unknown, self.fndesc):
-                _store(plain, [cgutils.true_bit], place)
+                _store(plain, [ANYWHERE], place)
             plain.ret(plain.call(self.function, [*plain.function.args, unknown]))
 
     def loadvar(self, name: str) -> Any:
@@ -78,7 +79,7 @@ class WrappedBounds:
         is_range = self.typeof(name) == types.range_state64_type
         # Numba's own functions pass ranges on without flags, so theirs stay unknown.
         if is_range and translator_of(self.func_ir.func_id.func):
-            (value.has_wrapped,) = self._flags_of([Part(name)])
+            (value.wrap_flag,) = self._flags_of([Part(name)])
         return value
 
     def lower_inst(self, inst: Any) -> None:
@@ -121,38 +122,47 @@ class WrappedBounds:
         if operation(node) == "Arg" and self._passed is not None:
             return list(map(self.builder.load, self._passed[node.index]))
         if self._flow.is_opaque(node):
-            return [cgutils.true_bit]
+            return [ANYWHERE]
         if picked := self._flow.picked(node):
             return self._flags_of(picked)
-        flags = self._flags_of(map(Part, self._flow.inputs(node)))
+        builder, own = self.builder, INSIDE
+        inherited = _any(builder, self._flags_of(map(Part, self._flow.inputs(node))))
+        if self._flow.is_copy(node):
+            return [inherited]
         if kind == types.int64 and (growth := self._flow.growth(node)):
-            flags.append(self._overflows(growth, node, value))
-        return [_any(self.builder, flags)]
+            own = self._overflow(growth, node, value)
+        return [builder.select(cgutils.is_null(builder, inherited), own, ANYWHERE)]
 
     def _flags_of(self, parts: Iterable[Part]) -> list[Any]:
         """One after another."""
         builder, found = self.builder, []
         for name, item in parts:
             if self._flow.is_uint64(name):
-                found.append(cgutils.is_neg_int(builder, self.loadvar(name)))
+                found.append(builder.zext(cgutils.is_neg_int(builder, self.loadvar(name)), FLAG))
                 continue
             kind, place = self.typeof(name), self._flags.get(name)
             first = 0 if item is None else sum(map(_count, kind.types[:item]))
             span = range(first, first + _count(kind if item is None else kind.types[item]))
-            found += [builder.load(place[at]) if place else cgutils.false_bit for at in span]
+            found += [builder.load(place[at]) if place else INSIDE for at in span]
         return found
 
-    def _overflows(self, growth: Any, node: Any, result: Any) -> Any:
+    def _overflow(self, growth: Any, node: Any, result: Any) -> Any:
         builder, kinds = self.builder, (types.Integer, types.Boolean)
         # 2⁶³ is the one end past the type that leaves all of a loop's values inside it.
         is_just_past = builder.icmp_signed("==", result, result.type(INT64.low))
         sides = node.args if operation(node) == "call" else node.list_vars()
         if len(sides) != 2 or not all(isinstance(self.typeof(each.name), kinds) for each in sides):
-            return is_just_past
+            flag = JUST_PAST if growth in (operator.neg, abs) else ANYWHERE
+            return builder.select(is_just_past, flag, INSIDE)
         a, b = (self._cast_var(each, types.int64) for each in sides)
-        if checked := _CHECKED.get(growth):
-            return builder.extract_value(getattr(builder, f"{checked}_with_overflow")(a, b), 1)
-        return builder.and_(is_just_past, builder.not_(cgutils.is_neg_int(builder, a)))
+        if growth is operator.lshift:
+            is_positive = builder.not_(cgutils.is_neg_int(builder, a))
+            return builder.zext(builder.and_(is_just_past, is_positive), FLAG)
+        checked, flag = getattr(builder, f"{_CHECKED[growth]}_with_overflow")(a, b), JUST_PAST
+        if growth is operator.mul:  # It can go round many times.
+            is_sign_flipped = cgutils.is_neg_int(builder, builder.xor(builder.xor(a, b), result))
+            flag = builder.select(is_sign_flipped, JUST_PAST, ANYWHERE)
+        return builder.select(builder.extract_value(checked, 1), flag, INSIDE)
 
 
 def _count(kind: Any) -> int:
@@ -161,7 +171,7 @@ def _count(kind: Any) -> int:
 
 
 def _any(builder: Any, flags: list[Any]) -> Any:
-    return functools.reduce(builder.or_, flags, cgutils.false_bit)
+    return functools.reduce(builder.or_, flags, INSIDE)
 
 
 def _store(builder: Any, flags: list[Any], place: list[Any]) -> None:
@@ -174,7 +184,7 @@ def _store(builder: Any, flags: list[Any], place: list[Any]) -> None:
 
 def _allocate(builder: Any, helper: Any) -> Any:
     count = sum(map(_count, (*helper.argtypes, helper.restype)))
-    return cgutils.alloca_once(builder, cgutils.bool_t, size=count)
+    return cgutils.alloca_once(builder, FLAG, size=count)
 
 
 def _places(builder: Any, first: Any, helper: Any) -> list[list[Any]]:
