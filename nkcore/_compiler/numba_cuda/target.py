@@ -195,7 +195,8 @@ def _variants(
         if assumed is not None:
             apart = () if may_talk else assumed.apart(written_arrays(signature, written))
             entry.add_assumptions(kernel, wait, compiled, assumed, apart)
-        texts = [str(module) for module in compiled.library.modules]
+        # numba-cuda lists a helper once for each path to it, which defines its shared arrays twice.
+        texts = [str(module) for module in dict.fromkeys(compiled.library.modules)]
         if assumed is not None and assumed.is_short:
             texts = [*map(indexing.with_few_blocks, texts)]
         binary = Binary(b"", name, written, sites=sites, waits_on_entry=waits, apart=apart)
