@@ -50,7 +50,10 @@ def refuse_if_incomplete(run: Run) -> None:
             "record; check it on smaller arrays"
         )
     if run.state["error"]:
-        raise TypeError(f"kernel {name} cannot be checked: a recursive function has a local array")
+        raise TypeError(
+            f"kernel {name} cannot be checked: a recursive function has a local array, "
+            "or one chosen at run time does"
+        )
 
 
 def _where_it_was(run: Run) -> str:

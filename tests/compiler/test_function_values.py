@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numba import cuda
+from support import run_script
 from targets import binary_for
 
 import nkcore as nk
@@ -52,6 +53,12 @@ def meets_a_barrier(out, n):
     out[cuda.threadIdx.x] = apply(lambda v: from_neighbour(v), plus_thread(n))
 
 
+def shares_by_two_paths(out, n):
+    out[cuda.threadIdx.x] = apply(lambda v: from_neighbour(v), plus_thread(n))
+    cuda.syncthreads()
+    out[cuda.threadIdx.x] += from_neighbour(10 * plus_thread(0))
+
+
 def divides_by_zero(out, n):
     out[cuda.threadIdx.x] = apply(lambda v: 1.0 / (v - 3), n)
 
@@ -63,6 +70,7 @@ def divides_by_zero(out, n):
         (reads_its_thread, [3, 4, 5, 6]),
         (in_an_inlined_helper, [3, 4, 5, 6]),
         (meets_a_barrier, [6, 3, 4, 5]),
+        (shares_by_two_paths, [36, 3, 14, 25]),
         (divides_by_zero, [np.inf] * 4),
     ],
 )
@@ -98,3 +106,29 @@ def test_the_cpu_device_calls_a_helper_chosen_at_run_time(checked):
         assert out.to_numpy().tolist() == expected
     with pytest.raises(TypeError, match="Cannot cast"):
         binary_for("sm_90", kernel, out, 3)
+
+
+def test_a_function_given_to_map_does_not_break_later_compilations():
+    """In a process of its own, which a missing symbol would abort."""
+    script = """
+        import numpy as np, nkcore as nk
+        from numba import cuda
+
+        named = cuda.jit(device=True)(lambda i: i + cuda.threadIdx.x)
+
+        @nk.kernel(checked=True, cache=False)
+        def mapping(out, n):
+            for v in map(named, filter(lambda i: i > cuda.threadIdx.x, (0, n))):
+                out[cuda.threadIdx.x] += v
+
+        @nk.kernel(cache=False)
+        def later(out, n):
+            out[2] = max(n, 2)
+
+        out = nk.zeros(3, np.int64, device="cpu")
+        print(len(mapping[1, 2].check(out, 5).findings))
+        mapping[1, 2](out, 5)
+        later[1, 1](out, 7)
+        print(out.to_numpy())
+    """
+    assert run_script(script).splitlines() == ["0", "[5 6 7]"]

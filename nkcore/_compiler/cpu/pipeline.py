@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils, codegen, compiler, lowering, typed_passes, untyped_passes
 from numba.core.compiler_machinery import register_pass
@@ -224,3 +224,18 @@ def lambdas_as_helpers() -> Iterator[None]:
 
     with patched(step, run_pass=run_pass):
         yield
+
+
+def placeholders_resolved() -> contextlib.AbstractContextManager[None]:
+    """Numba loads its own `map`, say, with the helper linked in. That copy never runs, but a
+    symbol that it lacks aborts the process."""
+    theirs = codegen.JITCodeLibrary._finalize_final_module
+
+    def finalize(library: Any) -> None:
+        module = library._final_module
+        for symbol in (*module.functions, *module.global_variables):
+            if symbol.is_declaration and symbol.name.startswith("nkcore."):
+                binding.add_symbol(symbol.name, 1)
+        theirs(library)
+
+    return patched(codegen.JITCodeLibrary, _finalize_final_module=finalize)
