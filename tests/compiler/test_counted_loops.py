@@ -443,13 +443,10 @@ def loops_in(ptx):
     return [loop for loop, _ in re.findall(r"^(?=((\$\w+):.*\2;))", ptx, re.M | re.S)]
 
 
-# NVVM unrolls `over_the_grid` and divides for that, as it does for CUDA C++.
-@pytest.mark.parametrize("function", [through_a_helper, over_an_array])
-def test_a_gpu_does_not_divide_to_count_the_steps(monkeypatch, function):
-    x = np.zeros(4)
-    on, off = (kernel.ptx(x, x.copy(), 1) for kernel in both_ways(monkeypatch, function))
-    assert not re.search(r"\b(div|rem)\.", on)
-    assert re.search(r"\b(div|rem)\.", off)
+@pytest.mark.parametrize("function", [through_a_helper, over_an_array, over_the_grid])
+def test_a_gpu_unrolls_a_long_loop_of_any_step(function):
+    ptx = nk.kernel(function).ptx(np.zeros(4), np.zeros(4), 1)
+    assert max(loop.count("ld.global") for loop in loops_in(ptx)) >= 4
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from nkcore._compiler.frontend.wrapped_bounds import WrappedBounds
 
 _UNITS = Extremes(1, 1), Extremes(-1, -1)
 _NEAR = Extremes(-(3 << 61), 3 << 61)
+_SHORT_SPAN = Extremes(-1024, 1024)
 _SHORT_STEP = Extremes(-(1 << 16), 1 << 16)
 _SHORT_GRID_STEP = Extremes(0, 1 << 48)
 
@@ -35,6 +36,9 @@ class _Test(enum.Enum):
 class CountedLoops(WrappedBounds):
     """Mixed into a target's `Lower` class. It leaves alone what is not a translator's copy."""
 
+    # Whether unrolling is worth a division. It lets a GPU's thread have several loads in flight.
+    divides_to_unroll = False
+
     @functools.cached_property
     def _ranges(self) -> Ranges | None:
         translator = translator_of(self.func_ir.func_id.func)
@@ -51,8 +55,14 @@ class CountedLoops(WrappedBounds):
                 return self._advance(kind, self.context.make_helper(*held), bounds)
         return super().lower_assign(kind, inst)
 
+    def _test(self, bounds: Bounds, counter: Any) -> _Test:
+        is_unrolled_anyway = bounds.step.low == bounds.step.high or bounds.strides_grid
+        if self.divides_to_unroll and not (is_unrolled_anyway or bounds.spans.within(_SHORT_SPAN)):
+            return _Test.STEPS
+        return _cheapest_test(bounds, counter)
+
     def _start(self, kind: Any, given: RangeValue, bounds: Bounds) -> Any:
-        builder, step, test = self.builder, given.step, _test(bounds, kind.yield_type)
+        builder, step, test = self.builder, given.step, self._test(bounds, kind.yield_type)
         if bounds.step.low <= 0 <= bounds.step.high:
             given.refuse_zero_step()
         loop = self.context.make_helper(builder, kind)
@@ -84,7 +94,7 @@ class CountedLoops(WrappedBounds):
     def _advance(self, pair: Any, loop: Any, bounds: Bounds) -> Any:
         builder, index, counter = self.builder, self.builder.load(loop.iter), pair.first_type
         result = self.context.make_helper(builder, pair)
-        result.first, result.second = index, self._goes_on(loop, index, _test(bounds, counter))
+        result.first, result.second = index, self._goes_on(loop, index, self._test(bounds, counter))
         # The value after the last may overflow, but then nothing reads it.
         flags = ["nsw"] if counter.signed and not _may_cross(bounds) else []
         builder.store(builder.add(index, loop.step, flags=flags), loop.iter)
@@ -127,7 +137,7 @@ def _may_cross(bounds: Bounds) -> bool:
     return bounds.may_wrap and _may_mislead(bounds) and not is_too_slow
 
 
-def _test(bounds: Bounds, counter: Any) -> _Test:
+def _cheapest_test(bounds: Bounds, counter: Any) -> _Test:
     stop, step, spans, whole = bounds.stop, bounds.step, bounds.spans, Extremes.of_type(counter)
     if counter.signed and not _may_mislead(bounds):
         if step.low >= 0 and stop.high - 1 + step.high <= whole.high:

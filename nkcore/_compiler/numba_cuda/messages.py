@@ -34,7 +34,8 @@ class _GpuChecks(Checks):
 
 @functools.cache
 def with_checks(lowering: type) -> type:
-    return type("Lower", (_GpuChecks, CountedLoops, OperatorChecks, ShortDivision, lowering), {})
+    bases = _GpuChecks, CountedLoops, OperatorChecks, ShortDivision, lowering
+    return type("Lower", bases, {"divides_to_unroll": True})
 
 
 def _calls(function: Any) -> Iterator[Any]:
