@@ -17,7 +17,7 @@ from numba.core.analysis import compute_cfg_from_blocks
 
 from nkcore._compiler import inspected, sites
 from nkcore._compiler.frontend.checks import Checks, name_of
-from nkcore._compiler.frontend.definitions import assignments, definitions, operation
+from nkcore._compiler.frontend.definitions import assignments, callee_type, definitions, operation
 from nkcore._compiler.frontend.range_bounds import Extremes
 from nkcore._compiler.inspected import INSPECTOR, Notice
 from nkcore._compiler.references import is_library
@@ -89,8 +89,7 @@ class Marks(Checks):
 
     def _recurs(self, inst: Any) -> bool:
         node: Any = getattr(inst, "value", None)
-        callee = self._base.typeof(node.func.name) if operation(node) == "call" else None
-        return isinstance(callee, types.RecursiveCall)
+        return isinstance(callee_type(node, self.fndesc.typemap), types.RecursiveCall)
 
     @functools.cached_property
     def _early_exits(self) -> set[int | None]:

@@ -77,16 +77,15 @@ class _Lower(Marks, CountedLoops, OperatorChecks, ShortDivision, lowering.Lower)
         raise TypingError(f"{name} is not available on the CPU device", self.loc)
 
     def lower_assign(self, kind: Any, inst: Any) -> Any:
-        node = inst.value
-        operation = node.op if type(node).__name__ == "Expr" else type(node).__name__
-        if operation == "call" and self._is_view_as_narrow(node, kind):
+        node, step = inst.value, operation(inst.value)
+        if step == "call" and self._is_view_as_narrow(node, kind):
             raise TypingError(f"only an array can be viewed as {kind}", self.loc)
-        if operation == "call" and (extreme := self._float_extreme(node)) is not None:
+        if step == "call" and (extreme := self._float_extreme(node)) is not None:
             return self.context.cast(self.builder, *extreme, kind)
-        if operation == "call" and (rounded := self._round_single(node)) is not None:
+        if step == "call" and (rounded := self._round_single(node)) is not None:
             return self.context.cast(self.builder, rounded, types.float64, kind)
-        value = node.value if operation in ("Global", "FreeVar") else None
-        if operation == "getattr" and isinstance(self.typeof(node.value.name), types.Module):
+        value = node.value if step in ("Global", "FreeVar") else None
+        if step == "getattr" and isinstance(self.typeof(node.value.name), types.Module):
             value = getattr(self.typeof(node.value.name).pymod, node.attr, None)
         if value is indices.LANE_ID:
             return self.context.cast(self.builder, indices.lane(self.builder), types.int32, kind)

@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.core.errors import TypingError
 
 from nkcore._compiler import sites
-from nkcore._compiler.frontend import lang
+from nkcore._compiler.frontend import definitions, lang
 from nkcore._compiler.frontend.translate import Translator, translator_of
 
 _i64 = ir.IntType(64)
@@ -130,7 +130,7 @@ class Checks:
     def _subscript(self, inst: Any) -> tuple[Any, Any, Any] | None:
         """The array's variable, and the index as a variable or else as a constant."""
         node = inst.value if type(inst).__name__ == "Assign" else inst
-        operation = node.op if type(node).__name__ == "Expr" else type(node).__name__
+        operation = definitions.operation(node)
         if operation in ("getitem", "SetItem", "static_getitem", "StaticSetItem"):
             array = node.target if node is inst else node.value
             is_static = operation.lower().startswith("static")

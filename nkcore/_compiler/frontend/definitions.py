@@ -20,6 +20,11 @@ def operator_of(node: Any) -> Any:
     return node.fn if operation(node) in ("binop", "unary") else None
 
 
+def callee_type(node: Any, typemap: Any) -> Any:
+    """None if the node is not a call."""
+    return typemap[node.func.name] if operation(node) == "call" else None
+
+
 def assignments(function: Any) -> Iterator[tuple[Any, Any]]:
     """Each with its block."""
     for block in function.blocks.values():

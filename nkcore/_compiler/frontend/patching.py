@@ -1,7 +1,7 @@
 """Numba has few ways to pass things in, so ours stand in for its own under its compiler lock."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -20,6 +20,20 @@ def patched(owner: object, **attributes: object) -> Iterator[None]:
                 setattr(owner, name, own[name])
             elif name in vars(owner):
                 delattr(owner, name)
+
+
+def lowered_first(
+    context: Any, ours: Callable[[Any, Any], Any]
+) -> contextlib.AbstractContextManager[None]:
+    """`ours` gives the lowering for a function and a signature, or None to leave it to Numba."""
+    theirs = type(context).get_function
+
+    def find(self: Any, function: Any, signature: Any, *rest: Any, **keywords: Any) -> Any:
+        if lower := ours(getattr(function, "typing_key", function), signature):
+            return lambda builder, values, *_: lower(self, builder, signature, values)
+        return theirs(self, function, signature, *rest, **keywords)
+
+    return patched(type(context), get_function=find)
 
 
 def add_parameter(function: Any, kind: Any, name: str) -> Any:

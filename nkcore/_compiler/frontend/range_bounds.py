@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from nkcore._compiler.frontend.definitions import definitions, operation
+from nkcore._compiler.frontend.definitions import callee_type, definitions, operation
 
 
 class Extremes(NamedTuple):
@@ -141,7 +141,7 @@ class Ranges:
         return str(getattr(callee, "__name__", "")).lstrip("_") if is_ours else None
 
     def callee(self, node: Any) -> Any:
-        function = self._typemap[node.func.name] if operation(node) == "call" else None
+        function = callee_type(node, self._typemap)
         return function.typing_key if isinstance(function, types.Function) else None
 
     def _source(self, name: str) -> Any:

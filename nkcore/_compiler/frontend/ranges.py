@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
-from nkcore._compiler.frontend.patching import patched
+from nkcore._compiler.frontend.patching import lowered_first, patched
 
 FLAG = ir.IntType(8)
 # Flags combine by `or`. A bound that is JUST_PAST has wrapped once, so its sign shows which way.
@@ -153,8 +153,8 @@ def _is_number(kind: Any) -> bool:
     return isinstance(held, (types.Number, types.Boolean, types.IntEnumMember))
 
 
-def _ours(key: Any, kinds: Any) -> Any:
-    match kinds:
+def _ours(key: Any, signature: Any) -> Any:
+    match signature.args:
         case [types.RangeIteratorType()]:
             return {"iternext": _iternext}.get(key)
         case [types.RangeType()]:
@@ -166,7 +166,7 @@ def _ours(key: Any, kinds: Any) -> Any:
 
 @contextlib.contextmanager
 def as_in_python(context: Any) -> Iterator[None]:
-    typing, finds = context.typing_context, type(context).get_function
+    typing = context.typing_context
     resolves = typing.resolve_function_type
 
     def resolve(function: Any, kinds: Any, named: Any) -> Any:
@@ -181,10 +181,5 @@ def as_in_python(context: Any) -> Iterator[None]:
                 raise TypingError(f"`in range(...)` needs a number, not {kind}")
         return found
 
-    def find(self: Any, function: Any, signature: Any, *rest: Any, **keywords: Any) -> Any:
-        if ours := _ours(getattr(function, "typing_key", function), signature.args):
-            return lambda builder, values, *_: ours(self, builder, signature, values)
-        return finds(self, function, signature, *rest, **keywords)
-
-    with patched(typing, resolve_function_type=resolve), patched(type(context), get_function=find):
+    with patched(typing, resolve_function_type=resolve), lowered_first(context, _ours):
         yield

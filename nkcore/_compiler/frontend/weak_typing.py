@@ -9,7 +9,7 @@ from typing import Any
 from numba import types
 
 from nkcore._compiler.frontend import numpy_rules, weak
-from nkcore._compiler.frontend.definitions import assignments, operation, variables_in
+from nkcore._compiler.frontend.definitions import assignments, callee_type, operation, variables_in
 from nkcore._compiler.frontend.spelling import Speller
 from nkcore._compiler.frontend.translate import translator_of
 from nkcore._compiler.frontend.weak import is_weak, plain, weakened
@@ -188,7 +188,7 @@ class WeakTyping:
             if name not in returned and not name.startswith("arg."):
                 dict.__setitem__(typemap, name, plain(kind))
         for node, signature in list(calls.items()):
-            callee = typemap[node.func.name] if operation(node) == "call" else None
+            callee = callee_type(node, typemap)
             if signature and not (_takes_weak(callee) or isinstance(callee, types.RecursiveCall)):
                 erased = signature.replace(return_type=plain(signature.return_type))
                 dict.__setitem__(calls, node, erased)

@@ -12,7 +12,7 @@ from numba import types
 from numba.core.typing import fold_arguments
 
 from nkcore._compiler.frontend.bindings import is_kernel
-from nkcore._compiler.frontend.definitions import operation, operator_of, variables_in
+from nkcore._compiler.frontend.definitions import callee_type, operation, operator_of, variables_in
 from nkcore._compiler.frontend.range_bounds import INT64, Extremes, Ranges
 from nkcore._compiler.frontend.translate import translator_of
 from nkcore._compiler.references import is_builtin
@@ -146,7 +146,7 @@ class WrapFlow:
         step = operation(node)
         if step == "build_tuple":
             return [Part(each.name) for each in node.items]
-        if isinstance(self._callee_type(node), types.NamedTupleClass):
+        if isinstance(callee_type(node, self._typemap), types.NamedTupleClass):
             return [part for given in self.operands(node) for part in given]
         if step in ("Var", "cast", "exhaust_iter"):
             return self._items(node.name if step == "Var" else node.value.name)
@@ -163,16 +163,13 @@ class WrapFlow:
         count = len(kind) if isinstance(kind, types.BaseTuple) else 0
         return [Part(name, at) for at in range(count)]
 
-    def _callee_type(self, node: Any) -> Any:
-        return self._typemap[node.func.name] if operation(node) == "call" else None
-
     def _is_mask(self, name: str) -> bool:
         """One that clears the sign, and all that wrapping lost."""
         return self._ranges.extremes(name).within(Extremes(0, INT64.high))
 
     def helper_in(self, node: Any) -> Any:
         """What was compiled for a call of a program's helper."""
-        dispatcher = getattr(self._callee_type(node), "dispatcher", None)
+        dispatcher = getattr(callee_type(node, self._typemap), "dispatcher", None)
         if dispatcher is None or not _is_followed(dispatcher.py_func):
             return None
         return dispatcher.overloads.get(self._calltypes[node].args)
@@ -195,7 +192,8 @@ class WrapFlow:
         return found
 
     def _given_for(self, call: Any, parameters: frozenset[int]) -> list[str]:
-        return [part.name for at in sorted(parameters) for part in self.operands(call)[at]]
+        given = self.operands(call) if parameters else ()
+        return [part.name for at in sorted(parameters) for part in given[at]]
 
     def is_opaque(self, node: Any) -> bool:
         """Whether its value comes from Python code that cannot say if it has wrapped."""
@@ -206,7 +204,7 @@ class WrapFlow:
         applied = self._applied(node)
         if applied in _GROWING_IN_A_LOOP or (applied is enumerate and node.args[1:]):
             return True
-        callee = self._callee_type(node)
+        callee = callee_type(node, self._typemap)
         translator, name = translator_of(self._function), _overloadable_name(node, callee)
         assert translator is not None
         is_overloaded = any(name == known for known, _ in translator.overloaded)

@@ -28,7 +28,7 @@ _WITH_FLAGS, _FLAGS = "_with_flags", FLAG.as_pointer()
 
 
 class WrappedBounds:
-    """Mixed into a target's `Lower` class. A range that it loads gets `has_wrapped`."""
+    """Mixed into a target's `Lower` class. A range that it loads gets a `wrap_flag`."""
 
     builder: Any
     context: Any

@@ -12,7 +12,7 @@ from typing import Any
 from numba import types
 
 from nkcore._compiler import extensions
-from nkcore._compiler.frontend import lang
+from nkcore._compiler.frontend import definitions, lang
 from nkcore._compiler.frontend.translate import Translator
 
 _HARMLESS = {
@@ -54,13 +54,9 @@ def _can_point(kind: Any) -> bool:
     return isinstance(kind, types.BoundFunction) or not isinstance(kind, _VALUES)
 
 
-def _operation(node: Any) -> str:
-    return str(node.op) if type(node).__name__ == "Expr" else type(node).__name__
-
-
 def _name_of(node: Any) -> str:
     """The operator or attribute that Numba looks up for it."""
-    operation = _operation(node)
+    operation = definitions.operation(node)
     if operation in ("binop", "inplace_binop", "unary"):
         return str(node.fn.__name__)
     if operation in ("getattr", "SetAttr"):
@@ -101,7 +97,7 @@ class _WriteFinder:
         return changed
 
     def written(self) -> set[int]:
-        nodes = (s.value if _operation(s) == "Assign" else s for s in self._statements)
+        nodes = (s.value if definitions.operation(s) == "Assign" else s for s in self._statements)
         return self._origins_of(variable for node in nodes for variable in self._written_by(node))
 
     def _kind(self, variable: Any) -> Any:
@@ -117,7 +113,7 @@ class _WriteFinder:
         everything: list[Any] = node.list_vars() if hasattr(node, "list_vars") else []
         if not self._origins_of(everything):
             return []
-        operation = _operation(node)
+        operation = definitions.operation(node)
         if operation == "call":
             return self._written_by_call(node, everything)
         if self._is_replaced(_name_of(node), everything):

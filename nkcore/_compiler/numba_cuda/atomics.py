@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from nkcore._compiler.frontend.patching import patched
+from nkcore._compiler.frontend.patching import lowered_first, patched
 from nkcore._compiler.frontend.promotion import is_16_bit_float
 
 _i16 = ir.IntType(16)
@@ -18,7 +18,7 @@ _ADDS_BFLOAT16 = (9, 0)
 @contextlib.contextmanager
 def on_16_bit_floats(cuda: Any, capability: tuple[int, int]) -> Iterator[None]:
     context, template = cuda.descriptor.cuda_target.target_context, cuda.cudadecl.Cuda_atomic_add
-    types_it, finds = template.generic, type(context).get_function
+    types_it = template.generic
     lower = cuda.cudaimpl._atomic_dispatcher(functools.partial(_add, capability))
 
     def generic(self: Any, kinds: Any, named: Any) -> Any:
@@ -27,13 +27,10 @@ def on_16_bit_floats(cuda: Any, capability: tuple[int, int]) -> Iterator[None]:
         array, index, _ = kinds
         return array.dtype(array, types.intp if array.ndim == 1 else index, array.dtype)
 
-    def find(context: Any, function: Any, signature: Any, *rest: Any, **keywords: Any) -> Any:
-        is_add = getattr(function, "typing_key", function) is cuda.atomic.add
-        if is_add and is_16_bit_float(signature.return_type):
-            return lambda builder, values, *_: lower(context, builder, signature, values)
-        return finds(context, function, signature, *rest, **keywords)
+    def ours(key: Any, signature: Any) -> Any:
+        return lower if key is cuda.atomic.add and is_16_bit_float(signature.return_type) else None
 
-    with patched(template, generic=generic), patched(type(context), get_function=find):
+    with patched(template, generic=generic), lowered_first(context, ours):
         yield
 
 

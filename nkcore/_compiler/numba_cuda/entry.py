@@ -24,12 +24,12 @@ def can_wait(library: Any, capability: tuple[int, int]) -> bool:
     """Then the driver may start it early. Linked code cannot be searched for such loads."""
     if capability < _FIRST_CAPABILITY or library._linking_files or library.use_cooperative:
         return False
-    return not any(_READ_ONLY_LOAD.search(str(module)) for module in set(library.modules))
+    return not any(_READ_ONLY_LOAD.search(str(module)) for module in library.modules)
 
 
 def threads_may_talk(library: Any) -> bool:
     """Then `noalias` would keep a value in a register while another thread changes it."""
-    functions = [function for module in set(library.modules) for function in module.functions]
+    functions = [function for module in library.modules for function in module.functions]
     defined = {function.name for function in functions if function.blocks}
 
     def may_talk(instruction: Any) -> bool:

@@ -66,6 +66,11 @@ def filled(cuda: Any) -> Iterator[None]:
         slot.align = value.dtype.alignment
         return slot
 
+    def modules(library: Any) -> list[Any]:
+        """It lists a helper once for each path to it, which defines its shared arrays twice."""
+        return list(dict.fromkeys(lists(library)))
+
+    lists = cuda.codegen.CUDACodeLibrary.modules.fget
     constants = kind.get_constant_generic
     compiles = cuda.compiler.CUDACompiler.compile_extra
     converts = type(cuda.types.bfloat16).can_convert_from
@@ -73,6 +78,7 @@ def filled(cuda: Any) -> Iterator[None]:
     with (
         patched(type(cuda.types.bfloat16), can_convert_from=takes),
         patched(cuda.compiler.CUDACompiler, compile_extra=compile_extra),
+        patched(cuda.codegen.CUDACodeLibrary, modules=property(modules)),
         patched(kind, get_constant_generic=constant),
         promotion.as_in_numpy(typing),
         patched(typing, resolve_function_type=_widening(typing.resolve_function_type)),
@@ -202,7 +208,7 @@ def _all_ufuncs(theirs: Any) -> Any:
 def drop_counting(library: Any, module: Any) -> None:
     """NUMBA_CUDA_ENABLE_NRT counts references to what a kernel allocates, and ours cannot."""
     # As text, which is how the parts that forked children compile arrive.
-    called = {name for each in set(library.modules) for name in _NRT_CALL.findall(str(each))}
+    called = {name for each in library.modules for name in _NRT_CALL.findall(str(each))}
     if any("alloc" in name.lower() for name in called):
         raise TypingError("NRT required, and nkcore does not link it")
     for name in {"NRT_incref", "NRT_decref"} & called:

@@ -49,7 +49,7 @@ def _callee(call: Any) -> str | None:
 
 def pass_report_down(kernel: Any, modules: Iterable[Any]) -> None:
     """Add the parameter to the kernel, and to every function on the way to a placeholder."""
-    functions = [function for module in dict.fromkeys(modules) for function in module.functions]
+    functions = [function for module in modules for function in module.functions]
     callees = [(function.name, set(map(_callee, _calls(function)))) for function in functions]
     takers = {_PLACEHOLDER, kernel.name}
     while found := {name for name, called in callees if called & takers} - takers:

@@ -163,7 +163,7 @@ def _lower(
         messages.pass_report_down(kernel, library.modules)
     cuda.compiler.kernel_fixup(kernel, False)
     cuda.cudadrv.nvvm.set_launch_bounds(kernel, options.launch_bounds)
-    if any("numba_attempt_nocopy_reshape" in str(module) for module in set(library.modules)):
+    if any("numba_attempt_nocopy_reshape" in str(module) for module in library.modules):
         library.add_linking_file(str(Path(cuda.__file__).with_name("reshape_funcs.cu")))
     for code in options.jit.link:
         library.add_linking_file(code)
@@ -195,8 +195,7 @@ def _variants(
         if assumed is not None:
             apart = () if may_talk else assumed.apart(written_arrays(signature, written))
             entry.add_assumptions(kernel, wait, compiled, assumed, apart)
-        # numba-cuda lists a helper once for each path to it, which defines its shared arrays twice.
-        texts = [str(module) for module in dict.fromkeys(compiled.library.modules)]
+        texts = [str(module) for module in compiled.library.modules]
         if assumed is not None and assumed.is_short:
             texts = [*map(indexing.with_few_blocks, texts)]
         binary = Binary(b"", name, written, sites=sites, waits_on_entry=waits, apart=apart)
