@@ -39,6 +39,7 @@ class Wire:
         )
         self.sending = threading.Lock()  # for a whole message
         self._receiving = threading.Lock()  # never held while waiting
+        self._parting = threading.Lock()  # from before `is_shut` is set until the goodbye has left
         self._parts: list[bytes] = []
         self._ending: Exception | None = None
         self._hang_up = select.poll()  # Only the thread that is sending uses it.
@@ -140,19 +141,25 @@ class Wire:
         return None
 
     def shut(self, is_clean: bool) -> None:
-        """Tell the other end that this one is finished. It takes no lock, for finalizers' sake."""
-        self.is_shut = True
-        with contextlib.suppress(OSError):
-            if is_clean:
-                self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * _BUFFER)
-                self.connection.send(_GOODBYE, _NO_SIGNAL)
-        with contextlib.suppress(OSError):
-            self.connection.shutdown(socket.SHUT_WR)
+        """Tell the other end that this one is finished. It never waits, for finalizers' sake."""
+        if not self._parting.acquire(blocking=False):  # Another thread is telling it, or has.
+            self.is_shut = True
+            return
+        try:
+            self.is_shut = True
+            with contextlib.suppress(OSError):
+                if is_clean:
+                    self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * _BUFFER)
+                    self.connection.send(_GOODBYE, _NO_SIGNAL)
+            with contextlib.suppress(OSError):
+                self.connection.shutdown(socket.SHUT_WR)
+        finally:
+            self._parting.release()
 
     def try_close(self) -> bool:
         """Give up the descriptor, unless another thread is using it this moment."""
         with contextlib.ExitStack() as held:
-            for lock in (self.sending, self._receiving):
+            for lock in (self.sending, self._receiving, self._parting):
                 if not lock.acquire(blocking=False):
                     return False
                 held.callback(lock.release)

@@ -291,6 +291,32 @@ def test_so_does_a_peers_last_request():
             transport.receive(early)
 
 
+class Interleaved:
+    """A socket that lets another thread run just before each call of one method."""
+
+    def __init__(self, real, method, work):
+        self._real, self._method, self._work, self.runs = real, method, work, 0
+
+    def __getattr__(self, name):
+        if name == self._method:
+            self.runs += 1
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(self._work).result(PATIENCE)
+        return getattr(self._real, name)
+
+
+@pytest.mark.parametrize("method", ["setsockopt", "send", "shutdown"])
+@pytest.mark.parametrize("rival", ["tend", "close"])
+def test_no_other_thread_takes_the_socket_from_under_a_clean_close(pair, method, rival):
+    endpoint, real = endpoint_of(pair[0]), wire_of(pair[0]).connection
+    pair[0].send("last")
+    endpoint.wire.connection = racing = Interleaved(real, method, getattr(endpoint, rival))
+    pair[0].close()
+    assert list(pair[1]) == ["last"]
+    assert racing.runs == 1
+    eventually(lambda: real.fileno() < 0)
+
+
 def test_a_listener_serves_others_while_one_stalls_and_one_babbles():
     name = secrets.token_hex(8)
     with nk.Channel.listen(name) as listener:
