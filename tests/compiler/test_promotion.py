@@ -17,6 +17,7 @@ import nkcore as nk
 
 Pair = collections.namedtuple("Pair", "scale shift")
 CONSTANTS = {"THIRD": 1 / 3, "WIDE": np.float64(1 / 3), "PAIR": Pair(0.1, 3), "TAPS": (0.1, 0.7)}
+CONSTANTS["Pair"] = Pair
 HELPERS = """
 @device
 def scaled(v, by=0.1):
@@ -25,6 +26,14 @@ def scaled(v, by=0.1):
 @device
 def tenth(n):
     return n / 10, 0.3
+
+@device
+def scaled_by(v, pair):
+    return v * pair.scale
+
+@device
+def swapped(pair):
+    return Pair(pair.shift, pair.scale)
 
 @device
 def relu(v):
@@ -83,6 +92,19 @@ def test_float32_stays_float32():
     ptx = check(SINGLES, x, 3, np.float32(0.7))
     # `out` is float64, to show every digit.
     assert doubles(ptx) <= {"cvt.f64.f32", "mov.f64", "selp.f64", "st.global.f64"}
+
+
+@pytest.mark.parametrize("shift", [3, 0.3, np.float32(0.3), np.float64(0.3)], ids=repr)
+def test_a_named_tuple_holds_pythons_numbers(shift):
+    lines = [
+        *("a * p.scale", "a * p[1]", "a * q[0].scale", "scaled_by(a, p)", "scaled_by(a, PAIR)"),
+        *("scaled_by(a, Pair(0.7, b))", "a * swapped(p).scale", "a * swapped(q[1].shift).shift"),
+        "a * (p if a > 0 else Pair(0.7, p.shift)).scale",
+        "u, v = p\nr = a * u",
+        "t = p\nfor v in x: t = Pair(t.scale / 3, t.shift)\nr = a * t.scale",
+    ]
+    pair = Pair(0.1, shift)
+    check(lines, np.array([1.1, 2.7], "f4"), pair, (pair, Pair(2, pair)))
 
 
 def test_only_pythons_scalars_are_weak():

@@ -3,12 +3,15 @@
 They exist while types are inferred, and in signatures. All else sees the plain type that holds one.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from numba import types
 from numba.core.datamodel import models
 from numba.extending import register_model
+
+from nkcore._compiler.frontend.patching import patched
 
 
 class Weak:
@@ -45,6 +48,18 @@ def register_models(register: Any, models: Any) -> None:
 
 
 register_models(register_model, models)
+
+
+def known_to(context: Any) -> contextlib.AbstractContextManager[None]:
+    """Numba converts no named tuple, and to it one with weak items is another type."""
+    casts = type(context).cast
+
+    def cast(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
+        if isinstance(source, types.BaseNamedTuple) and plain(source) == plain(target):
+            source, target = (types.BaseTuple.from_types(list(each)) for each in (source, target))
+        return casts(context, builder, value, source, target)
+
+    return patched(type(context), cast=cast)
 
 
 def is_weak(kind: Any) -> bool:

@@ -131,6 +131,7 @@ def compiling_for(arch: str, translator: Translator, is_builtin: bool) -> Iterat
         indexing.made_plain(cuda) if translator.options.optimize else contextlib.nullcontext(),
         atomics.on_16_bit_floats(cuda, capability),
         float8.known_to(context),
+        weak.known_to(context),
         ranges.as_in_python(context),
     ):
         yield capability
