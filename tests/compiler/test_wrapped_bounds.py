@@ -208,6 +208,22 @@ def test_flags_pass_beside_a_report_and_line_numbers(options):
     assert binary_for("sm_90", kernel, np.zeros(1, np.int64), 1, 1).written == (0,)
 
 
+@pytest.mark.parametrize("setting", "10")
+@pytest.mark.parametrize(
+    ("expression", "a", "b"),
+    [("count(a, max(b - 1, a))", -4, LOW), ("count(min(b + 1, a), a)", 4, HIGH)],
+)
+def test_a_range_stays_empty_if_min_or_max_picks_an_overflowed_bound(
+    monkeypatch, setting, expression, a, b
+):
+    monkeypatch.setenv("NKCORE_OPTIMIZE", setting)
+    assert_as_python(*kernel_and_python(expression), [(a, b)])
+    kernel, _ = kernel_and_python(
+        f"40 + {expression}", "out", f"a, b = np.int64({a}), np.int64({b})"
+    )
+    assert constant_stored(kernel, np.zeros(1, np.int64)) == 40
+
+
 def test_an_array_holds_an_int64_as_in_numpy():
     kernel, python = kernel_and_python("count(a, out[0])")
     stores, _ = kernel_and_python("b + 1")

@@ -74,15 +74,9 @@ class WrapFlow:
         self.flagged = list(dict.fromkeys(sources))
         seen = set(self.flagged)
         for name in self.flagged:
-            users = [user for user in self._users[name] - seen if self._inherits(user, seen)]
+            users = self._users[name] - seen
             self.flagged += sorted(users)
             seen.update(users)
-
-    def _inherits(self, name: str, flagged: set[str]) -> bool:
-        """`min` and `max` misjudge a wrapped value, unless the others have wrapped too."""
-        node = self._assigned[name][0]
-        compared = node.args if self._ranges.callee(node) in (min, max) else ()
-        return all(each.name in flagged for each in compared)
 
     def _feeding(self, ends: Iterable[str]) -> list[str]:
         """Those variables and all that they are computed from, if they can have wrapped."""
