@@ -1,13 +1,14 @@
-"""What a kernel may be compiled to take for granted about the arrays of a launch."""
+"""What a kernel may be compiled to take for granted about a launch's arrays and integers."""
 
 from __future__ import annotations
 
 import itertools
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nkcore._compiler.signature import ArgType, ArrayType, TupleType
+from nkcore._compiler.signature import ArgType, ArrayType, ScalarType, TupleType
 
 ALIGNMENT = 16  # of the widest load
 SIZE_BITS = 31
@@ -31,16 +32,19 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Assumptions:
-    """Each tuple but the last has an item for each array, those inside tuples too."""
+    """The first three have an item for each array, those inside tuples too."""
 
     shapes: tuple[Known, ...]
     strides: tuple[Known, ...]
     aligned: tuple[bool, ...]
     overlapping: tuple[tuple[int, int], ...]  # The only pairs that may.
     is_short: bool  # Every size and extent fits in SIZE_BITS, and `gridDim.x` in BLOCK_BITS.
+    sizelike: tuple[int, ...]  # The integers, by number, that lie from 0 up to 2 ** SIZE_BITS.
 
     @classmethod
-    def exact(cls, places: Sequence[Placement], blocks: int) -> Assumptions:
+    def exact(
+        cls, places: Sequence[Placement], blocks: int, integers: Sequence[int]
+    ) -> Assumptions:
         pairs = itertools.combinations(enumerate(places), 2)
         longest = max(n for place in places for n in (place.size, *place.shape))
         return cls(
@@ -49,6 +53,7 @@ class Assumptions:
             tuple(not place.address % ALIGNMENT for place in places),
             tuple((i, j) for (i, a), (j, b) in pairs if a.low < b.high and b.low < a.high),
             not (longest >> SIZE_BITS or (blocks - 1) >> BLOCK_BITS),
+            tuple(i for i, value in enumerate(integers) if 0 <= value < 1 << SIZE_BITS),
         )
 
     def likely_to_last(self, kinds: Sequence[ArrayType]) -> Assumptions:
@@ -75,11 +80,15 @@ class Assumptions:
             tuple(map(min, self.aligned, other.aligned)),
             tuple(sorted({*self.overlapping, *other.overlapping})),
             self.is_short and other.is_short,
+            # All or none, so that seeds and offsets cost one compilation between them.
+            self.sizelike if set(self.sizelike) <= set(other.sizelike) else (),
         )
 
-    def without_layouts(self) -> Assumptions:
+    def widest(self) -> Assumptions:
+        """For the last code to be compiled, which any shapes and integers should fit."""
         unknown = tuple((None,) * len(shape) for shape in self.shapes)
-        return replace(self, shapes=unknown, strides=unknown, aligned=(False,) * len(unknown))
+        aligned = (False,) * len(unknown)
+        return replace(self, shapes=unknown, strides=unknown, aligned=aligned, sizelike=())
 
     def apart(self, written: Sequence[bool]) -> tuple[int, ...]:
         """The arrays that share no written byte with another."""
@@ -95,13 +104,26 @@ def _common(ours: Known, theirs: Known) -> Known:
     return tuple(a if a == b else None for a, b in zip(ours, theirs, strict=True))
 
 
+def _leaves(kind: ArgType) -> list[ArgType]:
+    if isinstance(kind, TupleType):
+        return [leaf for item in kind.items for leaf in _leaves(item)]
+    return [kind]
+
+
 def arrays_in(signature: Sequence[ArgType]) -> Iterator[tuple[int, ArrayType]]:
     """Each with the position of its parameter."""
     for position, kind in enumerate(signature):
-        if isinstance(kind, ArrayType):
-            yield position, kind
-        elif isinstance(kind, TupleType):
-            yield from ((position, array) for _, array in arrays_in(kind.items))
+        yield from ((position, leaf) for leaf in _leaves(kind) if isinstance(leaf, ArrayType))
+
+
+def is_integer(kind: ArgType) -> bool:
+    """Whether `Assumptions.sizelike` numbers it: a signed scalar that can hold any size."""
+    is_signed = isinstance(kind, ScalarType) and kind.dtype.kind == "i"
+    return is_signed and struct.calcsize(kind.format) * 8 > SIZE_BITS
+
+
+def count_integers(signature: Sequence[ArgType]) -> int:
+    return sum(is_integer(leaf) for kind in signature for leaf in _leaves(kind))
 
 
 def written_arrays(signature: Sequence[ArgType], parameters: Sequence[int]) -> list[bool]:

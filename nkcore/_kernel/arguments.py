@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nkcore._base import Layout, is_ml_float
+from nkcore._compiler.assumptions import is_integer
 from nkcore._compiler.signature import (
     ArgType,
     ArrayType,
@@ -17,13 +18,14 @@ from nkcore._compiler.signature import (
     Signature,
     TupleType,
 )
-from nkcore._exchange.inbound import Operand, find_operand
+from nkcore._exchange.inbound import Host, Operand, find_operand
 from nkcore._exchange.libraries import is_tensor
 from nkcore._memory.view import View
 from nkcore._ops.staging import Staging
 from nkcore._runtime.stream_state import StreamState
 
 _PYTHON_SCALARS = {kind: ScalarType(np.dtype(kind)) for kind in (bool, int, float, complex)}
+_NOWHERE = 1 << 60  # A host array that a launch would copy by itself is said to lie past here.
 
 
 class Arguments:
@@ -41,6 +43,7 @@ class Arguments:
         self._has_weak = promotion == "numpy"
         self.operands: dict[str, Operand] = {}
         self.parameter_of: list[int] = []
+        self.integers: list[int] = []
         self._stream = stream
         self._flat: list[Any] = []  # Scalars as they are packed; None for each array.
         self._records: set[str] = set()
@@ -94,6 +97,8 @@ class Arguments:
             self._flat.append(value.view(kind.format))
         else:
             self._flat.append(value)
+        if is_integer(kind):
+            self.integers.append(int(value))
         is_weak = self._has_weak and type(value) in (int, float, complex)
         return ScalarType(kind.dtype, is_weak) if is_weak else kind
 
@@ -112,6 +117,15 @@ class Arguments:
         """All the arrays, or none if some have yet to be copied to the device."""
         views = [found for found in self.operands.values() if isinstance(found, View)]
         return views if len(views) == len(self.operands) else []
+
+    def placed_views(self) -> list[View]:
+        """Each array's address and layout as a launch would have them, but with no memory."""
+        views, staging = [], self.staging
+        for number, operand in enumerate(self.operands.values()):
+            address = operand.array.ctypes.data if isinstance(operand, Host) else operand.ptr
+            address = _NOWHERE + (number << 48) if number in staging.packed else address
+            views.append(View(None, address, staging.layouts[number]))  # type: ignore[arg-type]
+        return views
 
     def values(self, views: Sequence[View]) -> list[Any]:
         arrays = iter(views)

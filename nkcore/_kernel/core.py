@@ -71,7 +71,7 @@ class Kernel:
         arguments = self._state.read(self._state.parameters.in_order(args, named), None)
         context = StreamChoice(None).choose(arguments.operands).context
         variant = self._state.variant(context, arguments, _ONE_THREAD)
-        used = variant.function_for(arguments.device_views(), _ONE_THREAD, 1)
+        used = variant.function_for(arguments.device_views(), arguments.integers, _ONE_THREAD, 1)
         writes = tuple(self._state.parameters.names[index] for index in sorted(variant.written))
         return describe(used, variant.max_threads, writes, context.backend.multiprocessor)
 
@@ -79,7 +79,7 @@ class Kernel:
         """The PTX for these arguments. It needs a CUDA extra, but no GPU."""
         arguments = self._state.read(self._state.parameters.in_order(args, named), None)
         given = self.py_func, arguments.signature, self._state.options, arch
-        assumed = Policy(*given).first(arguments.device_views(), _ONE_THREAD)
+        assumed = Policy(*given).first(arguments.placed_views(), arguments.integers, _ONE_THREAD)
         return long_step(_compiler.compile_ptx, *given, assumed)
 
     def __call__(self, *args: Any, **named: Any) -> NoReturn:

@@ -12,7 +12,7 @@ from nkcore._base.interrupts import long_step
 from nkcore._compiler.options import Options
 from nkcore._compiler.signature import command_format
 from nkcore._device import Pool, Stream
-from nkcore._exchange.inbound import Host, Operand
+from nkcore._exchange.inbound import Operand
 from nkcore._inspection import explaining
 from nkcore._inspection.explanation import Explanation
 from nkcore._inspection.subject import InspectedLaunch, Program
@@ -30,7 +30,6 @@ from nkcore._tools.timing import Timing
 from nkcore._tools.workspace import Workspace
 
 _MOST_SHARED = HOPPER.shared_bytes - HOPPER.reserved_bytes
-_NOWHERE = 1 << 60  # A host array that a launch would copy by itself is said to lie past here.
 _SAMPLES = 15
 
 
@@ -39,16 +38,6 @@ def refuse_if_it_cannot_wait(what: str) -> None:
     modes.refuse_in_capture(what)
     if blockers.is_latch_held():
         raise LatchError(f"{what} waits for its arguments, so release the latch that is held first")
-
-
-def _placed(arguments: Arguments) -> list[View]:
-    """Each array's address and layout as a launch would have them, but with no memory."""
-    views, staging = [], arguments.staging
-    for number, operand in enumerate(arguments.operands.values()):
-        address = operand.array.ctypes.data if isinstance(operand, Host) else operand.ptr
-        address = _NOWHERE + (number << 48) if number in staging.packed else address
-        views.append(View(None, address, staging.layouts[number]))  # type: ignore[arg-type]
-    return views
 
 
 def _bytes_of(operand: Operand, layout: Layout, is_packed: bool) -> View | HostArray:
@@ -64,7 +53,7 @@ def _bytes_of(operand: Operand, layout: Layout, is_packed: bool) -> View | HostA
 
 
 def subject_of(program: Program, arguments: Arguments, geometry: bytes) -> InspectedLaunch:
-    views, packed = _placed(arguments), arguments.staging.packed
+    views, packed = arguments.placed_views(), arguments.staging.packed
     sources = [
         (*views[number].span(), _bytes_of(operand, views[number].layout, number in packed))
         for number, operand in enumerate(arguments.operands.values())
@@ -101,7 +90,7 @@ def explain(
     """With the cubin that this launch would run on that architecture."""
     arch = named_arch or ("sm_90" if backend.is_host else backend.arch)
     given = subject.program.source, arguments.signature, options, arch
-    assumed = Policy(*given).first(_placed(arguments), geometry)
+    assumed = Policy(*given).first(arguments.placed_views(), arguments.integers, geometry)
     try:
         usage = long_step(_compiler.usage_of, *given, use_cache, assumed)
     except DeviceError:  # There is no CUDA compiler.

@@ -134,7 +134,7 @@ class Launch:
     def _command(
         self, stream: StreamState, variant: Variant, arguments: Arguments, views: list[View]
     ) -> tuple[bytes, KernelLaunch]:
-        function = variant.function_for(views, self._geometry, self._threads)
+        function = variant.function_for(views, arguments.integers, self._geometry, self._threads)
         values = arguments.values(views)
         command = variant.command.pack(function.handle, stream.handle, self._geometry, *values)
         return command, variant.work(function, self._geometry, command)

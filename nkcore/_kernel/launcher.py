@@ -14,6 +14,7 @@ from typing import Any
 
 from nkcore._backends import COMMAND_HEAD
 from nkcore._base import is_ml_float
+from nkcore._compiler.assumptions import is_integer
 from nkcore._compiler.signature import (
     ArgType,
     ArrayType,
@@ -84,6 +85,7 @@ class _LauncherSource:
         self.format = COMMAND_HEAD
         self.accesses: list[str] = []
         self.arrays: dict[str, bool] = {}  # and whether each is written
+        self.integers: list[str] = []
         self.current: dict[str, str] = {}  # how each library's current stream is found
         self.unseen: list[str] = []  # the streams of Numba's arrays
         self.afterwards: list[str] = []
@@ -144,6 +146,7 @@ class _LauncherSource:
 
     def _add_scalar(self, a: str, sample: Any, kind: ScalarType) -> None:
         self.format += kind.format
+        self.integers += [a] * is_integer(kind)
         if kind.dtype.kind in "mM" or is_ml_float(kind.dtype):
             self._check_dtype(a, f"{a}.dtype", kind)
             self.values.append(f"{a}.view({kind.format!r})")
@@ -269,10 +272,12 @@ class _LauncherSource:
         if (special := self.variant.specializations) is None:
             return []
         least = 1 << special.policy.least_bits
-        places = ", ".join(f"{a}_bytes, {a}_span, {a}_size" for a in self.arrays)
+        given = ", ".join(
+            [*(f"{a}_bytes, {a}_span, {a}_size" for a in self.arrays), *self.integers]
+        )
         return [
             f"    if {' or '.join(f'{a}_size >= {least}' for a in self.arrays)}:",
-            f"      chosen = special.choose(launch._geometry, launch._threads, {places})",
+            f"      chosen = special.choose(launch._geometry, launch._threads, {given})",
             "      if chosen is None: return True",
         ]
 

@@ -1,4 +1,4 @@
-"""Code for the arrays that a kernel really gets, beside the general code for their types.
+"""Code for the arguments that a kernel really gets, beside the general code for their types.
 
 The general code is loaded first. It runs whatever the others do not fit, so no launch ever needs a
 compiler that it would not have needed without them.
@@ -7,6 +7,7 @@ compiler that it would not have needed without them.
 import contextlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -21,6 +22,7 @@ from nkcore._compiler.assumptions import (
     Assumptions,
     Placement,
     arrays_in,
+    count_integers,
     written_arrays,
 )
 from nkcore._compiler.fingerprint import Reach
@@ -82,22 +84,28 @@ class Policy:
         sizes = [view.layout.size for view in views]
         return self.is_on and all(sizes) and bool(max(sizes, default=0) >> self.least_bits)
 
-    def first(self, views: Sequence[View], geometry: bytes) -> Assumptions | None:
-        """What a first launch on these arrays assumes; `None` if it runs the general code."""
-        return self.next(views, geometry) if self.suits(views) else None
+    def first(
+        self, views: Sequence[View], integers: Sequence[int], geometry: bytes
+    ) -> Assumptions | None:
+        """What a first launch with these assumes; `None` if it runs the general code."""
+        return self.next(views, integers, geometry) if self.suits(views) else None
 
     def next(
-        self, views: Sequence[View], geometry: bytes, earlier: Sequence[Assumptions] = ()
+        self,
+        views: Sequence[View],
+        integers: Sequence[int],
+        geometry: bytes,
+        earlier: Sequence[Assumptions] = (),
     ) -> Assumptions:
         """Each assumes only what all launches so far had in common, so there are few."""
         places = _places(views)
-        exact = Assumptions.exact(places, *_read_blocks(geometry))
-        if self.options.specialize:
-            return exact
+        exact = Assumptions.exact(places, _read_blocks(geometry)[0], integers)
         if not earlier:
-            return exact.likely_to_last(self.kinds)
+            return exact if self.options.specialize else exact.likely_to_last(self.kinds)
         common = earlier[-1].shared_with(exact.without_luck(places))
-        return common if len(earlier) + 1 < _MOST_AUTOMATIC else common.without_layouts()
+        if self.options.specialize:
+            return replace(exact, sizelike=common.sizelike)
+        return common if len(earlier) + 1 < _MOST_AUTOMATIC else common.widest()
 
     def compile(self, use_cache: bool, *wanted: Assumptions | None) -> list[Binary]:
         given = self.function, self.signature, self.options, self.arch
@@ -107,7 +115,8 @@ class Policy:
 class Specializations:
     """`choose` gives the code to run, or `None` if more is wanted.
 
-    It takes the geometry, a block's threads, and each array's parameters, span and size.
+    It takes the geometry, a block's threads, each array's parameters, span and size, and then
+    the integers.
     """
 
     choose: Callable[..., Function | None]
@@ -130,13 +139,16 @@ class Specializations:
         self._is_closed = False
         self._generate()
 
-    def function_for(self, views: Sequence[View], geometry: bytes, threads: int) -> Function:
+    def function_for(
+        self, views: Sequence[View], integers: Sequence[int], geometry: bytes, threads: int
+    ) -> Function:
         if not self.policy.suits(views):
             return self._general
         places = [part for v in views for part in (_parameters(v), v.span(), v.layout.size)]
-        if (found := self.choose(geometry, threads, *places)) is None:
-            self._grow(self.policy.next(views, geometry, list(self._loaded)))
-        return found or self.choose(geometry, threads, *places) or self._general
+        given = geometry, threads, *places, *integers
+        if (found := self.choose(*given)) is None:
+            self._grow(self.policy.next(views, integers, geometry, list(self._loaded)))
+        return found or self.choose(*given) or self._general
 
     def _grow(self, assumed: Assumptions) -> None:
         if loading.is_barred(self._context):
@@ -180,6 +192,7 @@ class Specializations:
         written = written_arrays(self.policy.signature, self._binary.written)
         names: dict[str, Any] = {"general": self._general, "read_blocks": _read_blocks}
         parameters = ", ".join(f"a{i}, span{i}, size{i}" for i in range(len(written)))
+        parameters += "".join(f", n{i}" for i in range(count_integers(self.policy.signature)))
         lines, loaded = [f"def choose(geometry, threads, {parameters}):"], [*self._loaded.items()]
         for i, kind in enumerate(self.policy.kinds):
             known = (n for one, _ in loaded for n in (*one.shapes[i], *one.strides[i]))
@@ -211,6 +224,7 @@ def _conditions(assumed: Assumptions, apart: Sequence[int], written: list[bool])
     if assumed.is_short:
         yield f"{' | '.join(f'size{i}' for i in range(len(written)))} < {1 << SIZE_BITS}"
         yield f"read_blocks(geometry)[0] <= {1 << BLOCK_BITS}"
+    yield from (f"0 <= n{i} < {1 << SIZE_BITS}" for i in assumed.sizelike)
     for j in range(len(written)):
         for i in range(j):
             if (i in apart or j in apart) and (written[i] or written[j]):

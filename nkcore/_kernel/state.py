@@ -70,7 +70,7 @@ class KernelState:
         self.watch.review()
         command, views = command_format(signature), arguments.device_views()
         policy = Policy(self.function, signature, self.options, context.backend.arch)
-        assumed = policy.first(views, sizes)
+        assumed = policy.first(views, arguments.integers, sizes)
         made: list[Binary] = []
 
         def compile_all() -> Binary:

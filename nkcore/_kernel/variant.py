@@ -27,9 +27,12 @@ class Variant:
     watch: Watch
     launchers_tried: set[object] = field(default_factory=set)
 
-    def function_for(self, views: Sequence[View], geometry: bytes, threads: int) -> Function:
-        special = self.specializations
-        return self.function if special is None else special.function_for(views, geometry, threads)
+    def function_for(
+        self, views: Sequence[View], integers: Sequence[int], geometry: bytes, threads: int
+    ) -> Function:
+        if self.specializations is None:
+            return self.function
+        return self.specializations.function_for(views, integers, geometry, threads)
 
     def work(self, function: Function, geometry: bytes, command: bytes) -> KernelLaunch:
         return KernelLaunch(function, geometry, command[HEAD.size :], self.submit_with_report)

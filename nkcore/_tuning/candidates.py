@@ -68,7 +68,7 @@ class Build:
         kernel, views = self.kernel, self._arguments.device_views()
         given = kernel.py_func, self._arguments.signature, kernel_state(kernel).options
         policy = Policy(*given, self._context.backend.arch)
-        wanted = with_general(policy.first(views, self._geometry))
+        wanted = with_general(policy.first(views, self._arguments.integers, self._geometry))
         return _compiler.compile_variants(
             *given, policy.arch, kernel_state(kernel).cache, wanted, only_cached
         )

@@ -56,7 +56,7 @@ def test_nothing_is_loaded_through_the_read_only_cache_after_the_wait():
 def variant_for(kernel, *arrays):
     """For arrays of any shape that are short, aligned and do not overlap."""
     unknown = tuple((None,) * array.ndim for array in arrays)
-    assumed = Assumptions(unknown, unknown, (True,) * len(arrays), (), True)
+    assumed = Assumptions(unknown, unknown, (True,) * len(arrays), (), True, ())
     given = kernel.py_func, kernel._state.read(arrays, None).signature, kernel._state.options
     return _compiler.compile_variants(*given, "sm_90", True, [assumed])[0]
 
@@ -111,6 +111,24 @@ def test_indices_and_divisions_that_are_proved_short_take_32_bits():
     assert count(r"div\.u32", short) > 0
     assert count(r"(div|rem)\.[su]64", short) == 0
     assert count(r"(div|rem)\.[su]64", general) > 0
+
+
+@pytest.mark.parametrize("integer", [int, np.int32])
+def test_an_index_made_of_integers_like_sizes_is_not_tested_for_its_sign(integer):
+    @nk.kernel
+    def column(out, x, width, at):
+        out[cuda.grid(1)] = x[cuda.blockIdx.x * width + at]
+
+    sizelike, negative = (column.ptx(large(), large(), integer(9), integer(at)) for at in (1, -1))
+    assert count(r"selp\.|shr\.s", sizelike) == 0
+    assert count(r"selp\.|shr\.s", negative) > 0
+
+
+def test_ptx_is_a_launchs_for_numpy_arrays_too():
+    on_device, on_host = (
+        add_row_sums.ptx(make(ROWS, "f4"), make((ROWS, 3), "f4")) for make in (nk.empty, np.empty)
+    )
+    assert count(r"st\.global", on_host) == count(r"st\.global", on_device) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,9 @@
 """Which code a launch runs, and that it never shows in a result."""
 
+import collections
+import enum
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -180,6 +184,67 @@ def test_arguments_may_overlap_after_a_launch_in_which_they_did_not(compiled, sp
             assert out[0].item() == expected
 
 
+Pair = collections.namedtuple("Pair", "first second")
+Level = enum.IntEnum("Level", {"LOW": -2, "HIGH": 2, "FAR": 1 << 40})
+
+
+def echo(out, flag, size: nk.Const, byte, pair, real, last=-9):
+    out[0], out[1], out[2] = byte + size * flag, pair[0], pair[1][0]
+    out[3], out[4], out[5] = pair[1][1], real, last
+
+
+@pytest.mark.parametrize("options", [{}, {"specialize": True}, {"promotion": "numpy"}])
+@pytest.mark.parametrize("changed", range(4))
+@pytest.mark.parametrize("value", [-1, 1 << 31])
+def test_an_integer_may_stop_looking_like_a_size(compiled, options, changed, value):
+    kernel, out = nk.kernel(echo, **options), nk.zeros(WIDTH, "i8")
+    for is_changed in False, False, True, True, False:  # The second of each takes the launcher.
+        given = [0, 5, (1 << 31) - 1, 7]
+        if is_changed:
+            given[changed] = -5 if changed == 1 else value
+        pair = Pair(given[0], (np.int32(given[1]), np.int64(given[2])))
+        kernel[1, 1](out, True, -3, np.int8(-4), pair, -6.0, given[3])
+        assert out[:6].to_numpy().tolist() == [-7, *given[:3], -6, given[3]]
+    assert [wanted[-1].sizelike for wanted in compiled] == [(0, 1, 2, 3), ()]
+
+
+def test_defaults_members_and_unsigned_integers_keep_their_values(compiled):
+    kernel, out = nk.kernel(echo), nk.zeros(WIDTH, "i8")
+    for level in 2 * [Level.HIGH] + 2 * [Level.LOW] + [Level.FAR]:
+        kernel[1, 1](out, False, 1, np.uint32(1 << 31), (np.uint64(1 << 40), (3, level)), 0.0)
+        assert out[:6].to_numpy().tolist() == [1 << 31, 1 << 40, 3, level, 0, -9]
+    assert [wanted[-1].sizelike for wanted in compiled] == [(0, 1), ()]
+
+
+def store_sum(out, a, b, c):
+    out[0] = a + b + c
+
+
+@pytest.mark.parametrize("specialize", [False, True])
+def test_integers_cost_one_compilation_between_them(compiled, specialize):
+    kernel, out = nk.kernel(store_sum, specialize=specialize), nk.zeros(WIDTH, "i8")
+    for terms in itertools.product([1, -2, 1 << 40], repeat=3):
+        kernel[1, 1](out, *terms)
+        assert out[0].item() == sum(terms)
+    assert len(compiled) == 2
+
+
+def test_behind_a_latch_a_negative_integer_runs_the_general_code(compiled, first):
+    kernel, out = nk.kernel(store_sum), nk.zeros(WIDTH, "i8")
+    kernel[1, 1, first](out, 1, 2, 3)
+    with nk.Latch(first):
+        kernel[1, 1, first](out, 1, -20, 3)
+    assert (out[0].item(), len(compiled)) == (-16, 1)
+
+
+def test_the_last_code_to_be_compiled_fits_any_integers(compiled):
+    kernel = nk.kernel(store_sum)
+    x = nk.zeros(WIDTH + 1, "i8")
+    for out, blocks in (x, 1), (x[1:], 1), (x, (1 << 20) + 1):
+        kernel[blocks, 1](out, 1, 2, 3)
+    assert [wanted[-1].sizelike for wanted in compiled] == [(0, 1, 2), (0, 1, 2), ()]
+
+
 @st.composite
 def places(draw):
     shape = draw(st.tuples(st.sampled_from([1, 3, 20]), st.sampled_from([4, 1 << 31])))
@@ -188,7 +253,9 @@ def places(draw):
 
 
 launches = st.tuples(
-    st.lists(places(), min_size=3, max_size=3), st.sampled_from([1, 1 << 20, 1 + (1 << 20)])
+    st.lists(places(), min_size=3, max_size=3),
+    st.sampled_from([1, 1 << 20, 1 + (1 << 20)]),
+    st.lists(st.sampled_from([0, (1 << 31) - 1, 1 << 31, -1]), min_size=2, max_size=2),
 )
 
 
@@ -198,8 +265,8 @@ def test_code_is_chosen_only_where_all_that_it_assumes_is_true(one, other, launc
     apart = assumed.apart(written)
     test = " and ".join(specializations._conditions(assumed, apart, written)) or "True"
 
-    def is_chosen(places, blocks):
-        names = {"read_blocks": specializations._read_blocks}
+    def is_chosen(places, blocks, integers):
+        names = {"read_blocks": specializations._read_blocks, "n0": integers[0], "n1": integers[1]}
         names["geometry"] = geometry.pack(blocks, 1, 0)[0]
         for i, place in enumerate(places):
             names |= {f"size{i}": place.size, f"at{i}": place.address, f"span{i}": place[2:4]}
@@ -211,6 +278,6 @@ def test_code_is_chosen_only_where_all_that_it_assumes_is_true(one, other, launc
     assert is_chosen(*other)
     true = Assumptions.exact(*launch)
     both = assumed.shared_with(true)
-    fields = "shapes", "strides", "aligned", "is_short"
+    fields = "shapes", "strides", "aligned", "is_short", "sizelike"
     holds = all(getattr(both, name) == getattr(assumed, name) for name in fields)
     assert is_chosen(*launch) == (holds and set(apart) <= set(true.apart(written)))

@@ -17,11 +17,20 @@ _i64 = ir.IntType(64)
 
 def array_starts(compiled: Any) -> list[tuple[int, Any]]:
     """The position of each array's first parameter, and its type."""
-    found, at = [], 0
+    return [(at, kind) for at, kind in _starts(compiled) if isinstance(kind, types.Array)]
+
+
+def _integers(compiled: Any) -> list[int]:
+    """The positions of those that `assumptions.is_integer` picks."""
+    whole = ((at, kind) for at, kind in _starts(compiled) if isinstance(kind, types.Integer))
+    return [at for at, kind in whole if kind.signed and kind.bitwidth > SIZE_BITS]
+
+
+def _starts(compiled: Any) -> Iterator[tuple[int, Any]]:
+    at = 0
     for kind in _flattened(compiled.fndesc.argtypes):
-        found += [(at, kind)] * isinstance(kind, types.Array)
+        yield at, kind
         at += len(compiled.target_context.get_arg_packer([kind]).argument_types)
-    return found
 
 
 def _flattened(kinds: Any) -> Iterator[Any]:
@@ -34,12 +43,18 @@ def parameters(
 ) -> list[Any]:
     values, context = list(given), compiled.target_context
 
+    def mask(at: int) -> None:
+        values[at] = builder.and_(values[at], values[at].type((1 << SIZE_BITS) - 1))
+
     def shorten(at: int, known: int | None) -> None:
         if known is not None:
             values[at] = _i64(known)
         elif assumed.is_short:
-            values[at] = builder.and_(values[at], _i64((1 << SIZE_BITS) - 1))
+            mask(at)
 
+    integers = _integers(compiled)
+    for number in assumed.sizelike:
+        mask(integers[number])
     arrays = array_starts(compiled), assumed.shapes, assumed.strides
     for (at, kind), shape, strides in zip(*arrays, strict=True):
         values[at + _ITEMSIZE] = _i64(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
