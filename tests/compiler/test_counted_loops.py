@@ -14,6 +14,7 @@ from targets import ARCHES, binary_for, constant_stored, define
 import nkcore as nk
 
 MOST, THREADS = 6, 2  # Each loop is cut short after MOST steps.
+LDG, DADD = 0x981, 0x229  # The low bits of sm_90's 16-byte instructions.
 # Each spelling shows the compiler something else of the bounds, and so gets other code.
 SPELLINGS = [
     "a",
@@ -396,18 +397,6 @@ def test_a_step_of_zero_stops_the_thread(monkeypatch):
         nk.kernel(stepping, checked=True)[1, 1](out, 0)
 
 
-@cuda.jit(device=True)
-def strided_sum(x, first, step):
-    total = 0.0
-    for i in range(first, x.size, step):
-        total += x[i]
-    return total
-
-
-def through_a_helper(out, x, n):
-    out[0] = strided_sum(x, n, n)
-
-
 def over_the_grid(out, x, n):
     for i in range(cuda.grid(1), n, cuda.gridsize(1)):
         out[i] = x[i]
@@ -439,14 +428,45 @@ def inside_a_helper(out, x, n):
 
 
 def loops_in(ptx):
-    """The text from each label to the last branch back to it."""
-    return [loop for loop, _ in re.findall(r"^(?=((\$\w+):.*\2;))", ptx, re.M | re.S)]
+    """The text from each label to the last branch back to it, but for rare paths past the end."""
+    found = re.findall(r"^(?=((\$\w+):.*\2;))", ptx, re.M | re.S)
+    return [loop for loop, _ in found if "ret;" not in loop]
 
 
-@pytest.mark.parametrize("function", [through_a_helper, over_an_array, over_the_grid])
+@pytest.mark.parametrize("function", [over_an_array, over_the_grid])
 def test_a_gpu_unrolls_a_long_loop_of_any_step(function):
     ptx = nk.kernel(function).ptx(np.zeros(4), np.zeros(4), 1)
     assert max(loop.count("ld.global") for loop in loops_in(ptx)) >= 4
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        "t, x.size, n",
+        "t, n * n, n",
+        "n + t, x.size, cuda.gridsize(1)",
+        "x.size - 1 - t, -1, -n",
+        "x.size - 1 - t, -1, -cuda.gridsize(1)",
+        "t * n, min(t * n + n, x.size)",
+    ],
+)
+@pytest.mark.parametrize("loop", ["for i in range({}): s += x[i]", "s = total(x, {})"])
+def test_a_gpu_has_four_loads_in_flight_where_the_counters_sign_is_unknown(bounds, loop):
+    source = f"""
+        @cuda.jit(device=True)
+        def total(x, start, stop, step=1):
+            s = 0.0
+            for i in range(start, stop, step): s += x[i]
+            return s
+
+        def k(out, x, n):
+            t, s = cuda.grid(1), 0.0
+            {loop.format(bounds)}
+            out[t] = s
+    """
+    image = binary_for("sm_90", define(source)["k"], np.zeros(4), np.zeros(4), 1).image
+    opcodes = np.frombuffer(image, "<u2", len(image) // 2)[::8] & 0xFFF
+    assert "LLLL" in "".join({LDG: "L", DADD: "+"}.get(opcode, "") for opcode in opcodes)
 
 
 @pytest.mark.parametrize(

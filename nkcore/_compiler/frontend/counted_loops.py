@@ -55,11 +55,14 @@ class CountedLoops(WrappedBounds):
                 return self._advance(kind, self.context.make_helper(*held), bounds)
         return super().lower_assign(kind, inst)
 
+    def _divides(self, bounds: Bounds) -> bool:
+        is_grid_stride = bounds.strides_grid and _rises_from_zero(bounds)
+        is_unrolled_anyway = bounds.step.low == bounds.step.high or is_grid_stride
+        is_short = bounds.spans.within(_SHORT_SPAN)
+        return self.divides_to_unroll and not (is_unrolled_anyway or is_short)
+
     def _test(self, bounds: Bounds, counter: Any) -> _Test:
-        is_unrolled_anyway = bounds.step.low == bounds.step.high or bounds.strides_grid
-        if self.divides_to_unroll and not (is_unrolled_anyway or bounds.spans.within(_SHORT_SPAN)):
-            return _Test.STEPS
-        return _cheapest_test(bounds, counter)
+        return _Test.STEPS if self._divides(bounds) else _cheapest_test(bounds, counter)
 
     def _start(self, kind: Any, given: RangeValue, bounds: Bounds) -> Any:
         builder, step, test = self.builder, given.step, self._test(bounds, kind.yield_type)
@@ -77,19 +80,29 @@ class CountedLoops(WrappedBounds):
         if test is _Test.ROOM:
             left = builder.sub(left, step.type(1))
         loop.count = cgutils.alloca_once_value(builder, left)
-        if _may_cross(bounds):
-            loop.stop = self._floor(given, bounds)  # No end is compared, so its field is free.
+        if self._tests_sign(bounds, kind.yield_type):  # No end is compared, so its field is free.
+            loop.stop = builder.zext(self._is_never_negative(given, bounds), step.type)
         return loop._getvalue()
 
-    def _floor(self, given: RangeValue, bounds: Bounds) -> Any:
-        """0 if the counter is never negative. LLVM can often tell, once a helper is inlined."""
+    def _tests_sign(self, bounds: Bounds, counter: Any) -> bool:
+        """Whether to ask before the loop if the counter is never negative.
+
+        LLVM can often tell once helpers are inlined and assumptions made. If not, the question
+        leaves unrolling to the assembler, which then issues the loads together, not one by one.
+        """
+        is_strided = self._divides(bounds) and not _rises_from_zero(bounds)
+        return bool(counter.signed and (is_strided or _may_cross(bounds)))
+
+    def _is_never_negative(self, given: RangeValue, bounds: Bounds) -> Any:
         builder, number = self.builder, given.start.type
+        rises = builder.icmp_signed(">=", builder.or_(given.start, given.step), number(0))
+        ends_by_zero = builder.icmp_signed(">=", given.stop, number(-1))
+        falls = builder.and_(cgutils.is_neg_int(builder, given.step), ends_by_zero)
         stays = builder.not_(given.has_wrapped)
-        if _has_short_steps(bounds):
-            stays = builder.or_(stays, builder.icmp_signed("<=", given.start, number(_NEAR.high)))
-        for each in (given.start, given.step):
-            stays = builder.and_(stays, builder.icmp_signed(">=", each, number(0)))
-        return builder.select(stays, number(0), number(INT64.low))
+        if _may_cross(bounds) and _has_short_steps(bounds):
+            is_near = builder.icmp_signed("<=", given.start, number(_NEAR.high))
+            stays = builder.or_(stays, builder.and_(rises, is_near))
+        return builder.and_(stays, builder.or_(rises, falls))
 
     def _advance(self, pair: Any, loop: Any, bounds: Bounds) -> Any:
         builder, index, counter = self.builder, self.builder.load(loop.iter), pair.first_type
@@ -98,12 +111,16 @@ class CountedLoops(WrappedBounds):
         # The value after the last may overflow, but then nothing reads it.
         flags = ["nsw"] if counter.signed and not _may_cross(bounds) else []
         builder.store(builder.add(index, loop.step, flags=flags), loop.iter)
-        rises = bounds.start.low >= 0 and bounds.step.low >= 0
-        if counter.signed and (rises or _may_cross(bounds)):
-            floor = loop.stop if _may_cross(bounds) else index.type(0)
-            with builder.if_then(result.second):
-                builder.assume(builder.icmp_signed(">=", index, floor))
+        if self._tests_sign(bounds, counter):
+            was_never = cgutils.is_not_null(builder, loop.stop)
+            self._assume_not_negative(index, builder.and_(result.second, was_never))
+        elif counter.signed and _rises_from_zero(bounds):
+            self._assume_not_negative(index, result.second)
         return result._getvalue()
+
+    def _assume_not_negative(self, index: Any, condition: Any) -> None:
+        with self.builder.if_then(condition):
+            self.builder.assume(self.builder.icmp_signed(">=", index, index.type(0)))
 
     def _goes_on(self, loop: Any, index: Any, test: _Test) -> Any:
         builder = self.builder
@@ -118,6 +135,10 @@ class CountedLoops(WrappedBounds):
             used = builder.select(builder.icmp_unsigned("<", left, stride), left, stride)
         builder.store(builder.sub(left, used), loop.count)
         return cgutils.is_not_null(builder, left)
+
+
+def _rises_from_zero(bounds: Bounds) -> bool:
+    return bounds.start.low >= 0 and bounds.step.low >= 0
 
 
 def _has_short_steps(bounds: Bounds) -> bool:

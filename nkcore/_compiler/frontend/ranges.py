@@ -8,7 +8,7 @@ stays for any that may have, and for unsigned ranges: Numba's `-radius` is unsig
 import builtins
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -51,23 +51,39 @@ class RangeValue:
 
     def distance(self) -> Any:
         """How far `stop` lies ahead, as an unsigned number, or 0."""
-        builder, zero = self._builder, self.step.type(0)
-        span = builder.sub(self.stop, self.start)
+        builder, span = self._builder, self._builder.sub(self.stop, self.start)
+        exactly = self._in_direction(lambda way: builder.icmp_signed(way, self.stop, self.start))
+        is_ahead = cgutils.alloca_once_value(builder, exactly)
+        # Nearer to zero the two rules agree, and LLVM can leave out much of the flag's work.
+        with cgutils.if_unlikely(builder, self._has_far_bound()):
+            wrapped = self._is_ahead_by(span)
+            builder.store(builder.select(self.has_wrapped, wrapped, exactly), is_ahead)
+        return builder.select(builder.load(is_ahead), self.forwards(span), span.type(0))
+
+    def _has_far_bound(self) -> Any:
+        builder, quarter = self._builder, self.step.type(1 << self.step.type.width - 2)
+        moved = (builder.add(each, quarter) for each in (self.start, self.stop))
+        return cgutils.is_neg_int(builder, builder.or_(*moved))
+
+    def _in_direction(self, holds: Callable[[str], Any]) -> Any:
+        falls = cgutils.is_neg_int(self._builder, self.step)
+        return self._builder.select(falls, holds("<"), holds(">"))
+
+    def _is_ahead_by(self, span: Any) -> Any:
+        """Numba's rule."""
+        builder = self._builder
         is_half_way = builder.icmp_signed("==", span, span.type(-1 << span.type.width - 1))
         is_just_past = builder.icmp_unsigned("==", self._flag, JUST_PAST)
         # Half way round, Numba's count overflows to no steps if it divides by -1.
         is_counted = builder.icmp_signed("!=", self.step, span.type(-1))
 
         def holds(order: str) -> Any:
-            wrapped = builder.icmp_signed(order, span, zero)
+            wrapped = builder.icmp_signed(order, span, span.type(0))
             as_unsigned = builder.icmp_unsigned(order, self.stop, self.start)
             half_way = builder.select(is_just_past, as_unsigned, builder.and_(wrapped, is_counted))
-            wrapped = builder.select(is_half_way, half_way, wrapped)
-            exactly = builder.icmp_signed(order, self.stop, self.start)
-            return builder.select(self.has_wrapped, wrapped, exactly)
+            return builder.select(is_half_way, half_way, wrapped)
 
-        is_ahead = builder.select(cgutils.is_neg_int(builder, self.step), holds("<"), holds(">"))
-        return builder.select(is_ahead, self.forwards(span), zero)
+        return self._in_direction(holds)
 
     def count(self) -> Any:
         """As an unsigned number."""
