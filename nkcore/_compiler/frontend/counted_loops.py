@@ -94,15 +94,18 @@ class CountedLoops(WrappedBounds):
         return bool(counter.signed and (is_strided or _may_cross(bounds)))
 
     def _is_never_negative(self, given: RangeValue, bounds: Bounds) -> Any:
-        builder, number = self.builder, given.start.type
-        rises = builder.icmp_signed(">=", builder.or_(given.start, given.step), number(0))
-        ends_by_zero = builder.icmp_signed(">=", given.stop, number(-1))
-        falls = builder.and_(cgutils.is_neg_int(builder, given.step), ends_by_zero)
-        stays = builder.not_(given.has_wrapped)
+        builder, is_exact = self.builder, self.builder.not_(given.has_wrapped)
+
+        def at_least(value: Any, least: int) -> Any:
+            return builder.icmp_signed(">=", value, value.type(least))
+
+        stops_in_time = builder.or_(is_exact, at_least(given.stop, 0))
         if _may_cross(bounds) and _has_short_steps(bounds):
-            is_near = builder.icmp_signed("<=", given.start, number(_NEAR.high))
-            stays = builder.or_(stays, builder.and_(rises, is_near))
-        return builder.and_(stays, builder.or_(rises, falls))
+            is_too_slow = builder.not_(at_least(given.start, _NEAR.high))
+            stops_in_time = builder.or_(stops_in_time, is_too_slow)
+        rises = builder.and_(at_least(given.start, 0), at_least(given.step, 0))
+        falls = builder.and_(cgutils.is_neg_int(builder, given.step), at_least(given.stop, -1))
+        return builder.or_(builder.and_(rises, stops_in_time), builder.and_(falls, is_exact))
 
     def _advance(self, pair: Any, loop: Any, bounds: Bounds) -> Any:
         builder, index, counter = self.builder, self.builder.load(loop.iter), pair.first_type
