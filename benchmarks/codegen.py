@@ -29,7 +29,7 @@ OPTIONS = {
 Pairs = dict[str, list[tuple[float, float]]]  # nkcore's seconds and the peer's, for each kernel
 
 
-def _for_numba_cuda(array: Any) -> Any:
+def for_numba_cuda(array: Any) -> Any:
     """With no stream, which a launch might wait for. Everything here is on the default one."""
     return cuda.from_cuda_array_interface(array.__cuda_array_interface__ | {"stream": None}, array)
 
@@ -66,7 +66,7 @@ class Trial:
         return seconds
 
     def under_numba_cuda(self) -> float:
-        arguments = [a if isinstance(a, float) else _for_numba_cuda(a) for a in self.arguments]
+        arguments = [a if isinstance(a, float) else for_numba_cuda(a) for a in self.arguments]
         launch = cuda.jit(self.problem.function)[self.problem.launch]
         return self._checked("numba-cuda", functools.partial(launch, *arguments))
 

@@ -17,6 +17,7 @@ PARTS = {
     "sweep": ("sweep.run", "cuda"),
     "gpu-kernels": ("cpu_kernels.on_gpu", "cuda"),
     "codegen": ("codegen.run", "cuda"),
+    "ranges": ("ranges.run", "cuda"),
     "tuning": ("tuning.run", "cuda"),
     "gpu-unchanged": ("unchanged.on_gpu", "cuda"),
     "allocator": ("memory.run", "default"),

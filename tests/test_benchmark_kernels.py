@@ -1,4 +1,4 @@
-"""The kernels of the `codegen` benchmark compute what they claim to, and their C++ compiles."""
+"""The kernels of the `codegen` and `ranges` benchmarks are right, and their C++ compiles."""
 
 import importlib
 import math
@@ -73,6 +73,13 @@ def test_the_kernels_agree_with_numpy(benchmark_problems, promotion):
         expected = IN_NUMPY[name](*problem.inputs)
         tolerance = 1e-5 * abs(expected).max()
         np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, err_msg=name)
+
+
+def test_every_shape_of_loop_adds_up_its_share(benchmark_problems):
+    shapes, x = importlib.import_module("range_kernels"), np.arange(5 * 64, dtype="f4")
+    for function in shapes.KERNELS:
+        nk.kernel(function)[2, 32](out := np.zeros(64, "f4"), x, np.zeros(1, "i8"), 5, 64)
+        np.testing.assert_array_equal(out, shapes.expected(function, x, 5), function.__name__)
 
 
 def compiled_by_nvrtc(source):
