@@ -1,8 +1,8 @@
 """Writes random kernels that have one right result, which is also plain Python's.
 
-Numba leaves signed overflow undefined, so every value carries a bound on its bits. Indices do
-overflow 32 bits, and 64 bits by way of unsigned numbers. A thread uses only its own row of `out`
-and `other`, except between barriers, so nothing races.
+Python's integers do not wrap, so every value carries a bound on its bits. One that overflows 32 or
+64 bits goes through `np.int32` or `np.int64`. A thread uses only its own row of `out` and `other`,
+except between barriers, so nothing races.
 """
 
 import random
@@ -76,13 +76,16 @@ class Writer:
         return Value(f"({found} >> {found.bits - bits})", bits)
 
     def computed(self, depth):
-        kind = self.pick("+", "-", "*", "*", "//", "//", "%", "%", "^", "load", "load", "wrap")
+        kind = self.pick(*"+-**%%^", "//", "//", "load", "load", "wrap", "hash")
         if kind == "load":
             element = self.element(self.pick("x", "out", "other"), depth - 1)
             return self.loaded(element)
         left = self.value(depth - 1, WIDEST - 8)
         if kind == "wrap":
             return Value(f"np.int64(np.uint64({left}) * np.uint64({HIGH // 3}))", 64)
+        if kind == "hash":
+            factor = self.pick(1, HIGH // 3, 6364136223846793005)
+            return Value(f"np.int64(np.int64({left}) * {factor} + {self.pick(1, HIGH - 3)})", 64)
         if kind in ("//", "%"):
             by = self.pick(3, -3, 8, -2, "p", "n", "-n", "out.shape[1]", self.pick(*LARGE))
             return Value(f"({left} {kind} {by})", left.bits if kind == "//" else KEPT)

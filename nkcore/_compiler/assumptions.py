@@ -12,6 +12,7 @@ from nkcore._compiler.signature import ArgType, ArrayType, ScalarType, TupleType
 
 ALIGNMENT = 16  # of the widest load
 SIZE_BITS = 31
+INTEGER_BITS = 30  # LLVM can then tell that `thread * n + n` does not overflow.
 BLOCK_BITS = 20  # With 1,024 threads to a block, a thread's index then fits in 32 bits.
 _SMALL_EXTENT = 16
 _ALLOCATED = 256  # Every allocator aligns to this.
@@ -39,7 +40,7 @@ class Assumptions:
     aligned: tuple[bool, ...]
     overlapping: tuple[tuple[int, int], ...]  # The only pairs that may.
     is_short: bool  # Every size and extent fits in SIZE_BITS, and `gridDim.x` in BLOCK_BITS.
-    sizelike: tuple[int, ...]  # The integers, by number, that lie from 0 up to 2 ** SIZE_BITS.
+    sizelike: tuple[int, ...]  # The integers, by number, that lie from 0 up to 2 ** INTEGER_BITS.
 
     @classmethod
     def exact(
@@ -53,7 +54,7 @@ class Assumptions:
             tuple(not place.address % ALIGNMENT for place in places),
             tuple((i, j) for (i, a), (j, b) in pairs if a.low < b.high and b.low < a.high),
             not (longest >> SIZE_BITS or (blocks - 1) >> BLOCK_BITS),
-            tuple(i for i, value in enumerate(integers) if 0 <= value < 1 << SIZE_BITS),
+            tuple(i for i, value in enumerate(integers) if 0 <= value < 1 << INTEGER_BITS),
         )
 
     def likely_to_last(self, kinds: Sequence[ArrayType]) -> Assumptions:
@@ -117,9 +118,9 @@ def arrays_in(signature: Sequence[ArgType]) -> Iterator[tuple[int, ArrayType]]:
 
 
 def is_integer(kind: ArgType) -> bool:
-    """Whether `Assumptions.sizelike` numbers it: a signed scalar that can hold any size."""
+    """Whether `Assumptions.sizelike` numbers it: an int32 or an int64."""
     is_signed = isinstance(kind, ScalarType) and kind.dtype.kind == "i"
-    return is_signed and struct.calcsize(kind.format) * 8 > SIZE_BITS
+    return is_signed and struct.calcsize(kind.format) * 8 > INTEGER_BITS
 
 
 def count_integers(signature: Sequence[ArgType]) -> int:

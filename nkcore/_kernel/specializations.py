@@ -18,6 +18,7 @@ from nkcore._base.interrupts import long_step
 from nkcore._compiler.assumptions import (
     ALIGNMENT,
     BLOCK_BITS,
+    INTEGER_BITS,
     SIZE_BITS,
     Assumptions,
     Placement,
@@ -224,7 +225,7 @@ def _conditions(assumed: Assumptions, apart: Sequence[int], written: list[bool])
     if assumed.is_short:
         yield f"{' | '.join(f'size{i}' for i in range(len(written)))} < {1 << SIZE_BITS}"
         yield f"read_blocks(geometry)[0] <= {1 << BLOCK_BITS}"
-    yield from (f"0 <= n{i} < {1 << SIZE_BITS}" for i in assumed.sizelike)
+    yield from (f"0 <= n{i} < {1 << INTEGER_BITS}" for i in assumed.sizelike)
     for j in range(len(written)):
         for i in range(j):
             if (i in apart or j in apart) and (written[i] or written[j]):

@@ -195,13 +195,13 @@ def echo(out, flag, size: nk.Const, byte, pair, real, last=-9):
 
 @pytest.mark.parametrize("options", [{}, {"specialize": True}, {"promotion": "numpy"}])
 @pytest.mark.parametrize("changed", range(4))
-@pytest.mark.parametrize("value", [-1, 1 << 31])
+@pytest.mark.parametrize("value", [-1, 1 << 30])
 def test_an_integer_may_stop_looking_like_a_size(compiled, options, changed, value):
     kernel, out = nk.kernel(echo, **options), nk.zeros(WIDTH, "i8")
     for is_changed in False, False, True, True, False:  # The second of each takes the launcher.
-        given = [0, 5, (1 << 31) - 1, 7]
+        given = [0, 5, (1 << 30) - 1, 7]
         if is_changed:
-            given[changed] = -5 if changed == 1 else value
+            given[changed] = value
         pair = Pair(given[0], (np.int32(given[1]), np.int64(given[2])))
         kernel[1, 1](out, True, -3, np.int8(-4), pair, -6.0, given[3])
         assert out[:6].to_numpy().tolist() == [-7, *given[:3], -6, given[3]]
@@ -255,7 +255,7 @@ def places(draw):
 launches = st.tuples(
     st.lists(places(), min_size=3, max_size=3),
     st.sampled_from([1, 1 << 20, 1 + (1 << 20)]),
-    st.lists(st.sampled_from([0, (1 << 31) - 1, 1 << 31, -1]), min_size=2, max_size=2),
+    st.lists(st.sampled_from([0, (1 << 30) - 1, 1 << 30, -1]), min_size=2, max_size=2),
 )
 
 

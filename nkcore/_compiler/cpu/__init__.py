@@ -38,7 +38,16 @@ from nkcore._compiler.cpu import (
 )
 from nkcore._compiler.cpu.atomics import atomic
 from nkcore._compiler.cpu.pipeline import jit, lambdas_as_helpers, placeholders_resolved
-from nkcore._compiler.frontend import bindings, float8, inference, overloads, ranges, walrus, weak
+from nkcore._compiler.frontend import (
+    bindings,
+    float8,
+    index_arithmetic,
+    inference,
+    overloads,
+    ranges,
+    walrus,
+    weak,
+)
 from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.translate import Translator
 from nkcore._compiler.frontend.writes import written_arguments
@@ -180,6 +189,7 @@ def _compiling(translator: Translator, is_builtin: bool) -> Iterator[None]:
         narrow.known_to(cpu_target.target_context),
         float8.known_to(cpu_target.target_context),
         weak.known_to(cpu_target.target_context),
+        index_arithmetic.wrapping("numba", is_builtin),
         ranges.as_in_python(cpu_target.target_context),
     ):
         yield

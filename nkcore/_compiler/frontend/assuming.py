@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from nkcore._compiler.assumptions import SIZE_BITS, Assumptions
+from nkcore._compiler.assumptions import INTEGER_BITS, SIZE_BITS, Assumptions
 
 # Where Numba's ABI has them among an array's parameters. The strides follow the shape.
 _SIZE, _ITEMSIZE, DATA, _SHAPE = 2, 3, 4, 5
@@ -23,7 +23,7 @@ def array_starts(compiled: Any) -> list[tuple[int, Any]]:
 def _integers(compiled: Any) -> list[int]:
     """The positions of those that `assumptions.is_integer` picks."""
     whole = ((at, kind) for at, kind in _starts(compiled) if isinstance(kind, types.Integer))
-    return [at for at, kind in whole if kind.signed and kind.bitwidth > SIZE_BITS]
+    return [at for at, kind in whole if kind.signed and kind.bitwidth > INTEGER_BITS]
 
 
 def _starts(compiled: Any) -> Iterator[tuple[int, Any]]:
@@ -43,18 +43,18 @@ def parameters(
 ) -> list[Any]:
     values, context = list(given), compiled.target_context
 
-    def mask(at: int) -> None:
-        values[at] = builder.and_(values[at], values[at].type((1 << SIZE_BITS) - 1))
+    def mask(at: int, bits: int) -> None:
+        values[at] = builder.and_(values[at], values[at].type((1 << bits) - 1))
 
     def shorten(at: int, known: int | None) -> None:
         if known is not None:
             values[at] = _i64(known)
         elif assumed.is_short:
-            mask(at)
+            mask(at, SIZE_BITS)
 
     integers = _integers(compiled)
     for number in assumed.sizelike:
-        mask(integers[number])
+        mask(integers[number], INTEGER_BITS)
     arrays = array_starts(compiled), assumed.shapes, assumed.strides
     for (at, kind), shape, strides in zip(*arrays, strict=True):
         values[at + _ITEMSIZE] = _i64(context.get_abi_sizeof(context.get_data_type(kind.dtype)))

@@ -11,10 +11,10 @@ from typing import Any
 from numba.core import cgutils
 
 from nkcore._compiler.frontend.definitions import operation
+from nkcore._compiler.frontend.index_arithmetic import IndexArithmetic
 from nkcore._compiler.frontend.range_bounds import INT64, Bounds, Extremes, Ranges
 from nkcore._compiler.frontend.ranges import RangeValue, forwards
 from nkcore._compiler.frontend.translate import translator_of
-from nkcore._compiler.frontend.wrapped_bounds import WrappedBounds
 
 _UNITS = Extremes(1, 1), Extremes(-1, -1)
 _NEAR = Extremes(-(3 << 61), 3 << 61)
@@ -33,7 +33,7 @@ class _Test(enum.Enum):
     DISTANCE = enum.auto()  # Some of an unsigned distance is left. No compiler unrolls this.
 
 
-class CountedLoops(WrappedBounds):
+class CountedLoops(IndexArithmetic):
     """Mixed into a target's `Lower` class. It leaves alone what is not a translator's copy."""
 
     # Whether unrolling is worth a division. It lets a GPU's thread have several loads in flight.
@@ -69,9 +69,9 @@ class CountedLoops(WrappedBounds):
         if bounds.step.low <= 0 <= bounds.step.high:
             given.refuse_zero_step()
         loop = self.context.make_helper(builder, kind)
-        loop.iter, loop.step = cgutils.alloca_once_value(builder, given.start), step
+        loop.iter = cgutils.alloca_once_value(builder, given.start)
+        loop.stop, loop.step = given.stop, step
         if test in (_Test.BELOW, _Test.ABOVE):
-            loop.stop = given.stop
             if bounds.may_wrap:
                 is_empty = cgutils.is_null(builder, given.distance())
                 builder.store(builder.select(is_empty, given.stop, given.start), loop.iter)
@@ -116,14 +116,13 @@ class CountedLoops(WrappedBounds):
         builder.store(builder.add(index, loop.step, flags=flags), loop.iter)
         if self._tests_sign(bounds, counter):
             was_never = cgutils.is_not_null(builder, loop.stop)
-            self._assume_not_negative(index, builder.and_(result.second, was_never))
+            with builder.if_then(builder.and_(result.second, was_never)):
+                builder.assume(builder.icmp_signed(">=", index, index.type(0)))
         elif counter.signed and _rises_from_zero(bounds):
-            self._assume_not_negative(index, result.second)
+            with builder.if_then(result.second):
+                builder.assume(builder.icmp_signed(">=", index, index.type(0)))
+                builder.assume(builder.icmp_unsigned("<", index, loop.stop))  # Its high bits.
         return result._getvalue()
-
-    def _assume_not_negative(self, index: Any, condition: Any) -> None:
-        with self.builder.if_then(condition):
-            self.builder.assume(self.builder.icmp_signed(">=", index, index.type(0)))
 
     def _goes_on(self, loop: Any, index: Any, test: _Test) -> Any:
         builder = self.builder

@@ -112,7 +112,7 @@ class Ranges:
                 return _THREADS if register in ("threadIdx", "blockDim") else _BLOCKS
             case "call" if self.callee(node) is len and any(map(self._is_array, node.args)):
                 return _EXTENT
-            case "call" if self._intrinsic(node) in ("grid", "gridsize"):
+            case "call" if self.intrinsic(node) in ("grid", "gridsize"):
                 return _POSITION
         return _ANY
 
@@ -122,7 +122,7 @@ class Ranges:
             return self._counts_blocks(node.value)
         if operation(node) == "binop" and node.fn is operator.mul:
             return self._counts_blocks(node.lhs) or self._counts_blocks(node.rhs)
-        return self._intrinsic(node) == "gridsize" or self._register(node) == "gridDim"
+        return self.intrinsic(node) == "gridsize" or self._register(node) == "gridDim"
 
     def _is_array(self, variable: Any) -> bool:
         return isinstance(self._typemap[variable.name], types.Array)
@@ -135,7 +135,7 @@ class Ranges:
             return None
         return str(getattr(self._source(node.value.name), "attr", "unknown"))
 
-    def _intrinsic(self, node: Any) -> str | None:
+    def intrinsic(self, node: Any) -> str | None:
         callee = self.callee(node)
         is_ours = str(getattr(callee, "__module__", "")).startswith(("numba.", "nkcore."))
         return str(getattr(callee, "__name__", "")).lstrip("_") if is_ours else None

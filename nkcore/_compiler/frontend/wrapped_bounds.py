@@ -3,6 +3,7 @@
 Its value alone cannot tell: `range(5, INT64_MAX + 1)` and `range(5, INT64_MIN)` are the same bits.
 So variables have flags. A helper that needs them takes a last parameter, which points to those of
 its arguments and its result. Once it is inlined, LLVM drops those that reach no range.
+On entry, the result's flags say whether it is more than an index; see `index_arithmetic`.
 """
 
 import copy
@@ -40,6 +41,7 @@ class WrappedBounds:
     typeof: Any
     _cast_var: Any
     _passed: Any = None  # Where the caller's flags are.
+    _result_must_wrap: Any = cgutils.true_bit
     _plain: Any = None  # Builds the function's usual entry, for callers that have no flags.
 
     @functools.cached_property
@@ -69,6 +71,8 @@ class WrappedBounds:
         if (plain := self._plain) is not None:
             first = add_parameter(self.function, _FLAGS, "wrapped")
             self._passed = _places(self.builder, first, self.fndesc)
+            asked = _any(self.builder, list(map(self.builder.load, self._passed[-1])))
+            self._result_must_wrap = cgutils.is_not_null(self.builder, asked)
             unknown = _allocate(plain, self.fndesc)
             for place in _places(plain, unknown, self.fndesc):
                 _store(plain, [ANYWHERE], place)
@@ -98,14 +102,18 @@ class WrappedBounds:
             _store(self.builder, flags, place)
         return value
 
+    def _must_wrap(self, name: str) -> Any:
+        return cgutils.true_bit
+
     def _call_with_flags(self, kind: Any, inst: Any) -> tuple[Any, list[Any]]:
         """The result, and its flags."""
         builder, plain_call = self.builder, self.builder.call
         helper = self._flow.helper_in(inst.value).fndesc
         first, name = _allocate(builder, helper), helper.mangled_name
         places = _places(builder, first, helper)
-        for parts, place in zip((*self._flow.operands(inst.value), []), places, strict=True):
+        for parts, place in zip(self._flow.operands(inst.value), places[:-1], strict=True):
             _store(builder, self._flags_of(parts), place)
+        _store(builder, [builder.zext(self._must_wrap(inst.target.name), FLAG)], places[-1])
 
         def call(function: Any, values: Any, *rest: Any, **keywords: Any) -> Any:
             if getattr(function, "name", None) == name:

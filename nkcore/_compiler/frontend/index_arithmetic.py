@@ -1,0 +1,76 @@
+"""Signed `+`, `-` and `*` wrap as in NumPy, except on the way to an index.
+
+Numba marks them all `nsw`. LLVM then takes a product of positive numbers for positive, which spares
+an index the test of its sign, but spoils the `>>` or `%` of a hash. The more that the optimiser
+tells it of signs, the more results would change. So only index arithmetic gets the mark.
+"""
+
+import contextlib
+import importlib
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+
+from nkcore._compiler.frontend.definitions import operator_of
+from nkcore._compiler.frontend.index_flow import ARITHMETIC, IndexFlow, Reached
+from nkcore._compiler.frontend.patching import patched
+from nkcore._compiler.frontend.range_bounds import INT64
+from nkcore._compiler.frontend.translate import translator_of
+from nkcore._compiler.frontend.wrapped_bounds import WrappedBounds
+
+
+@contextlib.contextmanager
+def wrapping(package: str, is_builtin: bool) -> Iterator[None]:
+    """`package` is the target's copy of Numba. The built-in kernels are tuned with `nsw`."""
+    with contextlib.ExitStack() as undo:
+        for name in () if is_builtin else ("cpython.numbers", "np.math.numbers"):
+            numbers = importlib.import_module(f"{package}.{name}")
+            undo.enter_context(patched(numbers, _int_arith_flags=lambda _: []))
+        yield
+
+
+class IndexArithmetic(WrappedBounds):
+    """Mixed into a target's `Lower` class. It leaves alone what is not a translator's copy."""
+
+    _reached: Reached | None = None
+
+    def setup_function(self, fndesc: Any) -> None:
+        super().setup_function(fndesc)
+        translator = translator_of(self.func_ir.func_id.func)
+        if translator and translator.options.optimize and not translator.checked:
+            flow = IndexFlow(self.func_ir, self.fndesc.typemap, self._all_ranges, self._flow)
+            self.metadata[Reached.__name__] = self._reached = flow.reached
+
+    def _must_wrap(self, name: str) -> Any:
+        if self._reached is None or name in self._reached.others:
+            return cgutils.true_bit
+        return self._result_must_wrap if name in self._reached.result else cgutils.false_bit
+
+    def lower_assign(self, kind: Any, inst: Any) -> Any:
+        value, opcode = super().lower_assign(kind, inst), ARITHMETIC.get(operator_of(inst.value))
+        is_plain = opcode and getattr(value, "opname", None) == opcode and not value.flags
+        if self._reached is None or kind != types.int64 or not is_plain:
+            return value
+        must_wrap = self._must_wrap(inst.target.name)
+        if must_wrap is cgutils.false_bit or self._stays_small(inst, self._reached):
+            value.flags.append("nsw")
+        elif must_wrap is not cgutils.true_bit:
+            return _wrapped_if(self.builder, must_wrap, value)
+        return value
+
+    def _stays_small(self, inst: Any, reached: Reached) -> bool:
+        """By its operands, or as a sum that is an index too, such as a `while` loop's counter."""
+        name, is_sum = inst.target.name, operator_of(inst.value) is not operator.mul
+        is_index = is_sum and name in reached.indices and name not in self._flags
+        return is_index or not INT64.within(self._all_ranges.extremes(name))
+
+
+def _wrapped_if(builder: Any, must_wrap: Any, plain: Any) -> Any:
+    """One of two operations does nothing. LLVM would merge the two sides of a simple choice."""
+    apply, (a, b) = getattr(builder, plain.opname), plain.operands
+    neutral = b.type(int(plain.opname == "mul"))
+    partly = apply(a, builder.select(must_wrap, neutral, b), flags=["nsw"])
+    return apply(partly, builder.select(must_wrap, b, neutral))
