@@ -100,6 +100,7 @@ def test_a_named_tuple_holds_pythons_numbers(shift):
         *("a * p.scale", "a * p[1]", "a * q[0].scale", "scaled_by(a, p)", "scaled_by(a, PAIR)"),
         *("scaled_by(a, Pair(0.7, b))", "a * swapped(p).scale", "a * swapped(q[1].shift).shift"),
         "a * (p if a > 0 else Pair(0.7, p.shift)).scale",
+        "w = Pair(0.0, 0)\nfor e in x: w = Pair(w.scale + e, w.shift + 1)\nr = w.scale / w.shift",
         "u, v = p\nr = a * u",
         "t = p\nfor v in x: t = Pair(t.scale / 3, t.shift)\nr = a * t.scale",
     ]

@@ -55,11 +55,16 @@ def known_to(context: Any) -> contextlib.AbstractContextManager[None]:
     casts = type(context).cast
 
     def cast(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
-        if isinstance(source, types.BaseNamedTuple) and plain(source) == plain(target):
+        if are_named_alike(source, target):
             source, target = (types.BaseTuple.from_types(list(each)) for each in (source, target))
         return casts(context, builder, value, source, target)
 
     return patched(type(context), cast=cast)
+
+
+def are_named_alike(first: Any, second: Any) -> bool:
+    are_named = all(isinstance(kind, types.BaseNamedTuple) for kind in (first, second))
+    return are_named and first.instance_class is second.instance_class
 
 
 def is_weak(kind: Any) -> bool:

@@ -108,6 +108,9 @@ class _WeakContext:
             if is_weak(first) != is_weak(second):
                 return numpy_rules.join(first, second)
             return weakened(found) if is_weak(first) else found
+        if weak.are_named_alike(first, second):  # Numba unifies only equal ones.
+            items = list(map(self.unify_pairs, first, second))
+            return None if None in items else weak.like(first, items)
         if all(isinstance(kind, types.BaseTuple) for kind in (found, first, second)):
             return weak.like(found, list(map(self.unify_pairs, first, second)))
         return found
