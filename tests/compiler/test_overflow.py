@@ -11,7 +11,7 @@ from nkcore._kernel import specializations
 
 SIZE, SEED = 1 << specializations.LARGE_BITS, 5
 HELPERS = """
-BIG, HIGH = 6364136223846793005, (1 << 63) - 1
+BIG, GOLD, HIGH = 6364136223846793005, 0x61C8864680B583EB, (1 << 63) - 1
 
 @device
 def mixed(a, b):
@@ -20,6 +20,10 @@ def mixed(a, b):
 @device
 def mixed_twice(a):
     return mixed(mixed(a, 1), a), a
+
+@device
+def with_slot(h):
+    return h, h & 255
 
 @device
 def shifted(h):
@@ -51,7 +55,11 @@ HASHES = [
     "h = -HIGH - t - seed",
     "h = t; h *= BIG; h += 1",
     "h = t\n    for _ in range(seed): h = h * 1000003 + 12345",
-    "h = t\n    for _ in range(seed): h += 0x61C8864680B583EB",
+    "h = t\n    for _ in range(seed): h += GOLD",
+    "h = t\n    for _ in range(seed): h, i = with_slot(h + GOLD); h += out[i + 64, 0]",
+    "h = GOLD + seed + GOLD\n    pair = h, 99; h += out[pair[1], 0]",
+    "h = GOLD + (t << 30) * 2 + GOLD\n    if 64 <= h < 99: out[h, 0] = 1",
+    "h = GOLD + (t << 30) * 2 + GOLD\n    out[h - h // 1000 * 1000 + 64, 0] = 0",
     "h = (t + seed) ** 7",
     "h = operator.mul(t, BIG)",
     "h = np.multiply(t, BIG)",
@@ -110,6 +118,21 @@ def test_a_bound_overflows_though_its_terms_are_known_to_be_positive(bounds, ste
     out = nk.zeros(1, "i8")
     compiled(f"out[0] = count({bounds})", specialize=True)[1, 1](out, SEED)
     assert out.item() == steps
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "out[0] = out[h] if 0 <= h < out.size else 1",
+        "out[0] = 1 if h < 0 or h >= out.size else out[h]",
+        "pair = h, t; out[pair[1]] = pair[0] < seed",
+        "cuda.atomic.compare_and_swap(out, h, 0); out[0] = h < seed",
+    ],
+)
+def test_a_guard_sees_that_a_sum_has_wrapped(statement):
+    kernel = compiled(f"h = GOLD + seed + GOLD; {statement}", specialize=True)
+    kernel[1, 1](out := nk.zeros(3, "i8"), SEED)
+    assert out[0].item() == 1
 
 
 ROW = "t * out.shape[1]"

@@ -7,7 +7,6 @@ tells it of signs, the more results would change. So only index arithmetic gets 
 
 import contextlib
 import importlib
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,17 +54,12 @@ class IndexArithmetic(WrappedBounds):
         if self._reached is None or kind != types.int64 or not is_plain:
             return value
         must_wrap = self._must_wrap(inst.target.name)
-        if must_wrap is cgutils.false_bit or self._stays_small(inst, self._reached):
+        fits = not INT64.within(self._all_ranges.extremes(inst.target.name))
+        if fits or must_wrap is cgutils.false_bit:
             value.flags.append("nsw")
         elif must_wrap is not cgutils.true_bit:
             return _wrapped_if(self.builder, must_wrap, value)
         return value
-
-    def _stays_small(self, inst: Any, reached: Reached) -> bool:
-        """By its operands, or as a sum that is an index too, such as a `while` loop's counter."""
-        name, is_sum = inst.target.name, operator_of(inst.value) is not operator.mul
-        is_index = is_sum and name in reached.indices and name not in self._flags
-        return is_index or not INT64.within(self._all_ranges.extremes(name))
 
 
 def _wrapped_if(builder: Any, must_wrap: Any, plain: Any) -> Any:
