@@ -101,6 +101,8 @@ def test_a_named_tuple_holds_pythons_numbers(shift):
         *("scaled_by(a, Pair(0.7, b))", "a * swapped(p).scale", "a * swapped(q[1].shift).shift"),
         "a * (p if a > 0 else Pair(0.7, p.shift)).scale",
         "w = Pair(0.0, 0)\nfor e in x: w = Pair(w.scale + e, w.shift + 1)\nr = w.scale / w.shift",
+        *("a / Pair(3, 0.5).scale", "a / Pair(shift=(3, 1), scale=b).shift[0]"),
+        "z = Pair(0.0, 0), 1\nfor e in x: z = Pair(z[0].scale + e, 1), 2\nr = z[0].scale",
         "u, v = p\nr = a * u",
         "t = p\nfor v in x: t = Pair(t.scale / 3, t.shift)\nr = a * t.scale",
     ]
@@ -277,7 +279,10 @@ def test_sum_adds_as_plus_does():
 def test_in_rounds_pythons_numbers_as_equality_does(dtype):
     lines = ["a in (1.1, 2.5)", "a not in (0.3, 1.1)", "b in (1, 2)", "a in (p, 3.0)"]
     lines += ["q in (1, 3)", "1.1 in (a, b)", "p in (b, b)", "a in (WIDE, 1.1)", "a in TAPS"]
-    check(lines + ["1.1 in x"] * (dtype == "f4"), np.array([1.1, 2], dtype), 1.1, 3)
+    lines += ["(a, 1) == (1.1, 1)", "(p, b) != (a, 2)", "Pair(a, 1) == Pair(p, 1)"]
+    lines += ["((a,), 1) == ((1.1,), 1)", "(a, 1) in ((0.3, 1), (p, 1))", "(p, 1) in ((a, 1),)"]
+    only_single = ["1.1 in x", "(a, 1) <= (p, 1, 0)"]
+    check(lines + only_single * (dtype == "f4"), np.array([1.1, 2], dtype), 1.1, 3)
 
 
 @pytest.mark.parametrize("dtype", ["u8", "i8", "u4", "i1"])

@@ -94,6 +94,9 @@ def plan_search(among: Any, item: Any) -> Conversions | None:
         return Conversions(kinds, kinds)
     if not isinstance(among, types.BaseTuple):
         return None
+    if isinstance(item, types.BaseTuple) and len(among):
+        rows = weak.like(among, [_rounded(row, item) for row in among])
+        return _of_tuples([among, item], [rows, _rounded(item, among[0])])
     if not all(isinstance(kind, types.Number) for kind in (*among, item)):
         return None
     typed = {plain(kind) for kind in among if not is_weak(kind)}
@@ -105,6 +108,22 @@ def plan_search(among: Any, item: Any) -> Conversions | None:
         return None
     common = _widened(_common([*rounded, item]))
     return Conversions([types.Tuple(rounded), item], [types.UniTuple(common, len(among)), common])
+
+
+def plan_tuple_comparison(first: Any, second: Any) -> Conversions | None:
+    return _of_tuples([first, second], [_rounded(first, second), _rounded(second, first)])
+
+
+def _rounded(kind: Any, other: Any) -> Any:
+    """With each of Python's numbers as the float that it is compared with."""
+    if isinstance(kind, types.BaseTuple) and isinstance(other, types.BaseTuple):
+        return weak.like(kind, [*map(_rounded, kind, other), *kind.types[len(other) :]])
+    return _common([kind, other]) if is_weak(kind) and _is_float(other) else kind
+
+
+def _of_tuples(given: list[Any], rounded: list[Any]) -> Conversions | None:
+    computed = [weak.mapped(plain(kind), _widened) for kind in rounded]
+    return None if rounded == given else Conversions([*map(plain, rounded)], computed)
 
 
 def _is_float(kind: Any) -> bool:

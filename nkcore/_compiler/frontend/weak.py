@@ -55,16 +55,20 @@ def known_to(context: Any) -> contextlib.AbstractContextManager[None]:
     casts = type(context).cast
 
     def cast(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
-        if are_named_alike(source, target):
+        if isinstance(source, types.BaseNamedTuple) and are_alike(source, target):
             source, target = (types.BaseTuple.from_types(list(each)) for each in (source, target))
         return casts(context, builder, value, source, target)
 
     return patched(type(context), cast=cast)
 
 
-def are_named_alike(first: Any, second: Any) -> bool:
-    are_named = all(isinstance(kind, types.BaseNamedTuple) for kind in (first, second))
-    return are_named and first.instance_class is second.instance_class
+def are_alike(first: Any, second: Any) -> bool:
+    """Tuples of one class and length."""
+    if not all(isinstance(kind, types.BaseTuple) for kind in (first, second)):
+        return False
+    return (
+        len({(len(kind), getattr(kind, "instance_class", None)) for kind in (first, second)}) == 1
+    )
 
 
 def is_weak(kind: Any) -> bool:
@@ -77,11 +81,11 @@ def count(kind: Any) -> int:
 
 
 def weakened(kind: Any) -> Any:
-    return _mapped(kind, lambda part: _OF.get(part, part))
+    return mapped(kind, lambda part: _OF.get(part, part))
 
 
 def plain(kind: Any) -> Any:
-    return _mapped(kind, lambda part: part.plain if isinstance(part, Weak) else part)
+    return mapped(kind, lambda part: part.plain if isinstance(part, Weak) else part)
 
 
 def like(kind: Any, items: list[Any]) -> Any:
@@ -93,17 +97,17 @@ def like(kind: Any, items: list[Any]) -> Any:
     return types.BaseTuple.from_types(items, getattr(kind, "instance_class", None))
 
 
-def _mapped(kind: Any, change: Callable[[Any], Any]) -> Any:
+def mapped(kind: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(kind, types.Number):
         return change(kind)
     if isinstance(kind, (types.BaseAnonymousTuple, types.BaseNamedTuple)):
-        return like(kind, [_mapped(item, change) for item in kind])
+        return like(kind, [mapped(item, change) for item in kind])
     if isinstance(kind, types.Pair):
-        return types.Pair(_mapped(kind.first_type, change), kind.second_type)
+        return types.Pair(mapped(kind.first_type, change), kind.second_type)
     if isinstance(kind, types.UniTupleIter):
-        return types.UniTupleIter(_mapped(kind.container, change))
+        return types.UniTupleIter(mapped(kind.container, change))
     if isinstance(kind, types.EnumerateType):
-        return types.EnumerateType(_mapped(kind.source_type, change))
+        return types.EnumerateType(mapped(kind.source_type, change))
     if isinstance(kind, types.ZipType):
-        return types.ZipType([_mapped(source, change) for source in kind.source_types])
+        return types.ZipType([mapped(source, change) for source in kind.source_types])
     return kind

@@ -81,9 +81,10 @@ class _WeakContext:
         if found is None:
             return None
         result = found.return_type
-        if isinstance(function, types.NamedTupleClass) or (
-            key in _REARRANGING and not isinstance(kinds[0], (*_NUMBERS, types.Array))
-        ):
+        if isinstance(function, types.NamedTupleClass):  # It would make a literal a typed int64.
+            by_name = {name: _not_literal(kind) for name, kind in dict(named).items()}
+            result = resolve(function, tuple(map(_not_literal, kinds)), by_name).return_type
+        elif key in _REARRANGING and not isinstance(kinds[0], (*_NUMBERS, types.Array)):
             with contextlib.suppress(Exception):  # Only the plain tuple may be uniform.
                 result = resolve(function, kinds, named).return_type
         if key == "iternext":
@@ -95,6 +96,8 @@ class _WeakContext:
     def plan(self, function: Any, kinds: Any) -> numpy_rules.Conversions | None:
         if _key(function) is operator.contains:
             return numpy_rules.plan_search(*kinds)
+        if _key(function) in numpy_rules.COMPARISONS and isinstance(kinds[0], types.BaseTuple):
+            return numpy_rules.plan_tuple_comparison(*kinds)
         is_numeric = kinds and all(isinstance(kind, _NUMBERS) for kind in kinds)
         if is_numeric and isinstance(function, types.Function) and not _takes_weak(function):
             return numpy_rules.plan(function.typing_key, kinds)
@@ -108,16 +111,20 @@ class _WeakContext:
             if is_weak(first) != is_weak(second):
                 return numpy_rules.join(first, second)
             return weakened(found) if is_weak(first) else found
-        if weak.are_named_alike(first, second):  # Numba unifies only equal ones.
+        if weak.are_alike(first, second):  # Of named ones, Numba unifies only those that are equal.
             items = list(map(self.unify_pairs, first, second))
-            return None if None in items else weak.like(first, items)
-        if all(isinstance(kind, types.BaseTuple) for kind in (found, first, second)):
-            return weak.like(found, list(map(self.unify_pairs, first, second)))
+            return None if None in items else weak.like(first if found is None else found, items)
         return found
 
     def unify_types(self, *kinds: Any) -> Any:
         ordered = sorted(kinds, key=lambda kind: (getattr(kind, "bitwidth", 0), str(kind)))
         return functools.reduce(lambda a, b: a and self.unify_pairs(a, b), ordered)
+
+
+def _not_literal(kind: Any) -> Any:
+    return weak.mapped(
+        kind, lambda n: weakened(n.literal_type) if isinstance(n, types.Literal) else n
+    )
 
 
 def _plain_values(named: Any) -> dict[str, Any]:
