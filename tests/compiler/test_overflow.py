@@ -125,6 +125,9 @@ def test_a_bound_overflows_though_its_terms_are_known_to_be_positive(bounds, ste
     [
         "out[0] = out[h] if 0 <= h < out.size else 1",
         "out[0] = 1 if h < 0 or h >= out.size else out[h]",
+        "out[0] = out[h] if seed == 0 else 1 if h < out.size else 2",
+        "out[0] = 1 if h < 1 else out[h] if h < out.size else 2",
+        "out[0] = 1 if h < GOLD + seed else out[h] if h < out.size else 2",
         "pair = h, t; out[pair[1]] = pair[0] < seed",
         "cuda.atomic.compare_and_swap(out, h, 0); out[0] = h < seed",
     ],
@@ -133,6 +136,11 @@ def test_a_guard_sees_that_a_sum_has_wrapped(statement):
     kernel = compiled(f"h = GOLD + seed + GOLD; {statement}", specialize=True)
     kernel[1, 1](out := nk.zeros(3, "i8"), SEED)
     assert out[0].item() == 1
+
+
+def test_a_difference_from_a_uint64_may_fit_an_int64():
+    compiled("out[t] = max(2**63 - (t + 1), 0)")[1, 2](out := nk.zeros(2, "i8"), SEED)
+    assert out.to_numpy().tolist() == [2**63 - 1, 2**63 - 2]
 
 
 ROW = "t * out.shape[1]"
@@ -146,6 +154,7 @@ ROW = "t * out.shape[1]"
         f"out[t, 0] = read(out[1], {ROW} * seed)",
         f"cuda.atomic.add(out, (0, {ROW} * seed), 1)",
         f"out[t, 0] = lang.load(out[1], {ROW} * seed, 1)[0]",
+        f"if (i := {ROW} * seed) < out[0, 0]: out[1, i] = 1",
         "i = t\n    while i < out[0, 0]:\n        out[1, i] = 1\n        i += seed",
     ],
 )

@@ -54,12 +54,16 @@ class IndexArithmetic(WrappedBounds):
         if self._reached is None or kind != types.int64 or not is_plain:
             return value
         must_wrap = self._must_wrap(inst.target.name)
-        fits = not INT64.within(self._all_ranges.extremes(inst.target.name))
-        if fits or must_wrap is cgutils.false_bit:
+        if self._cannot_overflow(inst) or must_wrap is cgutils.false_bit:
             value.flags.append("nsw")
         elif must_wrap is not cgutils.true_bit:
             return _wrapped_if(self.builder, must_wrap, value)
         return value
+
+    def _cannot_overflow(self, inst: Any) -> bool:
+        """A uint64 operand can, even if the result fits."""
+        found = [self._all_ranges.extremes(each.name) for each in inst.list_vars()]
+        return all(each.within(INT64) and each != INT64 for each in found)
 
 
 def _wrapped_if(builder: Any, must_wrap: Any, plain: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import operator
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from numba import types
@@ -30,16 +31,13 @@ class IndexFlow:
         self._typemap, self._ranges, self._calls = typemap, ranges, calls
         self._inputs: dict[str | int, list[str | int]] = defaultdict(list)
         self._ends = Reached(set(), set())
-        self._indices: list[str] = []
-        self._limited: set[str] = set()  # as `i` is by `i < n`
+        self._blocks = code.blocks
         for block in code.blocks.values():
             for statement in block.body:
-                self._note(statement)
-        # An index that had wrapped would pass that test, and then be out of bounds anyway.
-        self._ends.others.update(self._limited - self._as_they_are(self._indices))
+                self._note(block, statement)
         self.reached = Reached(*map(self._reaching, self._ends))
 
-    def _note(self, statement: Any) -> None:
+    def _note(self, block: Any, statement: Any) -> None:
         node = statement.value if operation(statement) == "Assign" else statement
         names = [each.name for each in variables_in(statement)]
         helper = self._calls.helper_in(node)
@@ -52,12 +50,8 @@ class IndexFlow:
         elif operation(node) == "Return":
             self._ends.result.update(names)
         else:
-            if index := self._index_in(node):
+            if index := self._index_in(node) or self._guarded_index(block, statement, node):
                 names.remove(index.name)
-                self._indices.append(index.name)
-            elif limited := self._limited_by(node):
-                names.remove(limited.name)
-                self._limited.add(limited.name)
             self._ends.others.update(names)
 
     def _note_call(self, call: Any, target: str, inside: Reached) -> None:
@@ -83,22 +77,6 @@ class IndexFlow:
             return None
         return index if isinstance(self._typemap[array.name], types.Array) else None
 
-    def _limited_by(self, node: Any) -> Any:
-        """The lesser side of a comparison that is not a test of its sign."""
-        if (applied := operator_of(node)) not in (*_BELOW, *_ABOVE):
-            return None
-        lesser, limit = (node.lhs, node.rhs) if applied in _BELOW else (node.rhs, node.lhs)
-        return lesser if self._ranges.extremes(limit.name).high > 0 else None
-
-    def _as_they_are(self, indices: list[str]) -> set[str]:
-        """With the variables that they are copies of, and the items of those that are tuples."""
-        for name in indices:
-            for node in self._ranges.assigned.get(name, ()):
-                if operation(node) in ("Var", "build_tuple"):
-                    parts = [node] if operation(node) == "Var" else node.items
-                    indices += [each.name for each in parts if each.name not in indices]
-        return set(indices)
-
     def _reaching(self, ends: set[str | int]) -> set[str | int]:
         found, pending = set(ends), list(ends)
         while pending:
@@ -106,3 +84,41 @@ class IndexFlow:
             found |= new
             pending += new
         return found
+
+    def _guarded_index(self, block: Any, statement: Any, node: Any) -> Any:
+        """The `i` of an `i < n` that leads straight to `x[i]`, where a wrapped one would fail."""
+        applied = operator_of(node)
+        if applied not in (*_BELOW, *_ABOVE) or not self._decides_branch(block, statement.target):
+            return None
+        lesser, compared = node.lhs if applied in _BELOW else node.rhs, None
+        copied: dict[str, set[object]] = {}  # Where the value or the items of each came from.
+
+        def sources(*variables: Any) -> set[object]:
+            return {one for each in variables for one in copied.get(each.name, [each.name])}
+
+        for each in self._if_true(block):
+            step = each.value if operation(each) == "Assign" else each
+            if each is statement:
+                compared = compared or sources(lesser)
+            elif compared and (index := self._index_in(step)) and compared <= sources(index):
+                return lesser
+            if step is not each:
+                is_copy = operation(step) in ("Var", "build_tuple")
+                copied[each.target.name] = sources(*variables_in(each)) if is_copy else {object()}
+        return None
+
+    def _decides_branch(self, block: Any, test: Any) -> bool:
+        if operation(block.terminator) != "Branch" or len(self._ranges.assigned[test.name]) > 1:
+            return False
+        as_bool = self._ranges.assigned[block.terminator.cond.name]
+        return all(operation(call) == "call" and test in call.args for call in as_bool)
+
+    def _if_true(self, block: Any) -> Iterator[Any]:
+        """Its statements, and those that surely follow if its branch is taken."""
+        yield from block.body
+        labels = [block.terminator.truebr]
+        for label in labels:
+            yield from self._blocks[label].body
+            last = self._blocks[label].terminator
+            if operation(last) == "Jump" and last.target not in labels:
+                labels.append(last.target)
