@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nkcore._compiler.signature import ArgType, ArrayType, ScalarType, TupleType
+from nkcore._compiler.signature import ArgType, ArrayType, ScalarType, leaves
 
 ALIGNMENT = 16  # of the widest load
 SIZE_BITS = 31
@@ -105,26 +104,19 @@ def _common(ours: Known, theirs: Known) -> Known:
     return tuple(a if a == b else None for a, b in zip(ours, theirs, strict=True))
 
 
-def _leaves(kind: ArgType) -> list[ArgType]:
-    if isinstance(kind, TupleType):
-        return [leaf for item in kind.items for leaf in _leaves(item)]
-    return [kind]
-
-
 def arrays_in(signature: Sequence[ArgType]) -> Iterator[tuple[int, ArrayType]]:
     """Each with the position of its parameter."""
     for position, kind in enumerate(signature):
-        yield from ((position, leaf) for leaf in _leaves(kind) if isinstance(leaf, ArrayType))
+        yield from ((position, leaf) for leaf in leaves([kind]) if isinstance(leaf, ArrayType))
 
 
 def is_integer(kind: ArgType) -> bool:
     """Whether `Assumptions.sizelike` numbers it: an int32 or an int64."""
-    is_signed = isinstance(kind, ScalarType) and kind.dtype.kind == "i"
-    return is_signed and struct.calcsize(kind.format) * 8 > INTEGER_BITS
+    return isinstance(kind, ScalarType) and kind.dtype.kind == "i" and kind.dtype.itemsize >= 4
 
 
 def count_integers(signature: Sequence[ArgType]) -> int:
-    return sum(is_integer(leaf) for kind in signature for leaf in _leaves(kind))
+    return sum(map(is_integer, leaves(signature)))
 
 
 def written_arrays(signature: Sequence[ArgType], parameters: Sequence[int]) -> list[bool]:

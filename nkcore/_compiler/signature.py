@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -127,11 +127,14 @@ ArgType: TypeAlias = ArrayType | ScalarType | TupleType | NoneType | ConstType
 Signature: TypeAlias = tuple[ArgType, ...]
 
 
-def has_member(kinds: Iterable[ArgType]) -> bool:
-    return any(
-        has_member(kind.items) if isinstance(kind, TupleType) else getattr(kind, "is_member", False)
-        for kind in kinds
-    )
+def leaves(kinds: Iterable[ArgType]) -> Iterator[ArgType]:
+    """With each tuple's items in its place."""
+    for kind in kinds:
+        yield from leaves(kind.items) if isinstance(kind, TupleType) else [kind]
+
+
+def has_member(signature: Signature) -> bool:
+    return any(isinstance(kind, ScalarType) and kind.is_member for kind in leaves(signature))
 
 
 def constants_in(signature: Signature) -> tuple[Any, ...]:

@@ -38,16 +38,7 @@ from nkcore._compiler.cpu import (
 )
 from nkcore._compiler.cpu.atomics import atomic
 from nkcore._compiler.cpu.pipeline import jit, lambdas_as_helpers, placeholders_resolved
-from nkcore._compiler.frontend import (
-    bindings,
-    float8,
-    index_arithmetic,
-    inference,
-    overloads,
-    ranges,
-    walrus,
-    weak,
-)
+from nkcore._compiler.frontend import bindings, inference, numbers, overloads, walrus
 from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.translate import Translator
 from nkcore._compiler.frontend.writes import written_arguments
@@ -187,10 +178,7 @@ def _compiling(translator: Translator, is_builtin: bool) -> Iterator[None]:
         lambdas_as_helpers(),
         placeholders_resolved(),
         narrow.known_to(cpu_target.target_context),
-        float8.known_to(cpu_target.target_context),
-        weak.known_to(cpu_target.target_context),
-        index_arithmetic.wrapping("numba", is_builtin),
-        ranges.as_in_python(cpu_target.target_context),
+        numbers.known_to(cpu_target.target_context, "numba", is_builtin),
     ):
         yield
 

@@ -1,9 +1,11 @@
 """One LLVM function as text that can be rearranged, which llvmlite offers no other way to do."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+from nkcore._compiler.reachability import closure
 
 VALUE = re.compile(r"%v\d+(?:\.\w+)*")
 _LABEL = re.compile(r"label %([\w.]+)")
@@ -30,17 +32,6 @@ def opcode(line: str) -> str:
 def operands(line: str) -> list[str]:
     """The results of other instructions that a line uses."""
     return VALUE.findall(line, len(defined_by(line)))
-
-
-def closure(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> dict[str, None]:
-    found = dict.fromkeys(start)
-    waiting = list(found)
-    while waiting:
-        for name in neighbours(waiting.pop()):
-            if name not in found:
-                found[name] = None
-                waiting.append(name)
-    return found
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from nkcore._compiler.cpu.collectives import STOP
-from nkcore._compiler.cpu.flow import Flow, Loop, closure, defined_by, opcode, operands
+from nkcore._compiler.cpu.flow import Flow, Loop, defined_by, opcode, operands
 from nkcore._compiler.cpu.protocol import Stop
+from nkcore._compiler.reachability import closure
 
 # A monotonic `cmpxchg` is our own retry loop, which waits for nobody and ignores the value found.
 _POLL = re.compile(

@@ -7,8 +7,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from nkcore._compiler.cpu.flow import closure
 from nkcore._compiler.cpu.indices import PLACEHOLDER, REGISTERS
+from nkcore._compiler.reachability import closure
 
 _PARAMETERS = {**dict.fromkeys((*REGISTERS, "dynamic"), "i32"), "report": "i64"}
 _SYMBOL = r'@(?:"[^"]*"|[-\w.$]+)'

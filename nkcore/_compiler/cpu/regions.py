@@ -17,10 +17,11 @@ from nkcore._backends.cpu import MAX_SHARED, SCHEDULER
 from nkcore._base import MiB, native, round_up
 from nkcore._compiler.cpu import protocol
 from nkcore._compiler.cpu.collectives import STOP
-from nkcore._compiler.cpu.flow import VALUE, Flow, closure, defined_by, opcode, operands
+from nkcore._compiler.cpu.flow import VALUE, Flow, defined_by, opcode, operands
 from nkcore._compiler.cpu.indices import REGISTERS
 from nkcore._compiler.cpu.memory import MAX_ALIGNMENT
 from nkcore._compiler.cpu.protocol import Stop
+from nkcore._compiler.reachability import closure
 
 _MAX_STACK_BYTES = MiB  # A block that may need more takes it from the heap, which can fail.
 _STOP_CALL = re.compile(rf"@{re.escape(STOP)}\((.*)\)")

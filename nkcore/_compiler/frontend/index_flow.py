@@ -10,6 +10,7 @@ from numba import types
 from nkcore._compiler.frontend.definitions import operation, operator_of, variables_in
 from nkcore._compiler.frontend.range_bounds import Ranges
 from nkcore._compiler.frontend.wrap_flow import WrapFlow
+from nkcore._compiler.reachability import closure
 
 ARITHMETIC = {operator.add: "add", operator.sub: "sub", operator.mul: "mul"}
 _MOVES = "Var", "cast", "build_tuple", "exhaust_iter"
@@ -35,7 +36,9 @@ class IndexFlow:
         for block in code.blocks.values():
             for statement in block.body:
                 self._note(block, statement)
-        self.reached = Reached(*map(self._reaching, self._ends))
+        self.reached = Reached(
+            *(set(closure(ends, self._inputs.__getitem__)) for ends in self._ends)
+        )
 
     def _note(self, block: Any, statement: Any) -> None:
         node = statement.value if operation(statement) == "Assign" else statement
@@ -76,14 +79,6 @@ class IndexFlow:
         else:
             return None
         return index if isinstance(self._typemap[array.name], types.Array) else None
-
-    def _reaching(self, ends: set[str | int]) -> set[str | int]:
-        found, pending = set(ends), list(ends)
-        while pending:
-            new = set(self._inputs.get(pending.pop(), ())) - found
-            found |= new
-            pending += new
-        return found
 
     def _guarded_index(self, block: Any, statement: Any, node: Any) -> Any:
         """The `i` of an `i < n` that leads straight to `x[i]`, where a wrapped one would fail."""

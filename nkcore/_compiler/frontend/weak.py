@@ -66,9 +66,8 @@ def are_alike(first: Any, second: Any) -> bool:
     """Tuples of one class and length."""
     if not all(isinstance(kind, types.BaseTuple) for kind in (first, second)):
         return False
-    return (
-        len({(len(kind), getattr(kind, "instance_class", None)) for kind in (first, second)}) == 1
-    )
+    ours, theirs = (getattr(kind, "instance_class", None) for kind in (first, second))
+    return ours is theirs and len(first) == len(second)
 
 
 def is_weak(kind: Any) -> bool:

@@ -15,16 +15,7 @@ from nkcore._backends import Binary
 from nkcore._backends.cuda.driver import install_command
 from nkcore._base import DeviceError, DType, is_bfloat16
 from nkcore._compiler.assumptions import Assumptions, written_arrays
-from nkcore._compiler.frontend import (
-    bindings,
-    float8,
-    index_arithmetic,
-    inference,
-    overloads,
-    ranges,
-    walrus,
-    weak,
-)
+from nkcore._compiler.frontend import bindings, float8, inference, numbers, overloads, walrus, weak
 from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import Translator
@@ -139,10 +130,7 @@ def compiling_for(arch: str, translator: Translator, is_builtin: bool) -> Iterat
         gaps.filled(cuda),
         indexing.made_plain(cuda) if translator.options.optimize else contextlib.nullcontext(),
         atomics.on_16_bit_floats(cuda, capability),
-        float8.known_to(context),
-        weak.known_to(context),
-        index_arithmetic.wrapping("numba.cuda", is_builtin),
-        ranges.as_in_python(context),
+        numbers.known_to(context, "numba.cuda", is_builtin),
     ):
         yield capability
 

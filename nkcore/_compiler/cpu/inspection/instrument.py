@@ -15,12 +15,13 @@ from numba.core.errors import TypingError
 
 from nkcore._base import native
 from nkcore._compiler import inspected
-from nkcore._compiler.cpu.flow import Flow, closure, defined_by, opcode, operands
+from nkcore._compiler.cpu.flow import Flow, defined_by, opcode, operands
 from nkcore._compiler.cpu.indices import PLACEHOLDER
 from nkcore._compiler.cpu.marks import LINE, RAN
 from nkcore._compiler.cpu.placeholders import FUNCTION
 from nkcore._compiler.cpu.protocol import Stop
 from nkcore._compiler.inspected import ATOMIC, INSPECTOR, READ, SITE_AT, SIZE_AT, WRITE, Notice
+from nkcore._compiler.reachability import closure
 from nkcore._compiler.sites import ReportSite
 
 _REPORT = f"{PLACEHOLDER}report"
