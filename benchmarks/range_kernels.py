@@ -15,6 +15,11 @@ def total(x: Any, start: int, stop: int, step: int) -> float:
 
 
 @cuda.jit(device=True)
+def element(x: Any, i: int) -> Any:
+    return x[i]
+
+
+@cuda.jit(device=True)
 def chunk(count: int, t: int, threads: int) -> tuple[int, int]:
     size = (count + threads - 1) // threads
     return t * size, min(t * size + size, count)
@@ -54,6 +59,22 @@ def while_loop(out: Any, x: Any, zero: Any, n: int, m: int) -> None:
     out[cuda.grid(1)] = s
 
 
+def while_with_a_helper(out: Any, x: Any, zero: Any, n: int, m: int) -> None:
+    i, s = cuda.grid(1), 0.0
+    while i < x.size:
+        s += element(x, i)
+        i += m
+    out[cuda.grid(1)] = s
+
+
+def while_with_a_remainder(out: Any, x: Any, zero: Any, n: int, m: int) -> None:
+    i, s = cuda.grid(1), 0.0
+    while i < x.size:
+        s += x[i % (1 << 30)]
+        i += m
+    out[cuda.grid(1)] = s
+
+
 def computed_bounds(out: Any, x: Any, zero: Any, n: int, m: int) -> None:
     t, s = cuda.grid(1), 0.0
     for i in range(t * n, min(t * n + n, x.size)):
@@ -88,6 +109,8 @@ KERNELS: tuple[Callable[..., None], ...] = (
     start_from_memory,
     grid_stride_in_a_helper,
     while_loop,
+    while_with_a_helper,
+    while_with_a_remainder,
     flat_index,
     clamped_index,
     *_IN_RUNS,

@@ -124,9 +124,16 @@ class Writer:
     def header(self, depth, name, is_uniform):
         """Opens a loop. Returns an element that its counter reaches with no check, if any."""
         (start, stop, step), kind = self.bounds(is_uniform), self.random.random()
-        if kind < 0.35:
-            array = self.pick("x", "out", "other")
-            extent = self.extent(array)
+        array = self.pick("x", "out", "other")
+        extent = self.extent(array)
+        if kind < 0.12:
+            counter, first = f"at{len(self.lines)}", self.pick(0, f"-{extent}", "lane")
+            self.add(depth, f"{counter} = {0 if is_uniform else first}")
+            self.add(depth, f"while {counter} < {extent}:")
+            stride = self.pick(1, 3, "abs(p)", "n", "cuda.blockDim.x")
+            self.add(depth + 1, f"{name} = {counter}", f"{counter} += {stride}")
+            return self.at(array, name)
+        if kind < 0.4:
             strided = f"{0 if is_uniform else 'lane'}, {extent}, cuda.blockDim.x"
             whole = extent, extent, strided, f"{extent} - 1, -1, -1", f"-{extent}, {extent}, 3"
             self.add(depth, f"for {name} in range({self.pick(*whole)}):")

@@ -2,65 +2,75 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from numba import types
 
 from nkcore._compiler.frontend.definitions import operation, operator_of, variables_in
 from nkcore._compiler.frontend.range_bounds import Ranges
+from nkcore._compiler.frontend.sure_indices import RETURNS, Effect, Names, SureIndices
 from nkcore._compiler.frontend.wrap_flow import WrapFlow
 from nkcore._compiler.reachability import closure
 
 ARITHMETIC = {operator.add: "add", operator.sub: "sub", operator.mul: "mul"}
 _MOVES = "Var", "cast", "build_tuple", "exhaust_iter"
-_BELOW, _ABOVE = (operator.lt, operator.le), (operator.gt, operator.ge)
 
 
 class Reached(NamedTuple):
-    """The variables that reach each kind of use, through copies, tuples, `+`, `-` and `*`.
+    """The variables that reach each kind of use, through copies, tuples, `+`, `-` and `*`."""
 
-    An argument is the variable that has its position for a name.
-    """
-
-    result: set[str | int]
-    others: set[str | int]  # Any use but as the result or an index.
+    result: Names
+    others: Names  # Any use but as the result or an index, unless `SureIndices` excuses it.
+    sure_indices: Names  # On every path from the entry.
 
 
 class IndexFlow:
     def __init__(self, code: Any, typemap: Any, ranges: Ranges, calls: WrapFlow) -> None:
         self._typemap, self._ranges, self._calls = typemap, ranges, calls
         self._inputs: dict[str | int, list[str | int]] = defaultdict(list)
-        self._ends = Reached(set(), set())
-        self._blocks = code.blocks
+        self._returned: Names = set()
+        self._others: Names = set()
+        sure = SureIndices(code.blocks, typemap, self._effect)
         for block in code.blocks.values():
             for statement in block.body:
-                self._note(block, statement)
-        self.reached = Reached(
-            *(set(closure(ends, self._inputs.__getitem__)) for ends in self._ends)
-        )
+                self._note(statement, sure.excused(statement))
+        ends = self._returned, self._others
+        result, others = (set(closure(each, self._inputs.__getitem__)) for each in ends)
+        self.reached = Reached(result, others, sure.on_entry)
 
-    def _note(self, block: Any, statement: Any) -> None:
+    def _effect(self, statement: Any) -> Effect:
         node = statement.value if operation(statement) == "Assign" else statement
-        names = [each.name for each in variables_in(statement)]
+        if inside := self._inside(node):
+            operands = enumerate(self._calls.operands(node))
+            parts = (part for at, given in operands if at in inside.sure_indices for part in given)
+            whole = [part.name for part in parts if part.item is None]
+            return Effect(whole, RETURNS not in inside.sure_indices)
+        index, is_call = self._index_in(node), operation(node) == "call"
+        may_leave = operation(node) == "Yield" or (is_call and self._calls.is_opaque(node))
+        return Effect([index.name] if index else [], may_leave)
+
+    def _inside(self, node: Any) -> Reached | None:
         helper = self._calls.helper_in(node)
+        return None if helper is None else helper.metadata.get(Reached.__name__)
+
+    def _note(self, statement: Any, excused: Names) -> None:
+        node = statement.value if operation(statement) == "Assign" else statement
+        names = [each.name for each in variables_in(statement) if each.name not in excused]
         if operation(node) == "Arg":
             self._inputs[statement.target.name].append(node.index)
         elif node is not statement and self._passes_on(node, statement.target.name):
             self._inputs[statement.target.name] += names
-        elif helper is not None and (inside := helper.metadata.get(Reached.__name__)):
-            self._note_call(node, statement.target.name, inside)
+        elif inside := self._inside(node):
+            self._note_call(node, statement.target.name, inside, excused)
         elif operation(node) == "Return":
-            self._ends.result.update(names)
+            self._returned.update(names)
         else:
-            if index := self._index_in(node) or self._guarded_index(block, statement, node):
-                names.remove(index.name)
-            self._ends.others.update(names)
+            self._others.update(names)
 
-    def _note_call(self, call: Any, target: str, inside: Reached) -> None:
+    def _note_call(self, call: Any, target: str, inside: Reached, excused: Names) -> None:
         for position, parts in enumerate(self._calls.operands(call)):
-            names = [part.name for part in parts]
-            self._ends.others.update(names * (position in inside.others))
+            names = [part.name for part in parts if part.name not in excused]
+            self._others.update(names * (position in inside.others))
             self._inputs[target] += names * (position in inside.result)
 
     def _passes_on(self, node: Any, target: str) -> bool:
@@ -79,41 +89,3 @@ class IndexFlow:
         else:
             return None
         return index if isinstance(self._typemap[array.name], types.Array) else None
-
-    def _guarded_index(self, block: Any, statement: Any, node: Any) -> Any:
-        """The `i` of an `i < n` that leads straight to `x[i]`, where a wrapped one would fail."""
-        applied = operator_of(node)
-        if applied not in (*_BELOW, *_ABOVE) or not self._decides_branch(block, statement.target):
-            return None
-        lesser, compared = node.lhs if applied in _BELOW else node.rhs, None
-        copied: dict[str, set[object]] = {}  # Where the value or the items of each came from.
-
-        def sources(*variables: Any) -> set[object]:
-            return {one for each in variables for one in copied.get(each.name, [each.name])}
-
-        for each in self._if_true(block):
-            step = each.value if operation(each) == "Assign" else each
-            if each is statement:
-                compared = compared or sources(lesser)
-            elif compared and (index := self._index_in(step)) and compared <= sources(index):
-                return lesser
-            if step is not each:
-                is_copy = operation(step) in ("Var", "build_tuple")
-                copied[each.target.name] = sources(*variables_in(each)) if is_copy else {object()}
-        return None
-
-    def _decides_branch(self, block: Any, test: Any) -> bool:
-        if operation(block.terminator) != "Branch" or len(self._ranges.assigned[test.name]) > 1:
-            return False
-        as_bool = self._ranges.assigned[block.terminator.cond.name]
-        return all(operation(call) == "call" and test in call.args for call in as_bool)
-
-    def _if_true(self, block: Any) -> Iterator[Any]:
-        """Its statements, and those that surely follow if its branch is taken."""
-        yield from block.body
-        labels = [block.terminator.truebr]
-        for label in labels:
-            yield from self._blocks[label].body
-            last = self._blocks[label].terminator
-            if operation(last) == "Jump" and last.target not in labels:
-                labels.append(last.target)
