@@ -81,7 +81,7 @@ HASHES = [
     "h = t * BIG\n    for _ in range(seed - 5): out[h, 0] = 1",
     "h = t * BIG; out[64 + t, 0] = read_if(out[999], h, seed == 1)",
     "h = t * BIG; out[64 + t, 0] = first_of(out[999], (0, h))",
-    "h = t * BIG; given = seed, h; out[64 + t, 0] = read_beside(out[999], *given)",
+    "h = t * BIG; given = out[999], seed, h; out[64 + t, 0] = read_beside(*given)",
     "h = t * BIG; i = h\n    if seed != 1: i = 99\n    out[i, 0] = 0",
     "h = t\n    for _ in range(seed):\n        out[h + 64, 0] = 0\n        h = t * BIG; break",
     "h = t\n    while 0 <= h < 64:\n        out[h + 64, 0] = 0\n        h = (h + 1) * BIG",
