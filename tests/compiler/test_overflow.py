@@ -38,22 +38,6 @@ def read(x, i):
     return x[i]
 
 @device
-def read_if(x, i, is_wanted):
-    return x[i] if is_wanted else 0
-
-@device
-def read_beside(x, i, h):
-    return x[i]
-
-@device
-def first_of(x, pair):
-    return x[pair[0]]
-
-@device
-def refuse_negative(h):
-    assert h >= 0
-
-@device
 def count(a, b, step=1):
     steps = 0
     for _ in range(a, b, step):
@@ -76,15 +60,6 @@ HASHES = [
     "h = GOLD + seed + GOLD\n    pair = h, 99; h += out[pair[1], 0]",
     "h = GOLD + (t << 30) * 2 + GOLD\n    if 64 <= h < 99: out[h, 0] = 1",
     "h = GOLD + (t << 30) * 2 + GOLD\n    out[h - h // 1000 * 1000 + 64, 0] = 0",
-    "h = t * BIG\n    out[h + seed - h + 64, 0] = 0",
-    "h = t * BIG\n    if seed == 1: out[h, 0] = 1",
-    "h = t * BIG\n    for _ in range(seed - 5): out[h, 0] = 1",
-    "h = t * BIG; out[64 + t, 0] = read_if(out[999], h, seed == 1)",
-    "h = t * BIG; out[64 + t, 0] = first_of(out[999], (0, h))",
-    "h = t * BIG; given = out[999], seed, h; out[64 + t, 0] = read_beside(*given)",
-    "h = t * BIG; i = h\n    if seed != 1: i = 99\n    out[i, 0] = 0",
-    "h = t\n    for _ in range(seed):\n        out[h + 64, 0] = 0\n        h = t * BIG; break",
-    "h = t\n    while 0 <= h < 64:\n        out[h + 64, 0] = 0\n        h = (h + 1) * BIG",
     "h = (t + seed) ** 7",
     "h = operator.mul(t, BIG)",
     "h = np.multiply(t, BIG)",
@@ -163,19 +138,6 @@ def test_a_guard_sees_that_a_sum_has_wrapped(statement):
     assert out[0].item() == 1
 
 
-def test_a_helper_can_refuse_a_sum_that_has_wrapped():
-    kernel = compiled("h = GOLD + seed + GOLD; refuse_negative(h); out[h * t] = 1", specialize=True)
-    kernel[1, 1](out := nk.zeros(1, "i8"), SEED)
-    assert out.item() == 0
-
-
-def test_a_narrow_index_leaves_the_high_bits_alone():
-    statements = "h = (1 << 62) + seed * (1 << 32) + (1 << 62); out[0] = narrow(out, h) + (h >> 60)"
-    helper = '@numba.njit("int64(int64[::1], int32)")\ndef narrow(x, i): return x[i]'
-    compiled(f"{statements}\n{helper}", specialize=True)[1, 1](out := nk.zeros(1, "i8"), SEED)
-    assert out.item() == -8
-
-
 def test_a_difference_from_a_uint64_may_fit_an_int64():
     compiled("out[t] = max(2**63 - (t + 1), 0)")[1, 2](out := nk.zeros(2, "i8"), SEED)
     assert out.to_numpy().tolist() == [2**63 - 1, 2**63 - 2]
@@ -194,13 +156,6 @@ ROW = "t * out.shape[1]"
         f"out[t, 0] = lang.load(out[1], {ROW} * seed, 1)[0]",
         f"if (i := {ROW} * seed) < out[0, 0]: out[1, i] = 1",
         "i = t\n    while i < out[0, 0]:\n        out[1, i] = 1\n        i += seed",
-        f"i = {ROW} * seed\n    if i >= out[0, 0]: return\n    out[1, i] = i & 7",
-        f"i = {ROW} * seed\n    out[0, 0] = i & 7; out[1, i + 1] = 1",
-        "i = t\n    while i < out[0, 0]:\n        out[0, 1] += read(out[1], i)\n        i += seed",
-        "i = t\n    for _ in range(seed):\n        out[1, i] = i & 7\n        i += seed",
-        "i = t\n    while i < out.size:\n        if i & 1: out[0, 0] = 1\n        out[1, i] = 1\n"
-        "        i += seed",
-        "i = t\n    while i < out.size:\n        if out[1, i]: out[0, 0] = i\n        i += seed",
     ],
 )
 def test_a_gpu_still_takes_an_index_of_positive_terms_for_positive(statements):

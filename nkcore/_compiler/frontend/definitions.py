@@ -1,5 +1,6 @@
 """Reads and extends Numba's IR. By name, since Numba and numba-cuda each have their own classes."""
 
+import operator
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -39,9 +40,21 @@ def definitions(function: Any) -> dict[str, list[Any]]:
     return found
 
 
+def computed_by(statement: Any) -> Any:
+    """The right side of an assignment, or any other statement itself."""
+    return statement.value if operation(statement) == "Assign" else statement
+
+
+def ordered(node: Any) -> tuple[Any, ...]:
+    """The lesser and the greater variable of a `<`, `<=`, `>` or `>=`. Empty for another node."""
+    if operator_of(node) in (operator.lt, operator.le):
+        return node.lhs, node.rhs
+    return (node.rhs, node.lhs) if operator_of(node) in (operator.gt, operator.ge) else ()
+
+
 def variables_in(statement: Any) -> list[Any]:
     """Those that it reads."""
-    node = statement.value if operation(statement) == "Assign" else statement
+    node = computed_by(statement)
     return [node] if operation(node) == "Var" else getattr(node, "list_vars", list)()
 
 

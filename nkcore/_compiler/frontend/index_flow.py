@@ -2,13 +2,20 @@
 
 import operator
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from numba import types
 
-from nkcore._compiler.frontend.definitions import operation, operator_of, variables_in
+from nkcore._compiler.frontend.copies import Copies
+from nkcore._compiler.frontend.definitions import (
+    computed_by,
+    operation,
+    operator_of,
+    ordered,
+    variables_in,
+)
 from nkcore._compiler.frontend.range_bounds import Ranges
-from nkcore._compiler.frontend.sure_indices import RETURNS, Effect, Names, SureIndices
 from nkcore._compiler.frontend.wrap_flow import WrapFlow
 from nkcore._compiler.reachability import closure
 
@@ -17,60 +24,49 @@ _MOVES = "Var", "cast", "build_tuple", "exhaust_iter"
 
 
 class Reached(NamedTuple):
-    """The variables that reach each kind of use, through copies, tuples, `+`, `-` and `*`."""
+    """The variables that reach each kind of use, through copies, tuples, `+`, `-` and `*`.
 
-    result: Names
-    others: Names  # Any use but as the result or an index, unless `SureIndices` excuses it.
-    sure_indices: Names  # On every path from the entry.
+    An argument is the variable that has its position for a name.
+    """
+
+    result: set[str | int]
+    others: set[str | int]  # Any use but as the result or an index.
 
 
 class IndexFlow:
     def __init__(self, code: Any, typemap: Any, ranges: Ranges, calls: WrapFlow) -> None:
         self._typemap, self._ranges, self._calls = typemap, ranges, calls
         self._inputs: dict[str | int, list[str | int]] = defaultdict(list)
-        self._returned: Names = set()
-        self._others: Names = set()
-        sure = SureIndices(code.blocks, typemap, self._effect)
+        self._ends = Reached(set(), set())
+        self._blocks = code.blocks
         for block in code.blocks.values():
             for statement in block.body:
-                self._note(statement, sure.excused(statement))
-        ends = self._returned, self._others
-        result, others = (set(closure(each, self._inputs.__getitem__)) for each in ends)
-        self.reached = Reached(result, others, sure.on_entry)
+                self._note(block, statement)
+        self.reached = Reached(
+            *(set(closure(ends, self._inputs.__getitem__)) for ends in self._ends)
+        )
 
-    def _effect(self, statement: Any) -> Effect:
-        node = statement.value if operation(statement) == "Assign" else statement
-        if inside := self._inside(node):
-            operands = enumerate(self._calls.operands(node))
-            parts = (part for at, given in operands if at in inside.sure_indices for part in given)
-            whole = [part.name for part in parts if part.item is None]
-            return Effect(whole, RETURNS not in inside.sure_indices)
-        index, is_call = self._index_in(node), operation(node) == "call"
-        may_leave = operation(node) == "Yield" or (is_call and self._calls.is_opaque(node))
-        return Effect([index.name] if index else [], may_leave)
-
-    def _inside(self, node: Any) -> Reached | None:
+    def _note(self, block: Any, statement: Any) -> None:
+        node = computed_by(statement)
+        names = [each.name for each in variables_in(statement)]
         helper = self._calls.helper_in(node)
-        return None if helper is None else helper.metadata.get(Reached.__name__)
-
-    def _note(self, statement: Any, excused: Names) -> None:
-        node = statement.value if operation(statement) == "Assign" else statement
-        names = [each.name for each in variables_in(statement) if each.name not in excused]
         if operation(node) == "Arg":
             self._inputs[statement.target.name].append(node.index)
         elif node is not statement and self._passes_on(node, statement.target.name):
             self._inputs[statement.target.name] += names
-        elif inside := self._inside(node):
-            self._note_call(node, statement.target.name, inside, excused)
+        elif helper is not None and (inside := helper.metadata.get(Reached.__name__)):
+            self._note_call(node, statement.target.name, inside)
         elif operation(node) == "Return":
-            self._returned.update(names)
+            self._ends.result.update(names)
         else:
-            self._others.update(names)
+            if index := self._ranges.index_in(node) or self._guarded_index(block, node):
+                names.remove(index.name)
+            self._ends.others.update(names)
 
-    def _note_call(self, call: Any, target: str, inside: Reached, excused: Names) -> None:
+    def _note_call(self, call: Any, target: str, inside: Reached) -> None:
         for position, parts in enumerate(self._calls.operands(call)):
-            names = [part.name for part in parts if part.name not in excused]
-            self._others.update(names * (position in inside.others))
+            names = [part.name for part in parts]
+            self._ends.others.update(names * (position in inside.others))
             self._inputs[target] += names * (position in inside.result)
 
     def _passes_on(self, node: Any, target: str) -> bool:
@@ -80,12 +76,26 @@ class IndexFlow:
             return isinstance(self._typemap[node.value.name], types.BaseTuple)
         return operation(node) in _MOVES
 
-    def _index_in(self, node: Any) -> Any:
-        """Atomics, cache hints and `lang`'s accesses start with an array and an index."""
-        if operation(node) in ("getitem", "SetItem"):
-            array, index = node.value if operation(node) == "getitem" else node.target, node.index
-        elif self._ranges.intrinsic(node) not in (None, "compare_and_swap") and node.args[1:]:
-            array, index = node.args[:2]
-        else:
+    def _guarded_index(self, block: Any, node: Any) -> Any:
+        """The `i` of an `i < n` that leads straight to `x[i]`, where a wrapped one would fail."""
+        if not ordered(node) or node is not self._ranges.comparison(block):
             return None
-        return index if isinstance(self._typemap[array.name], types.Array) else None
+        copies, (lesser, _), compared = Copies(self._typemap), ordered(node), None
+        for statement in self._if_true(block):
+            index = self._ranges.index_in(computed_by(statement))
+            if computed_by(statement) is node:
+                compared = compared or copies.origins(lesser.name)
+            elif compared and index and compared <= copies.origins(index.name):
+                return lesser
+            copies.note(statement)
+        return None
+
+    def _if_true(self, block: Any) -> Iterator[Any]:
+        """Its statements, and those that surely follow if its branch is taken."""
+        yield from block.body
+        labels = [block.terminator.truebr]
+        for label in labels:
+            yield from self._blocks[label].body
+            last = self._blocks[label].terminator
+            if operation(last) == "Jump" and last.target not in labels:
+                labels.append(last.target)

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from nkcore._compiler.frontend.definitions import callee_type, definitions, operation
+from nkcore._compiler.frontend.definitions import (
+    callee_type,
+    computed_by,
+    definitions,
+    operation,
+    ordered,
+)
 
 
 class Extremes(NamedTuple):
@@ -139,6 +145,26 @@ class Ranges:
         callee = self.callee(node)
         is_ours = str(getattr(callee, "__module__", "")).startswith(("numba.", "nkcore."))
         return str(getattr(callee, "__name__", "")).lstrip("_") if is_ours else None
+
+    def index_in(self, node: Any) -> Any:
+        """Atomics, cache hints and `lang`'s accesses start with an array and an index."""
+        if operation(node) in ("getitem", "SetItem"):
+            array, index = node.value if operation(node) == "getitem" else node.target, node.index
+        elif self.intrinsic(node) not in (None, "compare_and_swap") and node.args[1:]:
+            array, index = node.args[:2]
+        else:
+            return None
+        return index if self._is_array(array) else None
+
+    def comparison(self, block: Any) -> Any:
+        """The block's own `<`, `<=`, `>` or `>=` that decides its branch, if any."""
+        if operation(block.terminator) != "Branch":
+            return None
+        as_bool = self._source(block.terminator.cond.name)
+        test = self._source(as_bool.args[0].name) if self.callee(as_bool) is bool else None
+        return (
+            test if ordered(test) and any(computed_by(one) is test for one in block.body) else None
+        )
 
     def callee(self, node: Any) -> Any:
         function = callee_type(node, self._typemap)
