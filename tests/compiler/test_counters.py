@@ -38,6 +38,11 @@ def compiled(body, **options):
     return nk.kernel(function(body, cuda.jit(device=True)), **options)
 
 
+def assert_unrolled_without_tests_of_sign(ptx):
+    assert ptx.count("ld.global") > 4
+    assert len(re.findall(r"selp\.b64|shr\.s64", ptx)) <= 1  # One may choose the limit.
+
+
 def loop(condition, use, step):
     return f"while {condition}:\n    s += {use}\n    i += {step}"
 
@@ -55,14 +60,24 @@ def loop(condition, use, step):
         "while True:\n    if i >= n: break\n    s += x[i >> 1]\n    i = m + i",
         "for _ in range(n):\n    s += x[i] * (i & 1)\n    i += m",
         "s = total(x, i, x.size, m)",
+        "if n > x.size: n = x.size\n" + loop("i < n", "x[i & 255]", "m"),
+        "if i >= np.int64(x[0]): return\n" + loop("i < n", "x[i & 255]", "m"),
     ],
 )
 def test_a_gpu_unrolls_it_and_knows_that_it_is_not_negative(statements, promotion):
     body = f"i, s = cuda.grid(1), np.float32(0)\n{statements}\nout[cuda.grid(1)] = s"
     x = np.zeros(1 << specializations.LARGE_BITS, "f4")
     ptx = compiled(body, promotion=promotion).ptx(x.copy(), x, 100, 5)
-    assert ptx.count("ld.global") > 4
-    assert not re.search(r"selp\.b64|shr\.s64", ptx)
+    assert_unrolled_without_tests_of_sign(ptx)
+
+
+@pytest.mark.parametrize("step", ["32", "cuda.blockDim.x", "cuda.gridsize(1)"])
+@pytest.mark.parametrize("limit", ["n", "np.int64(out[0])"])
+def test_a_slow_counter_needs_no_assumptions(limit, step):
+    statements = loop("i < end", "x[i // 2]", step)
+    body = f"i, s, end = cuda.grid(1), np.float32(0), {limit}\n{statements}\nout[1] = s"
+    ptx = compiled(body).ptx(np.zeros(9, "f4"), np.zeros(9, "f4"), -1, -1)
+    assert_unrolled_without_tests_of_sign(ptx)
 
 
 # The start, the head of a loop and its body. The counter wraps, though its terms are positive.
@@ -80,6 +95,9 @@ WRAPPING = [
     ("n; x[i] = 1", "for j in range(m)", "i += LOW - 1"),
     ("n", "while i < 9", "i += LOW - 1\ni += LOW - 1\ni += LOW - 1"),
     ("n", "for j in range(m)", "if np.int32(i) > 9: break\ni += LOW - 256"),
+    ("HIGH - 2 - x.size", "for j in range(m + m)", "i += 1"),
+    ("x.size", "for j in range(m)", "i += 1\ni += LOW - 1"),
+    ("x.size", "for j in range(m)", "if j == 2: i = HIGH - n\ni += 1"),
     ("n; k = i", "while k < 9", "i += LOW - 1"),
 ]
 

@@ -12,15 +12,19 @@ from numba.core import cgutils
 
 from nkcore._compiler.frontend.definitions import operation
 from nkcore._compiler.frontend.index_arithmetic import IndexArithmetic
-from nkcore._compiler.frontend.range_bounds import INT64, Bounds, Extremes, Ranges
+from nkcore._compiler.frontend.range_bounds import (
+    INT64,
+    NEAR,
+    Bounds,
+    Extremes,
+    Ranges,
+    is_short_step,
+)
 from nkcore._compiler.frontend.ranges import RangeValue, forwards
 from nkcore._compiler.frontend.translate import translator_of
 
 _UNITS = Extremes(1, 1), Extremes(-1, -1)
-_NEAR = Extremes(-(3 << 61), 3 << 61)
 _SHORT_SPAN = Extremes(-1024, 1024)
-_SHORT_STEP = Extremes(-(1 << 16), 1 << 16)
-_SHORT_GRID_STEP = Extremes(0, 1 << 48)
 
 
 class _Test(enum.Enum):
@@ -101,7 +105,7 @@ class CountedLoops(IndexArithmetic):
 
         stops_in_time = builder.or_(is_exact, at_least(given.stop, 0))
         if _may_cross(bounds) and _has_short_steps(bounds):
-            is_too_slow = builder.not_(at_least(given.start, _NEAR.high))
+            is_too_slow = builder.not_(at_least(given.start, NEAR.high))
             stops_in_time = builder.or_(stops_in_time, is_too_slow)
         rises = builder.and_(at_least(given.start, 0), at_least(given.step, 0))
         falls = builder.and_(cgutils.is_neg_int(builder, given.step), at_least(given.stop, -1))
@@ -144,8 +148,7 @@ def _rises_from_zero(bounds: Bounds) -> bool:
 
 
 def _has_short_steps(bounds: Bounds) -> bool:
-    """From near zero, a thread or the grid as a whole would need 2⁴⁴ of them to pass an int64."""
-    return bounds.step.within(_SHORT_GRID_STEP if bounds.strides_grid else _SHORT_STEP)
+    return is_short_step(bounds.step, bounds.strides_grid)
 
 
 def _may_mislead(bounds: Bounds) -> bool:
@@ -156,7 +159,7 @@ def _may_mislead(bounds: Bounds) -> bool:
 
 def _may_cross(bounds: Bounds) -> bool:
     """Whether the counter may wrap on its way to a bound that has."""
-    is_too_slow = bounds.start.within(_NEAR) and _has_short_steps(bounds)
+    is_too_slow = bounds.start.within(NEAR) and _has_short_steps(bounds)
     return bounds.may_wrap and _may_mislead(bounds) and not is_too_slow
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
-from nkcore._compiler.frontend.counters import LOW, Counters
+from nkcore._compiler.frontend.counters import HALF, Counters
 from nkcore._compiler.frontend.definitions import operator_of
 from nkcore._compiler.frontend.index_flow import ARITHMETIC, IndexFlow, Reached
 from nkcore._compiler.frontend.patching import patched
@@ -23,7 +23,7 @@ from nkcore._compiler.frontend.range_bounds import INT64
 from nkcore._compiler.frontend.translate import translator_of
 from nkcore._compiler.frontend.wrapped_bounds import WrappedBounds
 
-_LOW = cgutils.intp_t(LOW)
+_HALF = cgutils.intp_t(HALF)
 
 
 @contextlib.contextmanager
@@ -50,9 +50,9 @@ class IndexArithmetic(WrappedBounds):
             flow = IndexFlow(self.func_ir, self.fndesc.typemap, self._all_ranges, self._flow)
             self.metadata[Reached.__name__] = self._reached = flow.reached
             self._counters = Counters(self.func_ir, self.fndesc.typemap, self._all_ranges)
-            # The tests cost time unless assumptions settle them. A `yield` would forget the limits.
-            gets_assumptions = translator.target == "cuda" or translator.options.specialize
-            self._tests_counters = gets_assumptions and not self.func_ir.is_generator
+            # The tests pay only in code with assumptions. A `yield` would forget the limits.
+            may_assume = translator.target == "cuda" or translator.options.specialize
+            self._tests_counters = may_assume and not self.func_ir.is_generator
 
     @functools.cached_property
     def _has_high_limit(self) -> Any:
@@ -85,12 +85,12 @@ class IndexArithmetic(WrappedBounds):
     def _note_limits(self, node: Any) -> None:
         builder = self.builder
         for name in self._counters.limits.get(id(node), ()):
-            is_high = builder.icmp_signed(">", self._as_int64(name), _LOW)
+            is_high = builder.icmp_signed(">", self._as_int64(name), _HALF)
             ever = self._has_high_limit
             builder.store(builder.or_(builder.load(ever), is_high), ever)
 
     def _may_lack_room(self, step: str) -> Any:
-        is_long = self.builder.icmp_unsigned(">=", self._as_int64(step), _LOW)
+        is_long = self.builder.icmp_unsigned(">=", self._as_int64(step), _HALF)
         return self.builder.or_(is_long, self.builder.load(self._has_high_limit))
 
     def _as_int64(self, name: str) -> Any:

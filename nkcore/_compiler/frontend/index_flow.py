@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from nkcore._compiler.frontend.copies import Copies
 from nkcore._compiler.frontend.definitions import (
     computed_by,
     operation,
@@ -15,6 +14,7 @@ from nkcore._compiler.frontend.definitions import (
     ordered,
     variables_in,
 )
+from nkcore._compiler.frontend.origins import Origins
 from nkcore._compiler.frontend.range_bounds import Ranges
 from nkcore._compiler.frontend.wrap_flow import WrapFlow
 from nkcore._compiler.reachability import closure
@@ -80,14 +80,14 @@ class IndexFlow:
         """The `i` of an `i < n` that leads straight to `x[i]`, where a wrapped one would fail."""
         if not ordered(node) or node is not self._ranges.comparison(block):
             return None
-        copies, (lesser, _), compared = Copies(self._typemap), ordered(node), None
+        origins, (lesser, _), compared = Origins(self._typemap), ordered(node), None
         for statement in self._if_true(block):
             index = self._ranges.index_in(computed_by(statement))
             if computed_by(statement) is node:
-                compared = compared or copies.origins(lesser.name)
-            elif compared and index and compared <= copies.origins(index.name):
+                compared = compared or origins.of(lesser.name)
+            elif compared and index and compared <= origins.of(index.name):
                 return lesser
-            copies.note(statement)
+            origins.note(statement)
         return None
 
     def _if_true(self, block: Any) -> Iterator[Any]:

@@ -49,12 +49,19 @@ class Bounds(NamedTuple):
 
 
 INT64 = Extremes.of_type(types.int64)
+NEAR = Extremes(-(3 << 61), 3 << 61)
+_SHORT_STEP, _SHORT_GRID_STEP = Extremes(-(1 << 16), 1 << 16), Extremes(0, 1 << 48)
 _ANY = Extremes(-(1 << 64), 1 << 64)
 _EXTENT = Extremes(0, 1 << 62)
 _THREADS, _BLOCKS = Extremes(0, 1 << 10), Extremes(0, (1 << 31) - 1)
 _POSITION = Extremes(0, _BLOCKS.high * _THREADS.high)
 _ARITHMETIC = (operator.add, operator.sub, operator.mul)
 _DEEPEST = 64  # How many steps of arithmetic are followed, well within Python's stack.
+
+
+def is_short_step(step: Extremes, strides_grid: bool) -> bool:
+    """From NEAR, a thread or the grid as a whole would need 2⁴⁴ of them to pass an int64."""
+    return step.within(_SHORT_GRID_STEP if strides_grid else _SHORT_STEP)
 
 
 class Ranges:
@@ -84,7 +91,7 @@ class Ranges:
         may_wrap = not counter.signed or node.value.name in wrapping
         if not given[2:]:
             return Bounds(start, stop, Extremes(1, 1), False, may_wrap)
-        return Bounds(start, stop, given[2], self._counts_blocks(call.args[2]), may_wrap)
+        return Bounds(start, stop, given[2], self.counts_blocks(call.args[2]), may_wrap)
 
     def extremes(self, name: str, depth: int = 0) -> Extremes:
         if name not in self._known:
@@ -122,12 +129,12 @@ class Ranges:
                 return _POSITION
         return _ANY
 
-    def _counts_blocks(self, variable: Any) -> bool:
+    def counts_blocks(self, variable: Any) -> bool:
         node = self._source(variable.name)
         if operation(node) in ("static_getitem", "exhaust_iter"):
-            return self._counts_blocks(node.value)
+            return self.counts_blocks(node.value)
         if operation(node) == "binop" and node.fn is operator.mul:
-            return self._counts_blocks(node.lhs) or self._counts_blocks(node.rhs)
+            return self.counts_blocks(node.lhs) or self.counts_blocks(node.rhs)
         return self.intrinsic(node) == "gridsize" or self._register(node) == "gridDim"
 
     def _is_array(self, variable: Any) -> bool:

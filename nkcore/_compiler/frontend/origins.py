@@ -8,13 +8,13 @@ from nkcore._compiler.frontend.definitions import operation, variables_in
 from nkcore._compiler.frontend.range_bounds import Extremes
 
 
-class Copies:
+class Origins:
     def __init__(self, typemap: Any) -> None:
         self._typemap = typemap
         self._origins: dict[str, set[object]] = {}
 
-    def origins(self, name: str) -> set[object]:
-        """A token for its value, or one for each item's. A name is that of its first value."""
+    def of(self, name: str) -> set[object]:
+        """A token for its value, or one for each item. Until it is assigned, that is its name."""
         return self._origins.get(name, {name})
 
     def note(self, statement: Any) -> None:
@@ -23,7 +23,7 @@ class Copies:
         node, target = statement.value, statement.target.name
         is_copy = operation(node) == "Var" and self._keeps_value(node.name, target)
         if is_copy or operation(node) == "build_tuple":
-            parts = (self.origins(each.name) for each in variables_in(node))
+            parts = (self.of(each.name) for each in variables_in(node))
             self._origins[target] = set().union(*parts)
         else:
             self._origins[target] = {object()}
