@@ -11,7 +11,7 @@ from nkcore._memory import allocation, holders, neighbours, pressure, releases
 from nkcore._memory.allocation import Allocation
 from nkcore._memory.heap import Heap, capacity, heaps
 from nkcore._memory.neighbours import LibraryUsage
-from nkcore._runtime import process
+from nkcore._runtime import blockers, process
 from nkcore._runtime.context import Context
 
 BLOCKS_SHOWN = 20
@@ -106,10 +106,11 @@ def is_held_by_history(report: MemoryReport) -> bool:
 def memory_report() -> MemoryReport:
     """Who holds what, as text when printed and as data in its fields.
 
-    It collects garbage first. It opens no device and waits for no work.
+    It collects garbage first, unless a latch is held. It opens no device and waits for no work.
     """
     process.check_not_forked()
-    gc.collect()
+    if not blockers.is_latch_held():  # Another library's finalizer may block in cudaFree.
+        gc.collect()
     releases.settle()
     gpus = pressure.working_gpus()
     with process.lock:

@@ -1,10 +1,12 @@
 """Running out of memory, finding who holds it, and getting it back."""
 
 import dataclasses
+import gc
 import json
 import logging
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -25,6 +27,19 @@ cache = {}
 
 def holders(ptr):
     return [block.holders for block in nk.memory_report().blocks if block.ptr == ptr]
+
+
+def test_the_report_runs_no_finalizer_behind_a_latch(first, monkeypatch):
+    monkeypatch.setattr("nkcore._memory.holders._MOST_OBJECTS", 50_000)
+    garbage = types.SimpleNamespace(payload=set())
+    garbage.itself, alive = garbage, weakref.ref(garbage.payload)
+    gc.collect()  # Now only a full collection finds it.
+    with nk.Latch(first):
+        del garbage
+        nk.memory_report()
+        assert alive() is not None
+    nk.memory_report()
+    assert alive() is None
 
 
 def test_the_report_names_variables_through_views_and_containers(pool):

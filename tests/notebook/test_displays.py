@@ -9,6 +9,7 @@ import pytest
 from support import DTYPES, in_use, random_bytes
 
 import nkcore as nk
+from nkcore._memory import holders
 
 HOSTILE = '<script>alert("&")</script>'
 
@@ -60,7 +61,9 @@ def test_bytes_that_are_no_value_of_the_dtype_are_shown_too(dtype):
     assert cells(a.view("U1")[:1])[1] == ["0x00d80000"]
 
 
-def test_nothing_waits_behind_a_latch(pool, first, second):
+def test_nothing_waits_behind_a_latch(pool, first, second, monkeypatch):
+    # A whole search of what earlier tests left can outlast the latch on a busy machine.
+    monkeypatch.setattr(holders, "_MOST_OBJECTS", 50_000)
     a = nk.zeros(4, "i4", memory=pool)
     with nk.Latch(first):  # Had a display waited, this would time out and raise.
         nk.fill(a, 77, stream=first)
