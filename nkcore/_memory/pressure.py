@@ -87,7 +87,7 @@ def working_gpus() -> list[Context]:
 def reclaim(*, history: bool = False) -> int:
     """Give back all the memory that can be, CuPy's and PyTorch's caches too; return the bytes.
 
-    It collects garbage and waits for work on dropped arrays, unless a latch or another process
+    It collects garbage. It waits for work on dropped arrays, unless a latch or another process
     holds that up. `history=True` first drops the last traceback and IPython's stored outputs.
     """
     process.check_not_forked()

@@ -96,8 +96,8 @@ WRAPPING = [
     ("n", "while i < 9", "i += LOW - 1\ni += LOW - 1\ni += LOW - 1"),
     ("n", "for j in range(m)", "if np.int32(i) > 9: break\ni += LOW - 256"),
     ("HIGH - 2 - x.size", "for j in range(m + m)", "i += 1"),
-    ("x.size", "for j in range(m)", "i += 1\ni += LOW - 1"),
-    ("x.size", "for j in range(m)", "if j == 2: i = HIGH - n\ni += 1"),
+    ("x.size", "while i < HIGH", "i += 1\ni += LOW - 1"),
+    ("x.size", "for j in range(m)", "if j == 2: i = HIGH - n\nif i < HIGH: i += 2"),
     ("n; k = i", "while k < 9", "i += LOW - 1"),
 ]
 
@@ -113,3 +113,20 @@ def test_it_wraps_where_it_has_no_room(start, head, turn):
         in_numpy(expected := np.zeros(2, "i8"), np.zeros(3), *given)
     assert expected[0] < 0
     np.testing.assert_array_equal(found.to_numpy(), expected)
+
+
+@pytest.mark.parametrize(
+    "statements",
+    ["for _ in range(n): i += 40503", "j = 0\nwhile j < n:\n    i += 40503\n    j += 1"],
+)
+def test_a_total_of_short_steps_wraps(statements):
+    """LLVM makes a product of the loop, so 2⁴⁸ turns are soon done."""
+    body = f"i = 0\n{statements}\nout[0] = i >> 40"
+    compiled(body)[1, 1](found := nk.zeros(1, "i8"), nk.zeros(3, "f4"), 1 << 48, 0)
+    assert found.item() == (40503 * 2**48 - 2**64) >> 40
+
+
+def test_a_step_may_come_from_a_long_chain_of_products():
+    body = "i = 0\n" + "m = m * m\n" * 40 + "while i < n: i += m\nout[0] = i"
+    compiled(body)[1, 1](found := nk.zeros(1, "i8"), nk.zeros(3, "f4"), 7, -1)
+    assert found.item() == 7

@@ -29,7 +29,7 @@ def holders(ptr):
     return [block.holders for block in nk.memory_report().blocks if block.ptr == ptr]
 
 
-def test_the_report_runs_no_finalizer_behind_a_latch(first, monkeypatch):
+def test_the_report_forces_no_collection_behind_a_latch(first, monkeypatch):
     monkeypatch.setattr("nkcore._memory.holders._MOST_OBJECTS", 50_000)
     garbage = types.SimpleNamespace(payload=set())
     garbage.itself, alive = garbage, weakref.ref(garbage.payload)

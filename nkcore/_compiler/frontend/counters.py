@@ -1,8 +1,8 @@
 """Which of a function's `i += step` cannot overflow. Without `nsw`, LLVM cannot count their turns.
 
-Either `i` starts near zero and moves too slowly. Or it has room for the step, because on every path
-there it has been an index or has been found below a limit. If the sizes of that limit and of the
-step depend on the arguments, the code tests them, and a launch's assumptions remove the tests.
+On every path there, `i` has been an index or has been found below a limit. If the sizes of that
+limit and of the step depend on the arguments, the code tests them, and a launch's assumptions
+remove the tests. A counter that takes short steps from near zero is taken not to reach int64's end.
 """
 
 import enum
@@ -30,6 +30,7 @@ _FAR = "a start that may be far from zero"
 
 
 class _Has(enum.Enum):
+    LIMIT = enum.auto()  # It is at most something.
     ROOM_FOR_ONE = enum.auto()  # It is less than something.
     ROOM_IF_LIMITS_DO = enum.auto()  # It is at most one of `Counters.limits`, or has ROOM.
     ROOM = enum.auto()  # It is at most HALF.
@@ -57,7 +58,7 @@ class Counters:
             self._follow(code.blocks)
 
     def never_overflows(self, node: Any) -> bool:
-        if id(node) not in self._known:
+        if _Has.LIMIT not in self._known.get(id(node), ()):
             return False
         (counter, step), known = self._increments[id(node)], self._known[id(node)]
         most = HALF - 1 if _Has.ROOM in known else 1 if _Has.ROOM_FOR_ONE in known else 0
@@ -165,7 +166,7 @@ class Counters:
         sides, is_strict = ordered(test), operator_of(test) in (operator.lt, operator.gt)
         self.limits[id(test)] = []
         for (lesser, limit), is_less in (sides, is_strict), (sides[::-1], not is_strict):
-            value, found = origins.of(lesser.name), [_Has.ROOM_FOR_ONE] * is_less
+            value, found = origins.of(lesser.name), [_Has.LIMIT, *[_Has.ROOM_FOR_ONE] * is_less]
             is_counter = any(value == origins.of(name) for name in self._names)
             if self._ranges.extremes(limit.name).high <= HALF:
                 found = list(_Has)

@@ -14,6 +14,7 @@ from nkcore._compiler.frontend.definitions import (
     operation,
     ordered,
 )
+from nkcore._compiler.reachability import closure
 
 
 class Extremes(NamedTuple):
@@ -60,7 +61,7 @@ _DEEPEST = 64  # How many steps of arithmetic are followed, well within Python's
 
 
 def is_short_step(step: Extremes, strides_grid: bool) -> bool:
-    """From NEAR, a thread or the grid as a whole would need 2⁴⁴ of them to pass an int64."""
+    """From NEAR, a thread needs 2⁴⁴ to pass an int64, or the blocks that many between them."""
     return step.within(_SHORT_GRID_STEP if strides_grid else _SHORT_STEP)
 
 
@@ -130,12 +131,15 @@ class Ranges:
         return _ANY
 
     def counts_blocks(self, variable: Any) -> bool:
-        node = self._source(variable.name)
+        nodes = map(self._source, closure([variable.name], self._factors))
+        return any(self.intrinsic(n) == "gridsize" or self._register(n) == "gridDim" for n in nodes)
+
+    def _factors(self, name: str) -> list[str]:
+        node = self._source(name)
         if operation(node) in ("static_getitem", "exhaust_iter"):
-            return self.counts_blocks(node.value)
-        if operation(node) == "binop" and node.fn is operator.mul:
-            return self.counts_blocks(node.lhs) or self.counts_blocks(node.rhs)
-        return self.intrinsic(node) == "gridsize" or self._register(node) == "gridDim"
+            return [node.value.name]
+        is_product = operation(node) == "binop" and node.fn is operator.mul
+        return [node.lhs.name, node.rhs.name] if is_product else []
 
     def _is_array(self, variable: Any) -> bool:
         return isinstance(self._typemap[variable.name], types.Array)
