@@ -119,11 +119,11 @@ def test_it_wraps_where_it_has_no_room(start, head, turn):
     "statements",
     ["for _ in range(n): i += 40503", "j = 0\nwhile j < n:\n    i += 40503\n    j += 1"],
 )
-def test_a_total_of_short_steps_wraps(statements):
-    """LLVM makes a product of the loop, so 2⁴⁸ turns are soon done."""
-    body = f"i = 0\n{statements}\nout[0] = i >> 40"
-    compiled(body)[1, 1](found := nk.zeros(1, "i8"), nk.zeros(3, "f4"), 1 << 48, 0)
-    assert found.item() == (40503 * 2**48 - 2**64) >> 40
+def test_a_total_of_short_steps_keeps_its_sign(statements):
+    """The CPU device can finish 2⁴⁸ such turns. A GPU would never, so this must not launch."""
+    kernel = compiled(f"i = 0\n{statements}\nout[0] = i < 0")
+    ptx = kernel.ptx(np.zeros(1, "i8"), np.zeros(3, "f4"), 1 << 48, 0)
+    assert re.search(r"shr\.u64\s.*, 63;", ptx)
 
 
 def test_a_step_may_come_from_a_long_chain_of_products():
