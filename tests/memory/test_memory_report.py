@@ -6,7 +6,7 @@ import json
 import logging
 import sys
 import types
-import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -31,15 +31,12 @@ def holders(ptr):
 
 def test_the_report_forces_no_collection_behind_a_latch(first, monkeypatch):
     monkeypatch.setattr("nkcore._memory.holders._MOST_OBJECTS", 50_000)
-    garbage = types.SimpleNamespace(payload=set())
-    garbage.itself, alive = garbage, weakref.ref(garbage.payload)
-    gc.collect()  # Now only a full collection finds it.
     with nk.Latch(first):
-        del garbage
+        monkeypatch.setattr(gc, "collect", collect := mock.Mock())
         nk.memory_report()
-        assert alive() is not None
+        collect.assert_not_called()
     nk.memory_report()
-    assert alive() is None
+    collect.assert_called_once_with()
 
 
 def test_the_report_names_variables_through_views_and_containers(pool):
@@ -187,7 +184,7 @@ def test_another_librarys_cache_makes_way(device, library):
 
 
 @pytest.mark.gpu
-def test_cupy_and_pytorch_are_reported_and_reclaimed(device, pool, first):
+def test_cupy_and_pytorch_are_reported_and_reclaimed(device, pool, first, monkeypatch):
     import cupy
     import torch
 
@@ -196,6 +193,7 @@ def test_cupy_and_pytorch_are_reported_and_reclaimed(device, pool, first):
     del ours
     assert sorted(name.split("`")[1] for name in holders(ptr)[0]) == ["array", "tensor"]
     del array, tensor
+    monkeypatch.setattr("nkcore._memory.holders._MOST_OBJECTS", 50_000)  # To end within the latch.
     cupy.empty(64 * MiB, "u1"), torch.empty(64 * MiB, dtype=torch.uint8, device=device.name)
     with nk.Latch(first), pytest.raises(nk.OutOfMemoryError, match=r"CuPy .*PyTorch "):
         nk.empty(2 * backend_of(device).total_memory, "u1")  # Emptying them would block here.
