@@ -11,7 +11,6 @@ from types import FunctionType
 from typing import Any
 
 from nkcore._base import Error
-from nkcore._compiler.references import jitted_source
 from nkcore._compiler.signature import Signature
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -48,6 +47,15 @@ _ADVICE = {
     r"Numba type of <class 'nkcore.*Array'>": "pass that array as an argument",
     r"uses too much shared data": "static shared arrays can have 48 KiB in all; make them smaller",
     r"to none for '\$\w*return_value": "a kernel cannot return a value; write it to an array",
+    r"has keyword-only|with kwdefaults|to signature '\(.*\*\w*, |in fold_arguments\Z": (
+        "Numba has no keyword-only parameters; take the * out of the function that is called"
+    ),
+    r"Literal\[Expr\]\(make_function": (
+        "a function that is passed on can have only literals as its defaults"
+    ),
+    r"imprecise type: UndefinedFunctionType": (
+        "a helper that is chosen at run time cannot be passed on; make the call in each branch"
+    ),
 }
 _PLAINER = (
     "write this with plainer operations: loops over elements, `math` functions, and 16-bit floats "
@@ -90,10 +98,6 @@ def explain(
                 advice = their_advice or advice
         else:
             advice = f"only the CPU device compiles this, not numba-cuda; {advice or _PLAINER}"
-    if re.search("Cannot bind|IndexError", summary):
-        helpers = [jitted_source(function.__globals__.get(name)) for name in code.co_names]
-        for helper in (one for one in helpers if one and one.__code__.co_kwonlyargcount):
-            advice = f"Numba has no keyword-only parameters; take the * out of {helper.__name__}"
     places = places or [(code.co_filename, code.co_firstlineno)]
     kernel = f"{function.__name__}({', '.join(map(str, signature))})"
     lines = [f"{places[0][0]}:{places[0][1]}: cannot compile kernel {kernel}"]
@@ -147,6 +151,7 @@ def _read(error: Exception) -> tuple[list[tuple[str, int]], str, str]:
     summary = _CALLABLE.sub(r"\1", " ".join(lines))
     if not _is_the_compilers(error):
         summary = f"the compiler failed here with {type(error).__name__}: {summary}"
+        text += "".join(f"\nin {frame.name}" for frame in traceback.extract_tb(error.__traceback__))
     advice = [words for sign, words in _ADVICE.items() if re.search(sign, f"{summary}\n{text}")]
     specific = [line for line in _SPECIFIC.findall(text) if not _NESTED.match(line)]
     if specific and _FROM_LANG.search(text):  # It says all, in the same words for both devices.

@@ -226,14 +226,3 @@ def k(y):
         kernel[1, 1](y)
         assert y[0] == expected
         assert constant_stored(kernel, y) == expected
-
-
-@pytest.mark.parametrize("arch", ARCHES)
-def test_a_helpers_keyword_only_parameter_is_named(arch):
-    source = """
-    @cuda.jit(device=True)
-    def times(a, *, by=2): return a * by
-    def k(out): out[0] = times(3, by=4)
-    """
-    with pytest.raises(TypeError, match=r"take the \* out of times"):
-        binary_for(arch, define(source)["k"], np.zeros(1))

@@ -38,7 +38,7 @@ from nkcore._compiler.cpu import (
 )
 from nkcore._compiler.cpu.atomics import atomic
 from nkcore._compiler.cpu.pipeline import jit, lambdas_as_helpers, placeholders_resolved
-from nkcore._compiler.frontend import bindings, inference, numbers, overloads, walrus
+from nkcore._compiler.frontend import bindings, calls, inference, numbers, overloads, walrus
 from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.translate import Translator
 from nkcore._compiler.frontend.writes import written_arguments
@@ -174,6 +174,7 @@ def _compiling(translator: Translator, is_builtin: bool) -> Iterator[None]:
         overloads.copied(translator, cpu_target.target_context, templates, is_builtin),
         inference.extended(typeinfer),
         bindings.applied(interpreter.Interpreter),
+        calls.as_in_python(numba.core),
         walrus.allowed(interpreter.Interpreter),
         lambdas_as_helpers(),
         placeholders_resolved(),

@@ -7,6 +7,7 @@ in the cache key.
 
 import builtins
 import contextlib
+import inspect
 from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -45,6 +46,19 @@ def local_types(function: FunctionType) -> dict[str, Any]:
 def refuses_zero_divisors(function: FunctionType) -> bool:
     """In a numba-cuda program, if it had `debug=True` itself. A helper does not inherit that."""
     return bool(function.__globals__.get(_DEBUG))
+
+
+def _drop_star(copy: FunctionType) -> None:
+    """Makes keyword-only parameters ordinary ones, unless that would not be a valid `def`."""
+    code, named = copy.__code__, copy.__kwdefaults__ or {}
+    count = code.co_argcount + code.co_kwonlyargcount
+    names = code.co_varnames[code.co_argcount : count]
+    last = names[len(names) - len(named) :]
+    is_in_order = set(last) == set(named) and (last == names or not copy.__defaults__)
+    if names and is_in_order and not code.co_flags & inspect.CO_VARARGS:
+        copy.__code__ = code.replace(co_argcount=count, co_kwonlyargcount=0)
+        copy.__defaults__ = (*(copy.__defaults__ or ()), *(named[name] for name in last))
+        copy.__kwdefaults__ = None
 
 
 class _ModuleView(ModuleType):
@@ -119,6 +133,7 @@ class Translator:
         options = jitable_options(value)
         if (source := jitted_source(value) if options is None else value) is not None:
             copy = self._blank_copy(source)
+            _drop_star(copy)
             theirs = getattr(value, "targetoptions", {}) | {"locals": getattr(value, "locals", {})}
             helper = self.helper(copy, options or theirs)
             self._done[id(value)] = value, helper  # Before its body, which may call it.

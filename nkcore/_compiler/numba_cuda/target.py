@@ -15,7 +15,16 @@ from nkcore._backends import Binary
 from nkcore._backends.cuda.driver import install_command
 from nkcore._base import DeviceError, DType, is_bfloat16
 from nkcore._compiler.assumptions import Assumptions, written_arrays
-from nkcore._compiler.frontend import bindings, float8, inference, numbers, overloads, walrus, weak
+from nkcore._compiler.frontend import (
+    bindings,
+    calls,
+    float8,
+    inference,
+    numbers,
+    overloads,
+    walrus,
+    weak,
+)
 from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import Translator
@@ -126,6 +135,7 @@ def compiling_for(arch: str, translator: Translator, is_builtin: bool) -> Iterat
         overloads.copied(translator, context, cuda.typing.templates, is_builtin),
         inference.extended(cuda.core.typeinfer),
         bindings.applied(cuda.core.interpreter.Interpreter),
+        calls.as_in_python(cuda.core),
         walrus.allowed(cuda.core.interpreter.Interpreter),
         gaps.filled(cuda),
         indexing.made_plain(cuda) if translator.options.optimize else contextlib.nullcontext(),

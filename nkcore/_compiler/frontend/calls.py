@@ -1,0 +1,112 @@
+"""Gives a called function the arguments, defaults and captured values that Python would.
+
+Numba drops the keywords of an inner function's call, appends all of its defaults, and passes what
+it captures through source text. It fills keyword-only parameters from the positional arguments.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from numba.core.errors import TypingError
+
+from nkcore._compiler.frontend.definitions import add_before, assignments, ir_module, operation
+from nkcore._compiler.frontend.patching import patched
+from nkcore._compiler.frontend.translate import translator_of
+
+
+@contextlib.contextmanager
+def as_in_python(core: Any) -> Iterator[None]:
+    """`core` is the target's package of that name."""
+    interpreter, inliner = core.interpreter.Interpreter, core.inline_closurecall
+    interprets, binds = interpreter.interpret, inliner._get_callee_args
+    converts = core.untyped_passes.convert_code_obj_to_function
+
+    def interpret(self: Any, bytecode: Any) -> Any:
+        code = interprets(self, bytecode)
+        if _is_ours(code):
+            _check_parameters(code)
+            _copy_defaults(code)
+        return code
+
+    def bind(call: Any, callee: Any, loc: Any, code: Any) -> Any:
+        if _is_ours(code) and operation(callee) == "make_function" and not call.vararg:
+            return _arguments(call, callee, code)
+        return binds(call, callee, loc, code)
+
+    def convert(made: Any, code: Any) -> Any:
+        return _passed_on(made, code) if _is_ours(code) else converts(made, code)
+
+    with (
+        patched(interpreter, interpret=interpret),
+        patched(inliner, _get_callee_args=bind),
+        patched(core.untyped_passes, convert_code_obj_to_function=convert),
+    ):
+        yield
+
+
+def _is_ours(code: Any) -> bool:
+    return translator_of(code.func_id.func) is not None
+
+
+def _check_parameters(code: Any) -> None:
+    """The translator has made a helper's keyword-only parameters ordinary ones, where it could."""
+    source = code.func_id.func.__code__
+    if source.co_kwonlyargcount:
+        raise TypingError(f"{source.co_name} has keyword-only parameters", code.loc)
+    if source.co_flags & inspect.CO_VARKEYWORDS:
+        raise TypingError(f"{source.co_name} takes **keywords; name each parameter", code.loc)
+
+
+def _copy_defaults(code: Any) -> None:
+    """A variable that is a default may change between the `def` and the call."""
+    held = {s.value.defaults for _, s in assignments(code) if operation(s.value) == "make_function"}
+    for block, statement in [found for found in assignments(code) if found[1].target in held]:
+        items = statement.value.items
+        for at, variable in enumerate(items):
+            items[at] = add_before(block, statement, variable)
+            code._definitions[items[at].name] = [variable]
+
+
+def _arguments(call: Any, made: Any, code: Any) -> list[Any]:
+    """One for each parameter of an inner function that is being inlined."""
+    signature = _signature(made.code, _items(made.defaults, code))
+    try:
+        bound = signature.bind(*call.args, **dict(call.kws))
+    except TypeError as error:
+        raise TypingError(f"in this call of {made.code.co_name}: {error}", call.loc) from None
+    bound.apply_defaults()
+    pack = ir_module(call).Expr.build_tuple
+    return [pack(list(v), call.loc) if type(v) is tuple else v for v in bound.arguments.values()]
+
+
+def _signature(source: CodeType, defaults: tuple[Any, ...]) -> inspect.Signature:
+    cells = tuple(CellType() for _ in source.co_freevars)
+    return inspect.signature(FunctionType(source, {}, None, defaults, cells))
+
+
+def _items(held: Any, code: Any) -> tuple[Any, ...]:
+    """The variables in a function's tuple of defaults or of cells."""
+    return () if held is None else tuple(code.get_definition(held).items)
+
+
+def _passed_on(made: Any, code: Any) -> FunctionType:
+    """An inner function as one that can be compiled by itself."""
+    names, namespace = made.code.co_freevars, code.func_id.func.__globals__
+    captured = zip(names, _items(made.closure, code), strict=True)
+    cells = tuple(CellType(_constant(name, each, made, code)) for name, each in captured)
+    defaults = tuple(code.get_definition(each).value for each in _items(made.defaults, code))
+    return FunctionType(made.code, namespace, None, defaults, cells)
+
+
+def _constant(name: str, variable: Any, made: Any, code: Any) -> Any:
+    with contextlib.suppress(KeyError):  # It is assigned more than once.
+        if operation(node := code.get_definition(variable)) in ("Const", "Global", "FreeVar"):
+            return node.value
+    raise TypingError(
+        f"a function that is passed on can capture only constants, and {name} is not one; "
+        "pass it as an argument",
+        made.loc,
+    )

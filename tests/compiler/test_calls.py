@@ -1,0 +1,159 @@
+"""A called function gets the arguments, defaults and captured values that Python would give it."""
+
+import numpy as np
+import pytest
+from targets import ARCHES, binary_for, constant_stored, define, writes_on_both
+
+import nkcore as nk
+
+HELPERS = """
+SEVEN = 7
+
+@jit
+def apply(f): return f(3)
+
+@jit
+def apply_by_name(f): return f(3, b=4)
+
+@jit
+def starred(x, a=1, *, b=2): return 100 * x + 10 * a + b
+
+@jit
+def required(x, *, a, b=2): return 100 * x + 10 * a + b
+
+@jit
+def through(x): return starred(x, 4)
+
+@jit
+def capturing(c):
+    d = 5
+    return apply(lambda x: x * d) + c
+
+@jit
+def with_rest(*rest, b=2): return len(rest) + b
+
+@jit
+def out_of_order(x=1, *, b): return 10 * x + b
+"""
+INNER = "def g(x, a=1, b=2): return 100 * x + 10 * a + b\n    "
+
+
+def function_of(body, jit="cuda.jit(device=True)"):
+    return define(f"jit = {jit}\n{HELPERS}\ndef k(out):\n    {body}")["k"]
+
+
+def check_against_python(body, *jit):
+    expected, out = [0], np.zeros(1, "i8")
+    function_of(body, "lambda f: f")(expected)
+    kernel = nk.kernel(function_of(body, *jit))
+    kernel[1, 1](out)
+    assert [out[0]] == [constant_stored(kernel, out)] == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        INNER + "out[0] = g(3) + 1000 * g(3, 4)",
+        INNER + "out[0] = g(3, b=4) + 1000 * g(b=5, x=6, a=7)",
+        INNER + "out[0] = apply(g) + 1000 * apply_by_name(g)",
+        "g = lambda x, a=SEVEN, b=SEVEN + 1: 100 * x + 10 * a + b; out[0] = g(3, 4)",
+        "g = lambda x, *rest: 10 * x + len(rest); out[0] = g(3) + 100 * g(4, 5, 6)",
+        "g = lambda x, y=None: x if y is None else x * y; out[0] = g(3) + 10 * g(3, y=2)",
+        "out[0] = 4; g = lambda a=out[0]: a; out[0] = 5; out[0] = g()",
+        "g = lambda x: (lambda a=1, b=x: 10 * a + b)(2); out[0] = g(3)",
+        "t = 0\n    for i in range(3):\n        g = lambda a=t: a; t += 5; out[0] = g()",
+    ],
+)
+def test_an_inner_function_gets_pythons_arguments(body):
+    check_against_python(body)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "out[0] = apply(lambda x=2: x)",
+        "limit = 1e999; out[0] = apply(lambda x: 5 if x < limit else 6)",
+        "c = 2; g = lambda c: apply(lambda x: x * c); out[0] = g(5) + c",
+        "c = SEVEN; out[0] = apply(lambda x: x * c)",
+        "d = 2; out[0] = capturing(d)",
+    ],
+)
+def test_a_function_that_is_passed_on_keeps_its_values(body):
+    check_against_python(body)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "how = 'max'; out[0] = apply(lambda x: x if how == 'max' else -x)",
+        "out[0] = apply(lambda x, how='sum': x if how == 'sum' else -x)",
+    ],
+)
+def test_a_string_stays_a_string_in_a_function_that_is_passed_on(body):
+    kernel, out = nk.kernel(function_of(body)), np.zeros(1, "i8")
+    kernel[1, 1](out)
+    assert out[0] == 3
+    assert writes_on_both(kernel, out) == {0}
+
+
+def test_a_function_that_is_passed_on_can_capture_a_const():
+    source = "def k(out, n: nk.Const): out[0] = apply(lambda x: x * n)"
+    kernel = nk.kernel(define(f"jit = cuda.jit(device=True)\n{HELPERS}\n{source}", nk=nk)["k"])
+    for n in (2, 5):
+        kernel[1, 1](out := np.zeros(1, "i8"), n)
+        assert out[0] == constant_stored(kernel, out, n) == 3 * n
+
+
+def test_a_default_can_size_an_array():
+    body = "g = lambda n=4: cuda.local.array(n, np.int64).size; out[0] = g() + 10 * g(n=6)"
+    kernel, out = nk.kernel(function_of(body)), np.zeros(1, "i8")
+    kernel[1, 1](out)
+    assert out[0] == constant_stored(kernel, out) == 64
+
+
+@pytest.mark.parametrize("inline", ["never", "always"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "out[0] = starred(3) + 1000 * through(3)",
+        "out[0] = starred(3, b=4) + 1000 * starred(3, 4, b=6)",
+        "out[0] = required(3, a=4) + 1000 * required(b=5, a=6, x=7)",
+    ],
+)
+def test_a_helper_can_have_keyword_only_parameters(body, inline):
+    check_against_python(body, f"cuda.jit(device=True, inline={inline!r})")
+
+
+def test_a_write_through_a_keyword_only_parameter_is_seen():
+    source = """
+    @cuda.jit(device=True)
+    def copy(source, *, to): to[0] = source[0]
+    def k(a, b): copy(a, to=b)
+    """
+    assert writes_on_both(define(source)["k"], np.zeros(1), np.zeros(1)) == {1}
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (INNER + "out[0] = g(3, 4, 5, 6)", "call of g: too many positional"),
+        (INNER + "out[0] = g(3, z=1)", "call of g: .*keyword argument 'z'"),
+        (INNER + "out[0] = g(a=1)", "call of g: missing .* 'x'"),
+        ("g = lambda x, **more: x; out[0] = g(1, y=2)", r"takes \*\*keywords"),
+        ("g = lambda x, *, b: x + b; out[0] = g(1, b=2)", r"take the \* out"),
+        ("g = lambda x, *, b=2: x + b; out[0] = g(1)", r"take the \* out"),
+        ("out[0] = apply_by_name(lambda x=1, *, b: x + b)", r"take the \* out"),
+        ("out[0] = with_rest(3, 4)", r"take the \* out"),
+        ("out[0] = out_of_order(b=4)", r"take the \* out"),
+        ("out[0] = out_of_order(3, b=4)", r"take the \* out"),
+        ("c = out[0]; out[0] = apply(lambda x: x * c)", "only constants, and c is not one"),
+        ("c = 2; g = lambda x: x * c; c = 3; out[0] = apply(g)", "and c is not one"),
+        ("out[0] = apply(lambda x, a=out[0]: x * a)", "only literals as its defaults"),
+        ("f = through if out[0] else capturing; out[0] = apply(f)", "call in each branch"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*First-class function")
+def test_a_call_that_cannot_be_bound_is_refused(arch, body, message):
+    with pytest.raises(TypeError, match=message):
+        binary_for(arch, function_of(body), np.zeros(1, "i8"))
