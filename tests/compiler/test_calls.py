@@ -157,3 +157,58 @@ def test_a_write_through_a_keyword_only_parameter_is_seen():
 def test_a_call_that_cannot_be_bound_is_refused(arch, body, message):
     with pytest.raises(TypeError, match=message):
         binary_for(arch, function_of(body), np.zeros(1, "i8"))
+
+
+SETTER = """c = 2
+    def put(v):
+        nonlocal c
+        c = v
+        return c
+    """
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        SETTER + "out[0] = 10 * (c + put(9)) + c",
+        SETTER + "out[0] = starred(c, put(9), b=c)",
+        SETTER + "c += put(c + 5); out[0] = c",
+        SETTER + "for i in range(3): out[0] = c + 10 * put(c + i)",
+    ],
+)
+def test_a_nonlocal_is_read_in_order(body):
+    check_against_python(body)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize(
+    "body",
+    [
+        SETTER + "out[0] = apply(put) + c",
+        SETTER.replace("return c", "c = c * 5") + "put(3); out[0] = c",
+        """c = 2
+    def outer():
+        def inner():
+            nonlocal c
+            c = 9
+        inner()
+    outer(); out[0] = c""",
+    ],
+)
+def test_an_assignment_that_would_be_lost_is_refused(arch, body):
+    with pytest.raises(TypeError, match="assignment to nonlocal c would be lost"):
+        binary_for(arch, function_of(body), np.zeros(1, "i8"))
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_a_kernel_cannot_assign_to_its_makers_variable(arch):
+    count = 0
+
+    def counting(out):
+        nonlocal count
+        count += 1
+        out[0] = count
+
+    line = counting.__code__.co_firstlineno + 2
+    with pytest.raises(TypeError, match=rf":{line}: .*\n.*count \+= 1\n.*would be lost"):
+        binary_for(arch, counting, np.zeros(1))

@@ -12,6 +12,7 @@ from typing import Any
 
 from numba.core.errors import TypingError
 
+from nkcore._compiler.frontend import nonlocals
 from nkcore._compiler.frontend.definitions import add_before, assignments, ir_module, operation
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import translator_of
@@ -41,6 +42,7 @@ def as_in_python(core: Any) -> Iterator[None]:
 
     with (
         patched(interpreter, interpret=interpret),
+        nonlocals.read_in_order(interpreter),
         patched(inliner, _get_callee_args=bind),
         patched(core.untyped_passes, convert_code_obj_to_function=convert),
     ):
@@ -94,6 +96,7 @@ def _items(held: Any, code: Any) -> tuple[Any, ...]:
 
 def _passed_on(made: Any, code: Any) -> FunctionType:
     """An inner function as one that can be compiled by itself."""
+    nonlocals.refuse_lost_writes(made.code)
     names, namespace = made.code.co_freevars, code.func_id.func.__globals__
     captured = zip(names, _items(made.closure, code), strict=True)
     cells = tuple(CellType(_constant(name, each, made, code)) for name, each in captured)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from nkcore._compiler.extensions import jitable_options
-from nkcore._compiler.frontend import float8, lang
+from nkcore._compiler.frontend import float8, lang, nonlocals
 from nkcore._compiler.options import Options
 from nkcore._compiler.references import (
     LANG,
@@ -157,6 +157,7 @@ class Translator:
         return translated
 
     def _blank_copy(self, function: FunctionType) -> FunctionType:
+        nonlocals.refuse_lost_writes(function.__code__)
         namespace = {
             "__name__": function.__module__,
             "__builtins__": function.__globals__.get("__builtins__", builtins),
