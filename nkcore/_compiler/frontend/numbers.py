@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from nkcore._compiler.frontend import float8, index_arithmetic, ranges, weak
+from nkcore._compiler.frontend import float8, index_arithmetic, integers, ranges, weak
 
 
 @contextlib.contextmanager
@@ -14,6 +14,7 @@ def known_to(context: Any, package: str, is_builtin: bool) -> Iterator[None]:
         float8.known_to(context),
         weak.known_to(context),
         index_arithmetic.wrapping(package, is_builtin),
+        contextlib.nullcontext() if is_builtin else integers.as_in_numpy(context),
         ranges.as_in_python(context),
     ):
         yield

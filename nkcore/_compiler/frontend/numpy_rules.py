@@ -37,9 +37,6 @@ COMPARISONS = {
     operator.ge: np.greater_equal,
     operator.ne: np.not_equal,
 }
-LEFT_SHIFTS = operator.lshift, operator.ilshift
-SHIFTS = (*LEFT_SHIFTS, operator.rshift, operator.irshift)
-POWERS = (pow, operator.pow, operator.ipow)
 _UFUNCS: dict[Any, np.ufunc] = {
     **{getattr(operator, name): ufunc for name, ufunc in _BINARY.items()},
     **{getattr(operator, f"i{name.rstrip('_')}"): ufunc for name, ufunc in _BINARY.items()},

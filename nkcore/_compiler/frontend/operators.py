@@ -1,5 +1,6 @@
-"""Operators that would silently mean something else here than in numba-cuda."""
+"""Operators that would silently mean something else here than in numba-cuda or Python."""
 
+import contextlib
 import operator
 from typing import Any
 
@@ -7,10 +8,13 @@ from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
+from nkcore._compiler.frontend import definitions
+from nkcore._compiler.frontend.integers import POWERS, is_fraction
 from nkcore._compiler.frontend.translate import refuses_zero_divisors, translator_of
 
 _QUOTIENTS = operator.truediv, operator.itruediv
 _DIVISIONS = *_QUOTIENTS, operator.floordiv, operator.ifloordiv, operator.mod, operator.imod
+_FRACTION = "an integer to a negative power is no integer; make the base a float, as in 2.0 ** -n"
 
 
 class OperatorChecks:
@@ -31,6 +35,9 @@ class OperatorChecks:
             given = [lower.typeof(each.name) for each in (node.lhs, node.rhs)]
             if operation in (operator.is_, operator.is_not):
                 self._refuse_identity_of_members(given, translator.has_member)
+            elif operation in POWERS and all(isinstance(kind, types.Integer) for kind in given):
+                if not translator.options.jit.is_served:
+                    self._refuse_fraction(node, given, translator.checked)
             elif operation in _DIVISIONS and refuses_zero_divisors(function) and self._raises(node):
                 divisor = lower.loadvar(node.rhs.name)
                 is_nonzero = self.context.cast(self.builder, divisor, given[1], types.boolean)
@@ -45,6 +52,27 @@ class OperatorChecks:
         has_member = any(isinstance(kind, types.IntEnumMember) for kind in given)
         if types.int64 in given and (has_member or (is_one_passed and given[0] == given[1])):
             raise TypingError("compare integers and IntEnum arguments with ==, not `is`", self.loc)
+
+    def _refuse_fraction(self, power: Any, given: list[Any], is_checked: bool) -> None:
+        """In Numba `2 ** -n` is an integer, and so 0."""
+        lower: Any = super()
+        with contextlib.suppress(KeyError):  # It is assigned more than once.
+            written = self.func_ir.get_definition(power.rhs)
+            # A constant from another line may be one that an `if` keeps away from here.
+            is_here = (
+                definitions.operation(written) == "Const" and written.loc.line == power.loc.line
+            )
+            if is_here and written.value < 0:
+                raise TypingError(_FRACTION, self.loc)
+        if is_checked and given[1].signed:
+            base, exponent = (
+                self.context.cast(self.builder, lower.loadvar(each.name), kind, types.int64)
+                for each, kind in zip((power.lhs, power.rhs), given, strict=True)
+            )
+            is_wrong = is_fraction(self.builder, base, exponent, given[0].signed)
+            with cgutils.if_unlikely(self.builder, is_wrong):
+                self._fail((f"raised ValueError: {_FRACTION}", "", []))
+                self._stop(ValueError)
 
     def _raises(self, division: Any) -> bool:
         signature = self.fndesc.calltypes[division]

@@ -6,13 +6,8 @@ from typing import Any
 from numba import types
 
 from nkcore._compiler.frontend.definitions import ir_module, operation
-from nkcore._compiler.frontend.numpy_rules import (
-    COMPARISONS,
-    LEFT_SHIFTS,
-    POWERS,
-    SHIFTS,
-    Conversions,
-)
+from nkcore._compiler.frontend.integers import POWERS
+from nkcore._compiler.frontend.numpy_rules import COMPARISONS, Conversions
 from nkcore._compiler.frontend.promotion import is_16_bit_float
 from nkcore._compiler.frontend.weak import Weak
 
@@ -49,8 +44,6 @@ class Speller:
         key, operands = function.typing_key, self._converted(given, plan)
         if key in POWERS and 1 <= getattr(kinds[1], "literal_value", 0) <= _LONGEST_PRODUCT:
             result = self._power(operands[0], kinds[1].literal_value)
-        elif key in SHIFTS and not 0 <= getattr(kinds[1], "literal_value", -1) < 64:
-            result = self._shift(key in LEFT_SHIFTS, *operands)
         elif key in COMPARISONS and set(plan.computed) == {types.int64, types.uint64}:
             result = self._comparison(key, operands, plan.computed.index(types.int64))
         else:
@@ -73,26 +66,12 @@ class Speller:
         return found
 
     def _power(self, base: Any, exponent: int) -> Any:
-        """numba-cuda's own passes integers through a float64."""
+        """Once converted to a float, the exponent would cost a call of `pow`."""
         if exponent == 1:
             return base
         rest = self._power(base, exponent // 2)
         square = self._binary(operator.mul, rest, rest)
         return self._binary(operator.mul, square, base) if exponent % 2 else square
-
-    def _shift(self, is_left: bool, value: Any, count: Any) -> Any:
-        """NumPy shifts every bit out, where Numba leaves a count past 63 undefined."""
-        wide = types.int64 if self._typemap[value.name].signed else types.uint64
-        one, most = (self._hold(self._ir.Const(n, self._loc), types.uint64) for n in (1, 63))
-        value, count = self._as(value, wide), self._as(count, types.uint64)
-        is_far = self._as(self._binary(operator.gt, count, most), types.uint64)
-        count = self._binary(operator.or_, count, self._binary(operator.mul, is_far, most))
-        count = self._as(self._binary(operator.and_, count, most), wide)
-        shifted = self._binary(operator.lshift if is_left else operator.rshift, value, count)
-        if wide.signed and not is_left:
-            return shifted
-        kept = self._as(self._binary(operator.sub, is_far, one), wide)
-        return self._binary(operator.and_, shifted, kept)
 
     def _comparison(self, compare: Any, operands: list[Any], signed: int) -> Any:
         """Of an int64 with a uint64, which numba-cuda also does in float64."""

@@ -18,7 +18,7 @@ from nkcore._compiler.frontend.translate import translator_of
 from nkcore._compiler.references import is_builtin
 
 _GROWING = operator.add, operator.sub, operator.mul, operator.lshift, operator.neg, abs
-_GROWING_IN_A_LOOP = operator.pow, pow, sum  # LLVM assumes that they do not overflow.
+_GROWING_IN_A_LOOP = operator.pow, pow, sum  # No flag follows their steps.
 _ITERATING = types.Pair, types.Generator, types.UniTupleIter, types.EnumerateType, types.ZipType
 
 

@@ -1,0 +1,84 @@
+"""Shifts and powers of integers give NumPy's results on both targets."""
+
+import itertools
+
+import numpy as np
+import pytest
+from targets import ARCHES, binary_for, constant_stored, define
+
+import nkcore as nk
+
+BASES = 0, 1, -1, 3, -7, 600_000_006, 2**63 - 1, -(2**63)
+COUNTS = 0, 1, 2, 21, 39, 63, 64, 70, 2**16 + 1, 2**32, 2**63 - 1
+PROMOTIONS = "numba", "numpy"
+
+
+def kernel_of(expression, **options):
+    source = f"""
+    def k(out, x, y):
+        i = cuda.grid(1)
+        a, b = x[i], y[i]
+        out[i] = {expression}
+    """
+    return nk.kernel(define(source)["k"], **options)
+
+
+@pytest.mark.parametrize("promotion", PROMOTIONS)
+@pytest.mark.parametrize("dtype", ["i8", "u8"])
+@pytest.mark.parametrize(
+    "expression", ["a << b", "a >> b", "a ** b", "pow(a, b) ^ a ** 21", "operator.lshift(a, b)"]
+)
+def test_the_result_is_numpys(expression, dtype, promotion):
+    counts = (*COUNTS, -1, -64) if "<<" in expression or ">>" in expression else COUNTS
+    a, b = np.array(list(itertools.product(BASES, counts))).T.astype(dtype, order="C")
+    out = np.zeros_like(a)
+    kernel_of(expression, promotion=promotion)[1, a.size](out, a, b)
+    assert out.tolist() == eval(expression, define("", a=a, b=b)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("(n + 1) ** 21", 7**21),
+        ("(n - 3) ** (6 * n + 3)", 3**39),
+        ("pow(n * 100_000_001, 2)", 600_000_006**2),
+        ("((1 << n + 58) - 1) & 255", 255),
+        ("(-n >> n + 64) & 255", 255),
+        ("(n >> n + 58) + 5", 5),
+    ],
+)
+def test_a_gpus_compiler_folds_it_to_the_same(expression, expected):
+    source = f"def k(out): n = np.int64(6); out[0] = {expression}"
+    assert constant_stored(nk.kernel(define(source)["k"]), np.zeros(1, "i8")) == expected
+
+
+def test_a_constant_exponent_leaves_only_products():
+    plain, ptx = (kernel_of(each).ptx(*[np.zeros(1, "i8")] * 3) for each in ("a", "a ** 5"))
+    assert ptx.count("mul.lo.s64") == plain.count("mul.lo.s64") + 3
+    assert "bra" not in ptx
+    assert "f64" not in ptx
+
+
+@pytest.mark.parametrize("promotion", PROMOTIONS)
+@pytest.mark.parametrize("arch", ARCHES)
+def test_a_negative_exponent_that_is_written_out_is_refused(arch, promotion):
+    with pytest.raises(TypeError, match="make the base a float"):
+        binary_for(arch, kernel_of("a ** -2", promotion=promotion), *[np.zeros(1, "i8")] * 3)
+
+
+def test_a_negative_exponent_may_be_kept_away_by_an_if():
+    source = """
+    @cuda.jit(device=True, inline="always")
+    def scale(e): return 10 ** e if e >= 0 else 1 / 10 ** -e
+    def k(out): out[0] = scale(-2) + scale(2)
+    """
+    nk.kernel(define(source)["k"])[1, 1](out := np.zeros(1))
+    assert out[0] == 100.01
+
+
+def test_a_checked_kernel_reports_a_power_that_is_no_integer():
+    kernel, out = kernel_of("a ** b", checked=True), np.zeros(3, "i8")
+    kernel[1, 3](out, np.array([1, -1, -1]), np.array([-5, -3, -4]))
+    assert out.tolist() == [1, -1, 1]
+    with pytest.raises(nk.KernelError, match="make the base a float"):
+        kernel[1, 3](out, np.array([1, 2, 1]), np.array([-5, -3, -4]))
