@@ -35,8 +35,10 @@ def read_in_order(interpreter: Any) -> contextlib.AbstractContextManager[None]:
     """In `c + f()`, Numba reads `c` after the call, since it sees no assignment between the two."""
     theirs = interpreter.op_LOAD_DEREF
 
-    def load(self: Any, *args: Any, **named: Any) -> None:
-        theirs(self, *args, **named)
+    def load(self: Any, step: Any, *args: Any, **named: Any) -> None:
+        theirs(self, step, *args, **named)
+        if step.opname != "LOAD_DEREF":  # From Python 3.13 it also loads the cell for a closure.
+            return
         source = getattr(self.current_block.body[-1].value, "name", None)
         inner = _inner_functions(self.func_id.func.__code__)
         if any(name == source for each in inner for name, _ in _writes(each)):
