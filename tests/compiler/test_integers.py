@@ -36,6 +36,16 @@ def test_the_result_is_numpys(expression, dtype, promotion):
     assert out.tolist() == eval(expression, define("", a=a, b=b)).tolist()
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u2", "i4", "i8", "u8"])
+@pytest.mark.parametrize("name", ["left_shift", "right_shift", "power"])
+def test_so_is_a_ufuncs(name, dtype):
+    counts = 0, 1, 7, 8, 16, 21, 32, 39, 63, 64, 127
+    a, b = np.array(list(itertools.product(BASES, counts))).T.astype(dtype, order="C")
+    out = np.zeros_like(a)
+    kernel_of(f"np.{name}(a, b)")[1, a.size](out, a, b)
+    assert out.tolist() == getattr(np, name)(a, b).tolist()
+
+
 @pytest.mark.parametrize(
     ("expression", "expected"),
     [
@@ -45,6 +55,8 @@ def test_the_result_is_numpys(expression, dtype, promotion):
         ("((1 << n + 58) - 1) & 255", 255),
         ("(-n >> n + 64) & 255", 255),
         ("(n >> n + 58) + 5", 5),
+        ("np.power(n + 1, 21)", 7**21),
+        ("np.right_shift(-n, n + 64) & 255", 255),
     ],
 )
 def test_a_gpus_compiler_folds_it_to_the_same(expression, expected):

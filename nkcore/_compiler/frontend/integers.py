@@ -6,27 +6,42 @@ Numba leaves a shift by more than 63 undefined, and numba-cuda passes a power th
 import contextlib
 import functools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from nkcore._compiler.frontend.patching import lowered_first
+from nkcore._compiler.frontend.patching import lowered_first, patched
 
 POWERS = pow, operator.pow, operator.ipow
-_LEFT_SHIFTS = operator.lshift, operator.ilshift
-_SHIFTS = *_LEFT_SHIFTS, operator.rshift, operator.irshift
+_LEFT_SHIFTS = operator.lshift, operator.ilshift, np.left_shift
+_RIGHT_SHIFTS = operator.rshift, operator.irshift, np.right_shift
 
 
-def as_in_numpy(context: Any) -> contextlib.AbstractContextManager[None]:
-    def ours(function: Any, signature: Any) -> Any:
-        if not any(function is each for each in (*POWERS, *_SHIFTS)):
-            return None
-        if not all(isinstance(k, types.Integer) for k in (*signature.args, signature.return_type)):
-            return None
-        return _power if function in POWERS else functools.partial(_shift, function in _LEFT_SHIFTS)
+@contextlib.contextmanager
+def as_in_numpy(context: Any) -> Iterator[None]:
+    theirs = type(context).get_ufunc_info
 
-    return lowered_first(context, ours)
+    def for_operator(function: Any, signature: Any) -> Any:
+        kinds = *signature.args, signature.return_type
+        is_plain = not isinstance(function, np.ufunc)  # A ufunc chooses one of its loops first.
+        return is_plain and all(isinstance(k, types.Integer) for k in kinds) and _lowering(function)
+
+    def loops(self: Any, ufunc: Any) -> Any:
+        found, ours = theirs(self, ufunc), _lowering(ufunc)
+        return found | {loop: ours for loop in found if ours and np.dtype(loop[0]).kind in "iu"}
+
+    with lowered_first(context, for_operator), patched(type(context), get_ufunc_info=loops):
+        yield
+
+
+def _lowering(function: Any) -> Any:
+    if function in (*POWERS, np.power):
+        return _power
+    is_left = function in _LEFT_SHIFTS
+    return functools.partial(_shift, is_left) if is_left or function in _RIGHT_SHIFTS else None
 
 
 def is_fraction(builder: Any, base: Any, exponent: Any, is_signed: bool) -> Any:
