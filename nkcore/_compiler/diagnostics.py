@@ -50,6 +50,9 @@ _ADVICE = {
     r"has keyword-only|with kwdefaults|to signature '\(.*\*\w*, |in fold_arguments\Z": (
         "Numba has no keyword-only parameters; take the * out of the function that is called"
     ),
+    r"\ANo impl.*signature: m(ax|in)\((\w*Tuple.*Tuple|.*\bbool\b)": (
+        "min and max take numbers; convert a bool with int(), and choose between tuples with an if"
+    ),
     r"Literal\[Expr\]\(make_function": (
         "a function that is passed on can have only literals as its defaults"
     ),
@@ -94,8 +97,8 @@ def explain(
             for_the_cpu()
         except Exception as other:
             their_places, their_summary, their_advice = _read(other)
-            if their_places[:1] == places[:1] and _NOT_ON_THE_CPU not in their_summary:
-                advice = their_advice or advice
+            if places[:1] in ([], their_places[:1]) and _NOT_ON_THE_CPU not in their_summary:
+                places, advice = places or their_places, their_advice or advice
         else:
             advice = f"only the CPU device compiles this, not numba-cuda; {advice or _PLAINER}"
     places = places or [(code.co_filename, code.co_firstlineno)]

@@ -226,3 +226,35 @@ def k(y):
         kernel[1, 1](y)
         assert y[0] == expected
         assert constant_stored(kernel, y) == expected
+
+
+@pytest.mark.parametrize("promotion", ["numba", "numpy"])
+@pytest.mark.parametrize("nan", ["0.0 / N", "np.float32(0) / np.float32(N)", "complex(1, 0.0 / N)"])
+def test_a_nan_from_constants_is_unequal_to_itself(nan, promotion):
+    tests = ["v != v", "v == w", *["v <= w", "v >= w"] * ("complex" not in nan)]
+    for test in tests:
+        source = f"def k(out, N: nk.Const): v = {nan}; w = {nan}; out[0] = {test}"
+        kernel, out = nk.kernel(define(source, nk=nk)["k"], promotion=promotion), np.full(1, 9)
+        kernel[1, 1](out, 0)
+        assert out[0] == ("!=" in test)
+        ptx = kernel.ptx(out, 0)
+        assert "setp.n" in ptx or constant_stored(kernel, out, 0) == out[0]
+
+
+def test_a_comparison_with_a_literal_has_no_test_for_nan():
+    kernel = nk.kernel(define("def k(out, x): out[0] = 0.5 <= x[0]")["k"])
+    assert kernel.ptx(np.zeros(1), np.zeros(1)).count("setp.") == 1
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("max((out[0], 0), (out[1], 1))[1]", "between tuples with an if"),
+        ("cuda.selp(flag, 1, 0)", r"(?s):2: .*as a\[\(\)\]"),
+    ],
+)
+def test_both_targets_give_the_line_and_the_remedy(arch, value, message):
+    kernel = nk.kernel(define(f"def k(out, flag):\n out[0] = {value}")["k"], promotion="numpy")
+    with pytest.raises(TypeError, match=message):
+        binary_for(arch, kernel, np.zeros(2), np.array(True))
