@@ -228,17 +228,26 @@ def k(y):
         assert constant_stored(kernel, y) == expected
 
 
-@pytest.mark.parametrize("promotion", ["numba", "numpy"])
-@pytest.mark.parametrize("nan", ["0.0 / N", "np.float32(0) / np.float32(N)", "complex(1, 0.0 / N)"])
-def test_a_nan_from_constants_is_unequal_to_itself(nan, promotion):
-    tests = ["v != v", "v == w", *["v <= w", "v >= w"] * ("complex" not in nan)]
-    for test in tests:
-        source = f"def k(out, N: nk.Const): v = {nan}; w = {nan}; out[0] = {test}"
-        kernel, out = nk.kernel(define(source, nk=nk)["k"], promotion=promotion), np.full(1, 9)
-        kernel[1, 1](out, 0)
-        assert out[0] == ("!=" in test)
-        ptx = kernel.ptx(out, 0)
-        assert "setp.n" in ptx or constant_stored(kernel, out, 0) == out[0]
+@pytest.mark.parametrize("kind", ["float", "np.float32"])
+@pytest.mark.parametrize(
+    ("test", "for_nans"),
+    [
+        *((test, 1) for test in ("v != v", "np.isnan(v)", "np.not_equal(v, w)")),
+        *((test, 0) for test in ("v == w", "v <= w", "v >= w", "(v, 1) == (w, 1)")),
+        ("complex(1, v) == complex(1, w)", 0),
+    ],
+)
+def test_a_nan_from_constants_is_unequal_to_itself(test, for_nans, kind):
+    value = f"{kind}(0) / {kind}(N)"
+    source = f"def k(out, N: nk.Const): v = {value}; w = {value}; out[0] = {test}"
+    kernel, out = nk.kernel(define(source, nk=nk)["k"]), np.full(1, 9)
+    for n, expected in ((0, for_nans), (2, 1 - for_nans)):
+        kernel[1, 1](out, n)
+        assert out[0] == expected
+    assert constant_stored(kernel, out, 2) == 1 - for_nans
+    ptx = kernel.ptx(out, 0)
+    (found,) = re.findall(r"(?s)setp\.(nan|num)\..*selp\.\w+\s+\S+ (\d), (\d),", ptx)
+    assert int(found[1 if found[0] == "nan" else 2]) == for_nans
 
 
 def test_a_comparison_with_a_literal_has_no_test_for_nan():

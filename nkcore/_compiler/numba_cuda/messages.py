@@ -12,7 +12,6 @@ from nkcore._compiler.frontend.counted_loops import CountedLoops
 from nkcore._compiler.frontend.division import ShortDivision
 from nkcore._compiler.frontend.operators import OperatorChecks
 from nkcore._compiler.frontend.patching import add_parameter
-from nkcore._compiler.numba_cuda.comparisons import NanComparisons
 
 _PLACEHOLDER = "nkcore_report"
 
@@ -35,7 +34,7 @@ class _GpuChecks(Checks):
 
 @functools.cache
 def with_checks(lowering: type) -> type:
-    bases = _GpuChecks, CountedLoops, OperatorChecks, ShortDivision, NanComparisons, lowering
+    bases = _GpuChecks, CountedLoops, OperatorChecks, ShortDivision, lowering
     return type("Lower", bases, {"divides_to_unroll": True})
 
 

@@ -29,7 +29,7 @@ from nkcore._compiler.frontend.numba_types import to_numba
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import Translator
 from nkcore._compiler.frontend.writes import written_arguments
-from nkcore._compiler.numba_cuda import atomics, entry, gaps, indexing, messages
+from nkcore._compiler.numba_cuda import atomics, comparisons, entry, gaps, indexing, messages
 from nkcore._compiler.options import Options
 from nkcore._compiler.references import home_of, is_builtin, is_library
 from nkcore._compiler.signature import ArgType, Signature
@@ -138,6 +138,7 @@ def compiling_for(arch: str, translator: Translator, is_builtin: bool) -> Iterat
         calls.as_in_python(cuda.core),
         walrus.allowed(cuda.core.interpreter.Interpreter),
         gaps.filled(cuda),
+        contextlib.nullcontext() if is_builtin else comparisons.minding_nans(),
         indexing.made_plain(cuda) if translator.options.optimize else contextlib.nullcontext(),
         atomics.on_16_bit_floats(cuda, capability),
         numbers.known_to(context, "numba.cuda", is_builtin),
