@@ -48,7 +48,7 @@ _ADVICE = {
     r"uses too much shared data": "static shared arrays can have 48 KiB in all; make them smaller",
     r"to none for '\$\w*return_value": "a kernel cannot return a value; write it to an array",
     r"has keyword-only|with kwdefaults|to signature '\(.*\*\w*, |in fold_arguments\Z": (
-        "Numba has no keyword-only parameters; take the * out of the function that is called"
+        "Numba has no keyword-only parameters; take the * or ** out of the function that is called"
     ),
     r"\ANo impl.*signature: m(ax|in)\((\w*Tuple.*Tuple|.*\bbool\b)": (
         "min and max take numbers; convert a bool with int(), and choose between tuples with an if"

@@ -34,7 +34,11 @@ def with_rest(*rest, b=2): return len(rest) + b
 
 @jit
 def out_of_order(x=1, *, b): return 10 * x + b
+
+@jit
+def with_more(x, **more): return x
 """
+STAR = r"take the \* or \*\* out"
 INNER = "def g(x, a=1, b=2): return 100 * x + 10 * a + b\n    "
 
 
@@ -140,15 +144,17 @@ def test_a_write_through_a_keyword_only_parameter_is_seen():
         (INNER + "out[0] = g(3, 4, 5, 6)", "call of g: too many positional"),
         (INNER + "out[0] = g(3, z=1)", "call of g: .*keyword argument 'z'"),
         (INNER + "out[0] = g(a=1)", "call of g: missing .* 'x'"),
-        ("g = lambda x, **more: x; out[0] = g(1, y=2)", r"takes \*\*keywords"),
-        ("g = lambda x, *, b: x + b; out[0] = g(1, b=2)", r"take the \* out"),
-        ("g = lambda x, *, b=2: x + b; out[0] = g(1)", r"take the \* out"),
-        ("out[0] = apply_by_name(lambda x=1, *, b: x + b)", r"take the \* out"),
-        ("out[0] = with_rest(3, 4)", r"take the \* out"),
-        ("out[0] = out_of_order(b=4)", r"take the \* out"),
-        ("out[0] = out_of_order(3, b=4)", r"take the \* out"),
-        ("c = out[0]; out[0] = apply(lambda x: x * c)", "only constants, and c is not one"),
+        ("g = lambda x, **more: x; out[0] = g(1, y=2)", STAR),
+        ("g = lambda x, *, b: x + b; out[0] = g(1, b=2)", STAR),
+        ("g = lambda x, *, b=2: x + b; out[0] = g(1)", STAR),
+        ("out[0] = apply_by_name(lambda x=1, *, b: x + b)", STAR),
+        ("out[0] = with_more(3)", STAR),
+        ("out[0] = with_rest(3, 4)", STAR),
+        ("out[0] = out_of_order(b=4)", STAR),
+        ("out[0] = out_of_order(3, b=4)", STAR),
+        ("c = out[0]; out[0] = apply(lambda x: x * c)", "and c is not one"),
         ("c = 2; g = lambda x: x * c; c = 3; out[0] = apply(g)", "and c is not one"),
+        ("c = 2; g = lambda x: x * c; c = 3; out[0] = apply(g) + (lambda: 1)()", "c is not one"),
         ("out[0] = apply(lambda x, a=out[0]: x * a)", "only literals as its defaults"),
         ("f = through if out[0] else capturing; out[0] = apply(f)", "call in each branch"),
     ],
@@ -180,12 +186,15 @@ def test_a_nonlocal_is_read_in_order(body):
     check_against_python(body)
 
 
-@pytest.mark.parametrize("arch", ARCHES)
 @pytest.mark.parametrize(
     "body",
     [
-        SETTER + "out[0] = apply(put) + c",
         SETTER.replace("return c", "c = c * 5") + "put(3); out[0] = c",
+        SETTER.replace("c = v", "c = v if v > c else c") + "put(9); put(4); out[0] = c",
+        SETTER.replace("c = v", "while (c := c + v) < 9: pass") + "put(3); out[0] = c",
+        SETTER.replace("c = v", "c += (lambda x: x * x)(v)") + "put(3); put(4); out[0] = c",
+        SETTER + "later = lambda g: (put(5), g())[1]; out[0] = later(lambda: c)",
+        SETTER + "def f(): g = lambda: c; put(5); return g()\n    out[0] = f()",
         """c = 2
     def outer():
         def inner():
@@ -193,10 +202,31 @@ def test_a_nonlocal_is_read_in_order(body):
             c = 9
         inner()
     outer(); out[0] = c""",
+        """e = 7
+    def counter(e):
+        def step():
+            nonlocal e
+            e += 1
+            return e
+        return step
+    a, b = counter(0), counter(50); a(); b(); out[0] = 100 * a() + b() + 1000 * e""",
+        "def make(): e = 1; g = lambda: e; e = 2; return g\n    out[0] = make()()",
     ],
 )
-def test_an_assignment_that_would_be_lost_is_refused(arch, body):
-    with pytest.raises(TypeError, match="assignment to nonlocal c would be lost"):
+def test_inner_functions_share_a_variable(body):
+    check_against_python(body)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (SETTER + "out[0] = apply(put) + c", "nonlocal c would be lost"),
+        (SETTER + "g = lambda x: c; put(5); out[0] = apply(g)", "c is not one"),
+    ],
+)
+def test_a_function_that_is_passed_on_cannot_share_one(arch, body, message):
+    with pytest.raises(TypeError, match=message):
         binary_for(arch, function_of(body), np.zeros(1, "i8"))
 
 

@@ -17,6 +17,8 @@ from nkcore._compiler.frontend.definitions import add_before, assignments, ir_mo
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import translator_of
 
+_CONSTANTS = "Const", "Global", "FreeVar"
+
 
 @contextlib.contextmanager
 def as_in_python(core: Any) -> Iterator[None]:
@@ -42,7 +44,7 @@ def as_in_python(core: Any) -> Iterator[None]:
 
     with (
         patched(interpreter, interpret=interpret),
-        nonlocals.read_in_order(interpreter),
+        nonlocals.shared(core),
         patched(inliner, _get_callee_args=bind),
         patched(core.untyped_passes, convert_code_obj_to_function=convert),
     ):
@@ -56,10 +58,8 @@ def _is_ours(code: Any) -> bool:
 def _check_parameters(code: Any) -> None:
     """The translator has made a helper's keyword-only parameters ordinary ones, where it could."""
     source = code.func_id.func.__code__
-    if source.co_kwonlyargcount:
+    if source.co_kwonlyargcount or source.co_flags & inspect.CO_VARKEYWORDS:
         raise TypingError(f"{source.co_name} has keyword-only parameters", code.loc)
-    if source.co_flags & inspect.CO_VARKEYWORDS:
-        raise TypingError(f"{source.co_name} takes **keywords; name each parameter", code.loc)
 
 
 def _copy_defaults(code: Any) -> None:
@@ -97,19 +97,20 @@ def _items(held: Any, code: Any) -> tuple[Any, ...]:
 def _passed_on(made: Any, code: Any) -> FunctionType:
     """An inner function as one that can be compiled by itself."""
     nonlocals.refuse_lost_writes(made.code)
-    names, namespace = made.code.co_freevars, code.func_id.func.__globals__
-    captured = zip(names, _items(made.closure, code), strict=True)
-    cells = tuple(CellType(_constant(name, each, made, code)) for name, each in captured)
+    function, cells = code.func_id.func, []
+    changing = nonlocals.changing_in(made.code, function.__code__)
+    for name, variable in zip(made.code.co_freevars, _items(made.closure, code), strict=True):
+        if name in changing or operation(node := _definition(variable, code)) not in _CONSTANTS:
+            raise TypingError(
+                "a function that is passed on can capture only a literal, a global or an nk.Const "
+                f"that is assigned once, and {name} is not one; pass it as an argument",
+                made.loc,
+            )
+        cells.append(CellType(node.value))
     defaults = tuple(code.get_definition(each).value for each in _items(made.defaults, code))
-    return FunctionType(made.code, namespace, None, defaults, cells)
+    return FunctionType(made.code, function.__globals__, None, defaults, tuple(cells))
 
 
-def _constant(name: str, variable: Any, made: Any, code: Any) -> Any:
-    with contextlib.suppress(KeyError):  # It is assigned more than once.
-        if operation(node := code.get_definition(variable)) in ("Const", "Global", "FreeVar"):
-            return node.value
-    raise TypingError(
-        f"a function that is passed on can capture only constants, and {name} is not one; "
-        "pass it as an argument",
-        made.loc,
-    )
+def _definition(variable: Any, code: Any) -> Any:
+    with contextlib.suppress(KeyError):  # It has more than one.
+        return code.get_definition(variable)
