@@ -34,11 +34,14 @@ def is_builtin(function: FunctionType) -> bool:
     return str(function.__module__).startswith("nkcore.kernels.")
 
 
+def inner_functions(code: CodeType) -> list[CodeType]:
+    return [each for each in code.co_consts if isinstance(each, CodeType)]
+
+
 def code_objects(code: CodeType) -> Iterator[CodeType]:
     yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from code_objects(constant)
+    for inner in inner_functions(code):
+        yield from code_objects(inner)
 
 
 def code_of(function: FunctionType) -> CodeType:

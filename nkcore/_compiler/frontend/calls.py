@@ -13,7 +13,13 @@ from typing import Any
 from numba.core.errors import TypingError
 
 from nkcore._compiler.frontend import nonlocals
-from nkcore._compiler.frontend.definitions import add_before, assignments, ir_module, operation
+from nkcore._compiler.frontend.definitions import (
+    add_before,
+    assignments,
+    ir_module,
+    only_definition,
+    operation,
+)
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import translator_of
 
@@ -100,7 +106,8 @@ def _passed_on(made: Any, code: Any) -> FunctionType:
     function, cells = code.func_id.func, []
     changing = nonlocals.changing_in(made.code, function.__code__)
     for name, variable in zip(made.code.co_freevars, _items(made.closure, code), strict=True):
-        if name in changing or operation(node := _definition(variable, code)) not in _CONSTANTS:
+        node = only_definition(variable, code)
+        if name in changing or operation(node) not in _CONSTANTS:
             raise TypingError(
                 "a function that is passed on can capture only a literal, a global or an nk.Const "
                 f"that is assigned once, and {name} is not one; pass it as an argument",
@@ -109,8 +116,3 @@ def _passed_on(made: Any, code: Any) -> FunctionType:
         cells.append(CellType(node.value))
     defaults = tuple(code.get_definition(each).value for each in _items(made.defaults, code))
     return FunctionType(made.code, function.__globals__, None, defaults, tuple(cells))
-
-
-def _definition(variable: Any, code: Any) -> Any:
-    with contextlib.suppress(KeyError):  # It has more than one.
-        return code.get_definition(variable)

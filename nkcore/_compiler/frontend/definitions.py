@@ -1,5 +1,6 @@
 """Reads and extends Numba's IR. By name, since Numba and numba-cuda each have their own classes."""
 
+import contextlib
 import operator
 import sys
 from collections.abc import Iterator
@@ -38,6 +39,12 @@ def definitions(function: Any) -> dict[str, list[Any]]:
     for _, statement in assignments(function):
         found.setdefault(statement.target.name, []).append(statement.value)
     return found
+
+
+def only_definition(variable: Any, function: Any) -> Any:
+    """What it is assigned, through any copies. None if that is more than one thing."""
+    with contextlib.suppress(KeyError):
+        return function.get_definition(variable)
 
 
 def computed_by(statement: Any) -> Any:

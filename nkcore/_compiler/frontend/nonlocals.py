@@ -6,6 +6,7 @@ assignments to shared variables. So that step is left out, and each name is join
 
 import contextlib
 import dis
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from types import CodeType
@@ -16,7 +17,7 @@ from numba.core.ir import Loc
 
 from nkcore._compiler.frontend.definitions import assignments, computed_by, ir_module, operation
 from nkcore._compiler.frontend.patching import patched
-from nkcore._compiler.references import code_objects, is_library
+from nkcore._compiler.references import code_objects, inner_functions, is_library
 
 
 @contextlib.contextmanager
@@ -38,7 +39,7 @@ def shared(core: Any) -> Iterator[None]:
                 self.assigner = type(self.assigner)()  # It forgets which variables are copies.
 
     def read(namespace: dict[str, Any], source: CodeType) -> Any:
-        only_reads = not (_inner_functions(source) or any(_outer_writes(source)))
+        only_reads = not (inner_functions(source) or any(_outer_writes(source)))
         if only_reads or is_library(namespace.get("__name__")):
             return reads(namespace, source)
         with (
@@ -102,27 +103,24 @@ def changing_in(inner: CodeType, code: CodeType) -> set[str]:
     counts = Counter(step.argval for step in _stores(code))
     counts.update([*code.co_varnames, *_written_inside(code)])  # A cell among those is a parameter.
     own = {name for name in code.co_cellvars if counts[name] > 1}
-    for each in _inner_functions(code):
+    for each in inner_functions(code):
         if inner in code_objects(each):
             return (own & set(each.co_freevars) & set(inner.co_freevars)) | changing_in(inner, each)
     return set()
-
-
-def _inner_functions(code: CodeType) -> list[CodeType]:
-    return [each for each in code.co_consts if isinstance(each, CodeType)]
 
 
 def _stores(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"]
 
 
-def _written_inside(code: CodeType) -> set[str]:
-    return {name for each in _inner_functions(code) for name, _ in _outer_writes(each)}
+@functools.lru_cache(maxsize=1024)  # It is asked at each read of a shared variable.
+def _written_inside(code: CodeType) -> frozenset[str]:
+    return frozenset(name for each in inner_functions(code) for name, _ in _outer_writes(each))
 
 
 def _outer_writes(code: CodeType) -> Iterator[tuple[str, int | None]]:
     """The name and line of each assignment, at any depth, to a variable from outside it."""
     if code.co_freevars:
         writes = [(step.argval, step.positions and step.positions.lineno) for step in _stores(code)]
-        writes += [each for inner in _inner_functions(code) for each in _outer_writes(inner)]
+        writes += [each for inner in inner_functions(code) for each in _outer_writes(inner)]
         yield from (each for each in writes if each[0] in code.co_freevars)

@@ -1,6 +1,5 @@
 """Operators that would silently mean something else here than in numba-cuda or Python."""
 
-import contextlib
 import operator
 from typing import Any
 
@@ -56,14 +55,11 @@ class OperatorChecks:
     def _refuse_fraction(self, power: Any, given: list[Any], is_checked: bool) -> None:
         """In Numba `2 ** -n` is an integer, and so 0."""
         lower: Any = super()
-        with contextlib.suppress(KeyError):  # It is assigned more than once.
-            written = self.func_ir.get_definition(power.rhs)
-            # A constant from another line may be one that an `if` keeps away from here.
-            is_here = (
-                definitions.operation(written) == "Const" and written.loc.line == power.loc.line
-            )
-            if is_here and written.value < 0:
-                raise TypingError(_FRACTION, self.loc)
+        written = definitions.only_definition(power.rhs, self.func_ir)
+        # A constant from another line may be one that an `if` keeps away from here.
+        is_here = definitions.operation(written) == "Const" and written.loc.line == power.loc.line
+        if is_here and written.value < 0:
+            raise TypingError(_FRACTION, self.loc)
         if is_checked and given[1].signed:
             base, exponent = (
                 self.context.cast(self.builder, lower.loadvar(each.name), kind, types.int64)
