@@ -47,9 +47,10 @@ _ADVICE = {
     r"Numba type of <class 'nkcore.*Array'>": "pass that array as an argument",
     r"uses too much shared data": "static shared arrays can have 48 KiB in all; make them smaller",
     r"to none for '\$\w*return_value": "a kernel cannot return a value; write it to an array",
-    r"has keyword-only|with kwdefaults|to signature '\(.*\*\w*, |in fold_arguments\Z": (
-        "Numba has no keyword-only parameters; take the * or ** out of the function that is called"
+    r"has a \*\* parameter|to signature '\(.*\*\*\w|in fold_arguments\Z|got \{'|type: 'dict'": (
+        "Numba has no ** parameters; give each parameter of the function that is called a name"
     ),
+    r"with kwdefaults": "an inner function can have no defaults after a *; take the * out",
     r"\ANo impl.*signature: m(ax|in)\((\w*Tuple.*Tuple|.*\bbool\b)": (
         "min and max take numbers; convert a bool with int(), and choose between tuples with an if"
     ),

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numba.extending import overload
 from targets import ARCHES, binary_for, constant_stored, define, writes_on_both
 
 import nkcore as nk
@@ -30,7 +31,7 @@ def capturing(c):
     return apply(lambda x: x * d) + c
 
 @jit
-def with_rest(*rest, b=2): return len(rest) + b
+def with_rest(x, *rest, b=2): return 100 * x + 10 * len(rest) + b
 
 @jit
 def out_of_order(x=1, *, b): return 10 * x + b
@@ -38,7 +39,7 @@ def out_of_order(x=1, *, b): return 10 * x + b
 @jit
 def with_more(x, **more): return x
 """
-STAR = r"take the \* or \*\* out"
+STARS = r"no \*\* parameters"
 INNER = "def g(x, a=1, b=2): return 100 * x + 10 * a + b\n    "
 
 
@@ -62,6 +63,8 @@ def check_against_python(body, *jit):
         INNER + "out[0] = apply(g) + 1000 * apply_by_name(g)",
         "g = lambda x, a=SEVEN, b=SEVEN + 1: 100 * x + 10 * a + b; out[0] = g(3, 4)",
         "g = lambda x, *rest: 10 * x + len(rest); out[0] = g(3) + 100 * g(4, 5, 6)",
+        "g = lambda x=1, *, b: 10 * x + b; out[0] = g(b=2) + 100 * apply_by_name(g)",
+        "g = lambda *rest, b: 10 * len(rest) + b; out[0] = g(3, 4, b=5)",
         "g = lambda x, y=None: x if y is None else x * y; out[0] = g(3) + 10 * g(3, y=2)",
         "out[0] = 4; g = lambda a=out[0]: a; out[0] = 5; out[0] = g()",
         "g = lambda x: (lambda a=1, b=x: 10 * a + b)(2); out[0] = g(3)",
@@ -122,16 +125,54 @@ def test_a_default_can_size_an_array():
         "out[0] = starred(3) + 1000 * through(3)",
         "out[0] = starred(3, b=4) + 1000 * starred(3, 4, b=6)",
         "out[0] = required(3, a=4) + 1000 * required(b=5, a=6, x=7)",
+        "out[0] = out_of_order(b=4) + 100 * out_of_order(3, b=5)",
     ],
 )
 def test_a_helper_can_have_keyword_only_parameters(body, inline):
     check_against_python(body, f"cuda.jit(device=True, inline={inline!r})")
 
 
-def test_a_write_through_a_keyword_only_parameter_is_seen():
-    source = """
+def test_keyword_only_parameters_can_follow_star_args():
+    check_against_python("out[0] = with_rest(3, 4, 5) + 1000 * with_rest(3, 4, b=6)")
+
+
+def test_an_overload_can_have_keyword_only_parameters():
+    def mix(x, a=1, *, b):
+        raise NotImplementedError
+
+    @overload(mix, target="generic")
+    def _(x, a=1, *, b):
+        return lambda x, a=1, *, b: 100 * x + 10 * a + b
+
+    @nk.kernel
+    def kernel(out):
+        out[0] = mix(3, b=4) + 1000 * mix(5, 6, b=7)
+
+    kernel[1, 1](out := np.zeros(1, "i8"))
+    assert out[0] == constant_stored(kernel, out) == 567314
+
+
+def test_a_keyword_only_argument_is_still_taken_by_position():
+    body = "g = lambda x, *, b: 10 * x + b; out[0] = g(3, 4) + 100 * out_of_order(5, 6)"
+    kernel, out = nk.kernel(function_of(body)), np.zeros(1, "i8")
+    kernel[1, 1](out)
+    assert out[0] == constant_stored(kernel, out) == 5634
+
+
+@pytest.mark.parametrize("surplus", ["6", "z=6"])
+def test_surplus_arguments_of_an_inner_function_get_a_warning(surplus):
+    kernel = nk.kernel(function_of(INNER + f"out[0] = g(3, 4, 5, {surplus})"), cache=False)
+    with pytest.warns(RuntimeWarning, match="call of g: .* ignored"):
+        kernel[1, 1](out := np.zeros(1, "i8"))
+    with pytest.warns(RuntimeWarning, match="call of g: .* ignored"):
+        assert out[0] == constant_stored(kernel, out) == 345
+
+
+@pytest.mark.parametrize("star", ["*", "*rest"])
+def test_a_write_through_a_keyword_only_parameter_is_seen(star):
+    source = f"""
     @cuda.jit(device=True)
-    def copy(source, *, to): to[0] = source[0]
+    def copy(source, {star}, to): to[0] = source[0]
     def k(a, b): copy(a, to=b)
     """
     assert writes_on_both(define(source)["k"], np.zeros(1), np.zeros(1)) == {1}
@@ -141,17 +182,12 @@ def test_a_write_through_a_keyword_only_parameter_is_seen():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (INNER + "out[0] = g(3, 4, 5, 6)", "call of g: too many positional"),
         (INNER + "out[0] = g(3, z=1)", "call of g: .*keyword argument 'z'"),
         (INNER + "out[0] = g(a=1)", "call of g: missing .* 'x'"),
-        ("g = lambda x, **more: x; out[0] = g(1, y=2)", STAR),
-        ("g = lambda x, *, b: x + b; out[0] = g(1, b=2)", STAR),
-        ("g = lambda x, *, b=2: x + b; out[0] = g(1)", STAR),
-        ("out[0] = apply_by_name(lambda x=1, *, b: x + b)", STAR),
-        ("out[0] = with_more(3)", STAR),
-        ("out[0] = with_rest(3, 4)", STAR),
-        ("out[0] = out_of_order(b=4)", STAR),
-        ("out[0] = out_of_order(3, b=4)", STAR),
+        ("g = lambda x, **more: x; out[0] = g(1, y=2)", STARS),
+        ("out[0] = with_more(3)", STARS),
+        ("out[0] = with_more(3, y=2)", STARS),
+        ("g = lambda x, *, b=2: x + b; out[0] = g(1)", r"take the \* out"),
         ("c = out[0]; out[0] = apply(lambda x: x * c)", "and c is not one"),
         ("c = 2; g = lambda x: x * c; c = 3; out[0] = apply(g)", "and c is not one"),
         ("c = 2; g = lambda x: x * c; c = 3; out[0] = apply(g) + (lambda: 1)()", "c is not one"),

@@ -72,10 +72,15 @@ def test_a_constant_exponent_leaves_only_products():
 
 
 @pytest.mark.parametrize("promotion", PROMOTIONS)
-@pytest.mark.parametrize("arch", ARCHES)
-def test_a_negative_exponent_that_is_written_out_is_refused(arch, promotion):
-    with pytest.raises(TypeError, match="make the base a float"):
-        binary_for(arch, kernel_of("a ** -2", promotion=promotion), *[np.zeros(1, "i8")] * 3)
+def test_a_negative_exponent_that_is_written_out_is_always_checked(promotion):
+    kernel, out, units = kernel_of("a ** -3", promotion=promotion), np.zeros(2, "i8"), [1, -1]
+    kernel[1, 2](out, np.array(units), np.array(units))
+    assert out.tolist() == units
+    with pytest.raises(nk.KernelError, match="make the base a float"):
+        kernel[1, 2](out, np.array([1, 2]), np.array(units))
+    for arch in ARCHES:
+        (site,) = binary_for(arch, kernel, out, out, out).sites
+        assert "make the base a float" in site.text
 
 
 def test_a_negative_exponent_may_be_kept_away_by_an_if():

@@ -6,6 +6,7 @@ it captures through source text. It fills keyword-only parameters from the posit
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -21,7 +22,7 @@ from nkcore._compiler.frontend.definitions import (
     operation,
 )
 from nkcore._compiler.frontend.patching import patched
-from nkcore._compiler.frontend.translate import translator_of
+from nkcore._compiler.frontend.translate import translator_of, without_star
 
 _CONSTANTS = "Const", "Global", "FreeVar"
 
@@ -62,10 +63,9 @@ def _is_ours(code: Any) -> bool:
 
 
 def _check_parameters(code: Any) -> None:
-    """The translator has made a helper's keyword-only parameters ordinary ones, where it could."""
     source = code.func_id.func.__code__
-    if source.co_kwonlyargcount or source.co_flags & inspect.CO_VARKEYWORDS:
-        raise TypingError(f"{source.co_name} has keyword-only parameters", code.loc)
+    if source.co_flags & inspect.CO_VARKEYWORDS:
+        raise TypingError(f"{source.co_name} has a ** parameter", code.loc)
 
 
 def _copy_defaults(code: Any) -> None:
@@ -84,7 +84,13 @@ def _arguments(call: Any, made: Any, code: Any) -> list[Any]:
     try:
         bound = signature.bind(*call.args, **dict(call.kws))
     except TypeError as error:
-        raise TypingError(f"in this call of {made.code.co_name}: {error}", call.loc) from None
+        message, count = f"in this call of {made.code.co_name}: {error}", len(signature.parameters)
+        if len(call.args) < count:
+            raise TypingError(message, call.loc) from None
+        # Every parameter has its argument, and programs that ran with the surplus must still run.
+        message += ", so some are ignored"
+        warnings.warn_explicit(message, RuntimeWarning, call.loc.filename, call.loc.line)
+        bound = signature.bind(*call.args[:count])
     bound.apply_defaults()
     pack = ir_module(call).Expr.build_tuple
     return [pack(list(v), call.loc) if type(v) is tuple else v for v in bound.arguments.values()]
@@ -92,7 +98,7 @@ def _arguments(call: Any, made: Any, code: Any) -> list[Any]:
 
 def _signature(source: CodeType, defaults: tuple[Any, ...]) -> inspect.Signature:
     cells = tuple(CellType() for _ in source.co_freevars)
-    return inspect.signature(FunctionType(source, {}, None, defaults, cells))
+    return inspect.signature(without_star(FunctionType(source, {}, None, defaults, cells)))
 
 
 def _items(held: Any, code: Any) -> tuple[Any, ...]:
@@ -115,4 +121,4 @@ def _passed_on(made: Any, code: Any) -> FunctionType:
             )
         cells.append(CellType(node.value))
     defaults = tuple(code.get_definition(each).value for each in _items(made.defaults, code))
-    return FunctionType(made.code, function.__globals__, None, defaults, tuple(cells))
+    return without_star(FunctionType(made.code, function.__globals__, None, defaults, tuple(cells)))

@@ -53,14 +53,12 @@ class OperatorChecks:
             raise TypingError("compare integers and IntEnum arguments with ==, not `is`", self.loc)
 
     def _refuse_fraction(self, power: Any, given: list[Any], is_checked: bool) -> None:
-        """In Numba `2 ** -n` is an integer, and so 0."""
+        """In Numba `2 ** -n` is an integer, and so 0. Only a run shows if the base is 1 or -1."""
         lower: Any = super()
         written = definitions.only_definition(power.rhs, self.func_ir)
         # A constant from another line may be one that an `if` keeps away from here.
         is_here = definitions.operation(written) == "Const" and written.loc.line == power.loc.line
-        if is_here and written.value < 0:
-            raise TypingError(_FRACTION, self.loc)
-        if is_checked and given[1].signed:
+        if given[1].signed and (is_checked or (is_here and written.value < 0)):
             base, exponent = (
                 self.context.cast(self.builder, lower.loadvar(each.name), kind, types.int64)
                 for each, kind in zip((power.lhs, power.rhs), given, strict=True)

@@ -16,7 +16,7 @@ from numba import types
 from nkcore._compiler import extensions
 from nkcore._compiler.extensions import Extension
 from nkcore._compiler.frontend.patching import patched
-from nkcore._compiler.frontend.translate import Translator
+from nkcore._compiler.frontend.translate import Translator, without_star
 from nkcore._compiler.frontend.weak import plain
 
 _FOR_A_GPU = ("cuda", "gpu", "generic")
@@ -91,6 +91,7 @@ class _Copies:
         if made := self._made.get((original, attribute)):
             return made
 
+        @without_star
         @functools.wraps(extension.code)
         def typer(*kinds: Any, **named: Any) -> Any:
             kinds = tuple(map(plain, kinds))

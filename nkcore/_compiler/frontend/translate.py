@@ -10,7 +10,7 @@ import contextlib
 import inspect
 from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from nkcore.kernels import python_builtins
 _OWNER = "__nkcore_translator__"
 _LOCALS = "__nkcore_locals__"
 _DEBUG = "__nkcore_debug__"
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def translator_of(function: FunctionType) -> "Translator | None":
@@ -48,17 +49,14 @@ def refuses_zero_divisors(function: FunctionType) -> bool:
     return bool(function.__globals__.get(_DEBUG))
 
 
-def _drop_star(copy: FunctionType) -> None:
-    """Makes keyword-only parameters ordinary ones, unless that would not be a valid `def`."""
-    code, named = copy.__code__, copy.__kwdefaults__ or {}
-    count = code.co_argcount + code.co_kwonlyargcount
-    names = code.co_varnames[code.co_argcount : count]
-    last = names[len(names) - len(named) :]
-    is_in_order = set(last) == set(named) and (last == names or not copy.__defaults__)
-    if names and is_in_order and not code.co_flags & inspect.CO_VARARGS:
-        copy.__code__ = code.replace(co_argcount=count, co_kwonlyargcount=0)
-        copy.__defaults__ = (*(copy.__defaults__ or ()), *(named[name] for name in last))
-        copy.__kwdefaults__ = None
+def without_star(function: _F) -> _F:
+    """Shows Numba keyword-only parameters as ordinary ones, which it binds as Python does."""
+    found = inspect.signature(function).parameters.values()
+    if named := {p.name for p in found if p.kind is p.KEYWORD_ONLY}:
+        shown = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) if p.name in named else p for p in found]
+        # No `def` could have them after a default or after `*args`, but they bind all the same.
+        vars(function)["__signature__"] = inspect.Signature(shown, __validate_parameters__=False)
+    return function
 
 
 class _ModuleView(ModuleType):
@@ -133,7 +131,6 @@ class Translator:
         options = jitable_options(value)
         if (source := jitted_source(value) if options is None else value) is not None:
             copy = self._blank_copy(source)
-            _drop_star(copy)
             theirs = getattr(value, "targetoptions", {}) | {"locals": getattr(value, "locals", {})}
             helper = self.helper(copy, options or theirs)
             self._done[id(value)] = value, helper  # Before its body, which may call it.
@@ -168,7 +165,7 @@ class Translator:
         copy = FunctionType(code_of(function), namespace, None, defaults, cells)
         copy.__kwdefaults__ = {k: self.value(v) for k, v in (function.__kwdefaults__ or {}).items()}
         copy.__annotations__ = function.__annotations__  # An overload's must match its typer's.
-        return copy
+        return without_star(copy)
 
     def _bind(self, copy: FunctionType, function: FunctionType) -> None:
         for name, *_ in uses_in(copy.__code__)[0]:
