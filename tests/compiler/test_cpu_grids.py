@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from numba import cuda, int64
 from support import run_script
+from targets import define
 
 import nkcore as nk
 from nkcore import _compiler
 from nkcore._compiler import cpu
-from nkcore._compiler.cpu import guards
+from nkcore._compiler.cpu import guards, uniform
 from nkcore._compiler.signature import ArrayType
 
 CORES = len(os.sched_getaffinity(0))
@@ -99,6 +100,49 @@ def test_the_usual_guards_are_all_found(monkeypatch):
     unguarded = copies[0].partition("@nk_unguarded")[2]
     assert "store" in unguarded
     assert "br i1 %" not in unguarded
+
+
+MIX = "s ^= s << 13; s ^= s >> 7; s ^= s << 17"
+ROUNDS = f"for _ in range(12): {MIX}"
+
+
+@pytest.mark.parametrize(
+    ("body", "stalls"),
+    [
+        (f"s = x[0]\n{ROUNDS}\nout[i] = s + i", True),
+        (f"s = x[0]\n{'; '.join([MIX] * 12)}\nout[i] = s + i", True),
+        (f"cuda.syncthreads(); s = x[cuda.blockIdx.x]\n{ROUNDS}\nout[i] = s + i", True),
+        (f"for j in range(out.size):\n s = x[i]\n {ROUNDS}\n out[j] = s + j", True),
+        (f"s = x[0] + i\n{ROUNDS}\nout[i] = s", False),
+        (f"s = x.size\n{ROUNDS}\nout[i] = s + i", False),
+    ],
+)
+def test_only_a_long_hash_that_all_lanes_share_is_not_vectorised(monkeypatch, body, stalls):
+    found, asks = [], uniform.stalls_vectoriser
+    # Always true, so that a miss fails here and does not compile for hours.
+    monkeypatch.setattr(uniform, "stalls_vectoriser", lambda flow: not found.append(asks(flow)))
+    source = "def k(out, x):\n i = cuda.grid(1)\n " + body.replace("\n", "\n ")
+    signature = (ArrayType(np.dtype("i8"), 1, "C"),) * 2
+    cpu.to_binaries(
+        define(source)["k"], signature, _compiler.Options(), "host", cpu.new_translator()
+    )
+    assert found == [stalls]
+
+
+def test_a_long_hash_of_a_seed_in_memory_compiles():
+    script = f"""
+        import numpy as np, nkcore as nk
+        from numba import cuda
+        def mix(s):
+            {ROUNDS}
+            return s
+        helper = cuda.jit(mix, device=True)
+        @nk.kernel
+        def seeded(out, seed): out[cuda.grid(1)] = helper(seed[0]) + cuda.grid(1)
+        seeded[2, 32](out := np.zeros(64, "i8"), seed := np.array([5]))
+        print((out == mix(seed) + np.arange(64)).all())
+    """
+    assert run_script(script, NKCORE_DEVICE="cpu") == "True\n"
 
 
 @nk.kernel

@@ -17,7 +17,7 @@ from nkcore._backends.cpu import MAX_SHARED
 from nkcore._base import native, round_up
 from nkcore._compiler import sites
 from nkcore._compiler.assumptions import Assumptions
-from nkcore._compiler.cpu import guards, loops, placeholders
+from nkcore._compiler.cpu import guards, loops, placeholders, uniform
 from nkcore._compiler.cpu.collectives import STOP
 from nkcore._compiler.cpu.flow import Flow
 from nkcore._compiler.cpu.indices import REGISTERS
@@ -71,8 +71,16 @@ class Thread:
         return Traits(self._regions.local_bytes, *has, found.instructions + 1)
 
     def _read_flow(self) -> Flow:
-        _optimise(self._module, self._machine, is_final=False)
+        _optimise(self._module, self._machine, unrolls=False, vectorises=False)
         return Flow(self._module.get_function(_THREAD))
+
+    def _can_vectorise(self) -> bool:
+        if (flow := self._flow) is None or self._instrumenter:
+            return True
+        if flow.loops():
+            _optimise(unrolled := self._module.clone(), self._machine, vectorises=False)
+            flow = Flow(unrolled.get_function(_THREAD))
+        return not uniform.stalls_vectoriser(flow)
 
     def _place_shared_arrays(self, source: str) -> str:
         """Static arrays lie one after another, and all dynamic ones start where those end."""
@@ -114,7 +122,7 @@ class Thread:
             copies = guards.source(self._flow, next(_THREAD_BODY.finditer(source))[0])
             module.link_in(native.parse(f"{source}\n{copies}", self._machine))
         _inline_into(ENTRY, module, self._machine)
-        _optimise(module, self._machine, is_final=True)
+        _optimise(module, self._machine, vectorises=self._can_vectorise())
         return module
 
 
@@ -151,7 +159,7 @@ def export(compiled: Any, name: str) -> Any:
     function = ir.Function(module, signature, name)
     _call_and_return(ir.IRBuilder(function.append_basic_block()), compiled, function.args)
     linked = _with_caller(compiled, str(module), name, machine)
-    _optimise(linked, machine, is_final=True)
+    _optimise(linked, machine)
     return linked
 
 
@@ -217,14 +225,14 @@ def _inline_into(root: str, module: Any, machine: Any, tidy: bool = False) -> No
     manager.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
 
 
-def _optimise(module: Any, machine: Any, is_final: bool) -> None:
-    """Until the final round, each loop stays one loop, with one way in and one back edge."""
+def _optimise(module: Any, machine: Any, unrolls: bool = True, vectorises: bool = True) -> None:
+    """Unless it vectorises, each loop is left with one way in and one back edge."""
     llvm = native.llvm()
-    tuning = llvm.create_pipeline_tuning_options(speed_level=3 if is_final else 2)
-    tuning.loop_vectorization = tuning.slp_vectorization = is_final
-    tuning.loop_unrolling = tuning.loop_interleaving = is_final
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3 if unrolls else 2)
+    tuning.loop_vectorization = tuning.slp_vectorization = vectorises
+    tuning.loop_unrolling, tuning.loop_interleaving = unrolls, vectorises
     passes = llvm.create_pass_builder(machine, tuning)
     manager = passes.getModulePassManager()
-    if not is_final:
+    if not vectorises:
         manager.add_loop_simplify_pass()
     manager.run(module, passes)
