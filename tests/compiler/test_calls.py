@@ -159,9 +159,8 @@ def test_a_keyword_only_argument_is_still_taken_by_position():
     assert out[0] == constant_stored(kernel, out) == 5634
 
 
-@pytest.mark.parametrize("surplus", ["6", "z=6"])
-def test_surplus_arguments_of_an_inner_function_get_a_warning(surplus):
-    kernel = nk.kernel(function_of(INNER + f"out[0] = g(3, 4, 5, {surplus})"), cache=False)
+def test_surplus_arguments_of_an_inner_function_get_a_warning():
+    kernel = nk.kernel(function_of(INNER + "out[0] = g(3, 4, 5, 6)"), cache=False)
     with pytest.warns(RuntimeWarning, match="call of g: .* ignored"):
         kernel[1, 1](out := np.zeros(1, "i8"))
     with pytest.warns(RuntimeWarning, match="call of g: .* ignored"):
@@ -183,6 +182,7 @@ def test_a_write_through_a_keyword_only_parameter_is_seen(star):
     ("body", "message"),
     [
         (INNER + "out[0] = g(3, z=1)", "call of g: .*keyword argument 'z'"),
+        (INNER + "out[0] = g(3, 4, 5, b=6)", "call of g: multiple values for argument 'b'"),
         (INNER + "out[0] = g(a=1)", "call of g: missing .* 'x'"),
         ("g = lambda x, **more: x; out[0] = g(1, y=2)", STARS),
         ("out[0] = with_more(3)", STARS),
@@ -246,6 +246,12 @@ def test_a_nonlocal_is_read_in_order(body):
             return e
         return step
     a, b = counter(0), counter(50); a(); b(); out[0] = 100 * a() + b() + 1000 * e""",
+        SETTER + "out[0] = c",
+        SETTER + "never = lambda: put(5); out[0] = c",
+        """def f(v):
+        if v > 1: g = lambda u: u * v; return g(v)
+        else: g = lambda u: u + v; return g(v)
+    out[0] = 10 * f(3) + f(1)""",
         "def make(): e = 1; g = lambda: e; e = 2; return g\n    out[0] = make()()",
     ],
 )
@@ -258,6 +264,7 @@ def test_inner_functions_share_a_variable(body):
     ("body", "message"),
     [
         (SETTER + "out[0] = apply(put) + c", "nonlocal c would be lost"),
+        (SETTER + "out[0] = apply((put, put)[0]) + c", "nonlocal c would be lost"),
         (SETTER + "g = lambda x: c; put(5); out[0] = apply(g)", "c is not one"),
     ],
 )

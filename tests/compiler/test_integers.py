@@ -73,7 +73,8 @@ def test_a_constant_exponent_leaves_only_products():
 
 @pytest.mark.parametrize("promotion", PROMOTIONS)
 def test_a_negative_exponent_that_is_written_out_is_always_checked(promotion):
-    kernel, out, units = kernel_of("a ** -3", promotion=promotion), np.zeros(2, "i8"), [1, -1]
+    kernel = kernel_of("(lambda v: v\n    ** -3)(a)", promotion=promotion)
+    out, units = np.zeros(2, "i8"), [1, -1]
     kernel[1, 2](out, np.array(units), np.array(units))
     assert out.tolist() == units
     with pytest.raises(nk.KernelError, match="make the base a float"):
@@ -89,8 +90,9 @@ def test_a_negative_exponent_may_be_kept_away_by_an_if():
     def scale(e): return 10 ** e if e >= 0 else 1 / 10 ** -e
     def k(out): out[0] = scale(-2) + scale(2)
     """
-    nk.kernel(define(source)["k"])[1, 1](out := np.zeros(1))
+    (kernel := nk.kernel(define(source)["k"]))[1, 1](out := np.zeros(1))
     assert out[0] == 100.01
+    assert not any(binary_for(arch, kernel, out).sites for arch in ARCHES)  # Graphs can take it.
 
 
 def test_a_checked_kernel_reports_a_power_that_is_no_integer():

@@ -17,12 +17,15 @@ from nkcore._compiler.frontend import nonlocals
 from nkcore._compiler.frontend.definitions import (
     add_before,
     assignments,
+    computed_by,
     ir_module,
     only_definition,
     operation,
+    variables_in,
 )
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.translate import translator_of, without_star
+from nkcore._compiler.reachability import closure
 
 _CONSTANTS = "Const", "Global", "FreeVar"
 
@@ -85,10 +88,10 @@ def _arguments(call: Any, made: Any, code: Any) -> list[Any]:
         bound = signature.bind(*call.args, **dict(call.kws))
     except TypeError as error:
         message, count = f"in this call of {made.code.co_name}: {error}", len(signature.parameters)
-        if len(call.args) < count:
+        if call.kws or len(call.args) < count:
             raise TypingError(message, call.loc) from None
         # Every parameter has its argument, and programs that ran with the surplus must still run.
-        message += ", so some are ignored"
+        message += ", so the last are ignored"
         warnings.warn_explicit(message, RuntimeWarning, call.loc.filename, call.loc.line)
         bound = signature.bind(*call.args[:count])
     bound.apply_defaults()
@@ -106,8 +109,30 @@ def _items(held: Any, code: Any) -> tuple[Any, ...]:
     return () if held is None else tuple(code.get_definition(held).items)
 
 
+def _is_used(made: Any, code: Any) -> bool:
+    """Other than by being copied, or captured by inner functions that are not used either."""
+    statements = [each for block in code.blocks.values() for each in block.body]
+    cells = {s.value.closure for _, s in assignments(code) if operation(s.value) == "make_function"}
+
+    def readers(statement: Any) -> list[Any]:
+        held = statement.target.name if hands_on(statement) else None
+        return [each for each in statements if held in (v.name for v in variables_in(each))]
+
+    def hands_on(statement: Any) -> bool:
+        kind = operation(computed_by(statement))
+        return kind in ("Var", "make_function") or (
+            kind == "build_tuple" and statement.target in cells
+        )
+
+    return not all(
+        map(hands_on, closure([s for s in statements if computed_by(s) is made], readers))
+    )
+
+
 def _passed_on(made: Any, code: Any) -> FunctionType:
     """An inner function as one that can be compiled by itself."""
+    if not _is_used(made, code):
+        return FunctionType((lambda: None).__code__, {})
     nonlocals.refuse_lost_writes(made.code)
     function, cells = code.func_id.func, []
     changing = nonlocals.changing_in(made.code, function.__code__)

@@ -1,7 +1,7 @@
 """Has a function and those inside it share their variables, as Python's cells do.
 
 Numba has no cells. It simplifies an inner function by itself before it inlines it, which loses
-assignments to shared variables. So that step is left out, and each name is joined to its owner's.
+assignments to shared variables. So that step leaves them alone, and each is joined to its owner's.
 """
 
 import contextlib
@@ -24,11 +24,8 @@ from nkcore._compiler.references import code_objects, inner_functions, is_librar
 def shared(core: Any) -> Iterator[None]:
     """`core` is the target's package of that name."""
     interpreter, inliner = core.interpreter.Interpreter, core.inline_closurecall
-    loads, reads, joins = (
-        interpreter.op_LOAD_DEREF,
-        inliner.get_ir_of_code,
-        inliner._replace_freevars,
-    )
+    loads, reassigned = interpreter.op_LOAD_DEREF, core.ssa._find_defs_violators
+    reads, joins = inliner.get_ir_of_code, inliner._replace_freevars
 
     def load(self: Any, step: Any, *args: Any, **named: Any) -> None:
         """In `c + f()`, Numba would read `c` after the call, since it sees no assignment."""
@@ -42,9 +39,14 @@ def shared(core: Any) -> Iterator[None]:
         only_reads = not (inner_functions(source) or any(_outer_writes(source)))
         if only_reads or is_library(namespace.get("__name__")):
             return reads(namespace, source)
+        cells = {*source.co_cellvars, *source.co_freevars}
+
+        def unshared(*args: Any) -> list[str]:
+            return [name for name in reassigned(*args) if name.partition(".")[0] not in cells]
+
         with (
             patched(inliner.InlineClosureCallPass, run=lambda *_: None),
-            patched(core.untyped_passes.ReconstructSSA, run_pass=lambda *_: False),
+            patched(core.ssa, _find_defs_violators=unshared),
         ):
             code = reads(namespace, source)
         _name_outer_variables(core, code, source.co_freevars)

@@ -56,9 +56,8 @@ class OperatorChecks:
         """In Numba `2 ** -n` is an integer, and so 0. Only a run shows if the base is 1 or -1."""
         lower: Any = super()
         written = definitions.only_definition(power.rhs, self.func_ir)
-        # A constant from another line may be one that an `if` keeps away from here.
-        is_here = definitions.operation(written) == "Const" and written.loc.line == power.loc.line
-        if given[1].signed and (is_checked or (is_here and written.value < 0)):
+        is_negative = definitions.operation(written) == "Const" and written.value < 0
+        if given[1].signed and (is_checked or is_negative):
             base, exponent = (
                 self.context.cast(self.builder, lower.loadvar(each.name), kind, types.int64)
                 for each, kind in zip((power.lhs, power.rhs), given, strict=True)
