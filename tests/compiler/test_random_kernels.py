@@ -7,9 +7,10 @@ import random_kernels
 from nkcore._compiler.frontend import counted_loops
 
 SEEDS = range(100 // random_kernels.BODIES)
+ASSEMBLER_FAULTS = 1143, 1695
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, *ASSEMBLER_FAULTS])
 def test_the_optimiser_changes_no_result(seed):
     problem = random_kernels.check(seed)
     assert problem is None, problem

@@ -3,8 +3,9 @@
 import functools
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -15,6 +16,7 @@ from numba.cuda.cudadrv import driver
 from numba.cuda.cudadrv import nvrtc as numba_nvrtc
 
 from nkcore._compiler.frontend.patching import patched
+from nkcore._compiler.numba_cuda import assembler_fault
 
 _TOO_NEW = "newer version of nvJitLink"
 _NEWEST_KNOWN = re.compile(r"Unsupported \.version .*current version is '([\d.]+)'")
@@ -57,28 +59,45 @@ def usage_of(library: Any, cc: tuple[int, int]) -> tuple[int, ...]:
 def _to_cubin(library: Any, cc: tuple[int, int]) -> bytes:
     try:
         if library._lto:
-            return bytes(library.get_cubin(cc).code)
+            cubin = bytes(library.get_cubin(cc).code)
+            if not assembler_fault.may_be_in(cubin, cc):
+                return cubin
     except nvJitLinkError as error:
         if _TOO_NEW not in str(error):
             raise
     linker = driver._Linker(max_registers=library._max_registers, cc=cc, lto=False)
     with _patching, patched(numba_nvrtc, Program=_PtxProgram):
         library._link_all(linker, cc)
+    cubin = _link_ptx(linker)
+    if assembler_fault.may_be_in(cubin, cc):
+        _edit_ptx(linker, assembler_fault.with_narrow_products)
+        cubin = _link_ptx(linker)
+    if assembler_fault.may_be_in(cubin, cc):  # At -O1 the pass that is at fault does not run.
+        options = linker._get_linker_options(ptx=False)
+        options = replace(options, ptxas_options=[*(options.ptxas_options or ()), "-O1"])
+        linker._get_linker_options = lambda ptx: options
+        cubin = _link_ptx(linker)
+    return cubin
+
+
+def _link_ptx(linker: Any) -> bytes:
     try:
         return bytes(linker.complete().code)
     except nvJitLinkError as error:
         if not (newest := _NEWEST_KNOWN.search(str(error))):
             raise
     # Only its first line is too new. The assembler would refuse an instruction that it lacks.
-    linker._object_codes = [_as_version(code, newest[1]) for code in linker._object_codes]
+    _edit_ptx(linker, functools.partial(_VERSION.sub, f".version {newest[1]}".encode()))
     return bytes(linker.complete().code)
 
 
-def _as_version(code: Any, version: str) -> Any:
-    if code.code_type != "ptx":
-        return code
-    text = _VERSION.sub(f".version {version}".encode(), bytes(code.code))
-    return ObjectCode.from_ptx(text, name=code.name)
+def _edit_ptx(linker: Any, edit: Callable[[bytes], bytes]) -> None:
+    linker._object_codes = [
+        ObjectCode.from_ptx(edit(bytes(code.code)), name=code.name)
+        if code.code_type == "ptx"
+        else code
+        for code in linker._object_codes
+    ]
 
 
 class _PtxProgram:
