@@ -53,6 +53,18 @@ def test_shared_memory_is_counted(newer_nvvm, arch):
     assert target.usage_of(staged, signature, _compiler.Options(), arch, None)[1:] == (0, 4000)
 
 
+@pytest.mark.parametrize("arch", ["sm_86", "sm_90", "sm_120"])
+def test_the_device_runtimes_kernels_are_not_counted(arch):
+    def cooperative(x):
+        tile = cuda.shared.array(10, np.float32)
+        tile[cuda.threadIdx.x] = x[0]
+        cuda.cg.this_grid().sync()
+        x[1] = tile[int(x[2])]
+
+    signature = (ArrayType(np.dtype("f4"), 1, "C"),)
+    assert target.usage_of(cooperative, signature, _compiler.Options(), arch, None)[1:] == (0, 40)
+
+
 def test_a_builtin_links(newer_nvvm):
     assert _compiler.compile_builtin("latch", "sm_90").image[:4] == b"\x7fELF"
 

@@ -35,7 +35,7 @@ def to_cubins(libraries: Sequence[Any], cc: tuple[int, int]) -> list[bytes]:
         return [_to_cubin(libraries[0], cc), *(other.result() for other in others)]
 
 
-def usage_of(library: Any, cc: tuple[int, int]) -> tuple[int, ...]:
+def usage_of(library: Any, name: str, cc: tuple[int, int]) -> tuple[int, ...]:
     """Registers, spilled bytes and shared bytes. Only the assembler's log tells spills apart."""
     logs = []
 
@@ -50,9 +50,11 @@ def usage_of(library: Any, cc: tuple[int, int]) -> tuple[int, ...]:
     )
     with patched(driver, Linker=Logging, LinkerOptions=verbose):
         _to_cubin(library, cc)
-    registers, spills, shared = ([*map(int, re.findall(one, logs[-1]))] for one in _USAGE)
+    # A cooperative kernel is linked with the device runtime, which has kernels of its own.
+    log = re.sub(rf"Function properties for '(?!{re.escape(name)}').*\n.*", "", logs[-1])
+    registers, spills, shared = ([*map(int, re.findall(one, log))] for one in _USAGE)
     # Without LTO only the linker knows, and for sm_90 it counts the driver's own kilobyte too.
-    reserved = 1024 if cc == (9, 0) and _LINKERS_USAGE.search(logs[-1]) else 0
+    reserved = 1024 if cc == (9, 0) and _LINKERS_USAGE.search(log) else 0
     return max(registers), sum(spills), max([0, *(n - reserved for n in shared)])
 
 

@@ -247,7 +247,7 @@ def usage_of(
     with compiling_for(arch, translator, is_builtin(function)) as cc:
         compiled = _lower(function, signature, options, translator, cc)
         ((library, _),) = _variants(compiled, signature, translator, cc, [assumed])
-        return linking.usage_of(library, cc)
+        return linking.usage_of(library, compiled.fndesc.llvm_func_name, cc)
 
 
 def to_binaries(
