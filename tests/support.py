@@ -92,6 +92,13 @@ def run_script(source, quiet=True, **environment):
     return result.stdout
 
 
+def install(folder, *packages):
+    """Only these, without what they depend on."""
+    options = "--quiet", "--no-deps", "--no-compile", "--target", folder
+    result = python("-m", "pip", "install", *options, *packages)
+    assert result.returncode == 0, result.stderr
+
+
 def random_bytes(nbytes, seed):
     return np.random.default_rng(seed).integers(0, 256, nbytes, np.uint8)
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from numba import cuda
-from support import python, run_script
+from support import install, run_script
 
 import nkcore as nk
 from nkcore._compiler.numba_cuda import assembler_fault
@@ -42,10 +42,7 @@ def test_only_products_with_multiples_of_2_to_the_32_are_narrowed(line, upper, a
 
 @pytest.mark.tooling
 def test_the_compiler_that_pytorch_pins_is_kept_from_it(tmp_path):
-    options = "--quiet", "--no-deps", "--no-compile", "--target", tmp_path
-    wheels = "nvidia-nvvm==13.0.88", "nvidia-nvjitlink==13.0.88"
-    result = python("-m", "pip", "install", *options, *wheels)
-    assert result.returncode == 0, result.stderr
+    install(tmp_path, "nvidia-nvvm==13.0.88", "nvidia-nvjitlink==13.0.88")
     script = f"""
         import ctypes, re
         for name in "libnvvm.so.4", "libnvJitLink.so.13":

@@ -55,6 +55,11 @@ def check_against_python(body, *jit):
     assert [out[0]] == [constant_stored(kernel, out)] == expected
 
 
+def check_refused(arch, body, message):
+    with pytest.raises(TypeError, match=message):
+        binary_for(arch, function_of(body), np.zeros(1, "i8"))
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -197,8 +202,7 @@ def test_a_write_through_a_keyword_only_parameter_is_seen(star):
 )
 @pytest.mark.filterwarnings("ignore:.*First-class function")
 def test_a_call_that_cannot_be_bound_is_refused(arch, body, message):
-    with pytest.raises(TypeError, match=message):
-        binary_for(arch, function_of(body), np.zeros(1, "i8"))
+    check_refused(arch, body, message)
 
 
 SETTER = """c = 2
@@ -269,8 +273,7 @@ def test_inner_functions_share_a_variable(body):
     ],
 )
 def test_a_function_that_is_passed_on_cannot_share_one(arch, body, message):
-    with pytest.raises(TypeError, match=message):
-        binary_for(arch, function_of(body), np.zeros(1, "i8"))
+    check_refused(arch, body, message)
 
 
 @pytest.mark.parametrize("arch", ARCHES)

@@ -5,7 +5,7 @@ import os
 import re
 
 import pytest
-from support import PATIENCE, ROOT, python, run_script
+from support import PATIENCE, ROOT, install, python, run_script
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
@@ -21,10 +21,8 @@ def font_cache():
 def colab(tmp_path_factory):
     """A folder with the IPython and the ipykernel that Colab has."""
     folder = tmp_path_factory.mktemp("colab")
-    options = "--quiet", "--no-deps", "--no-compile", "--target", folder
     packages = "ipython==7.34.0", "ipykernel==6.17.1", "backcall", "decorator", "pickleshare"
-    result = python("-m", "pip", "install", *options, *packages)
-    assert result.returncode == 0, result.stderr
+    install(folder, *packages)
     return folder
 
 

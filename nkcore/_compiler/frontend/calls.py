@@ -19,6 +19,7 @@ from nkcore._compiler.frontend.definitions import (
     assignments,
     computed_by,
     ir_module,
+    made_in,
     only_definition,
     operation,
     variables_in,
@@ -73,7 +74,7 @@ def _check_parameters(code: Any) -> None:
 
 def _copy_defaults(code: Any) -> None:
     """A variable that is a default may change between the `def` and the call."""
-    held = {s.value.defaults for _, s in assignments(code) if operation(s.value) == "make_function"}
+    held = {each.defaults for each in made_in(code)}
     for block, statement in [found for found in assignments(code) if found[1].target in held]:
         items = statement.value.items
         for at, variable in enumerate(items):
@@ -112,7 +113,7 @@ def _items(held: Any, code: Any) -> tuple[Any, ...]:
 def _is_used(made: Any, code: Any) -> bool:
     """Other than by being copied, or captured by inner functions that are not used either."""
     statements = [each for block in code.blocks.values() for each in block.body]
-    cells = {s.value.closure for _, s in assignments(code) if operation(s.value) == "make_function"}
+    cells = {each.closure for each in made_in(code)}
 
     def readers(statement: Any) -> list[Any]:
         held = statement.target.name if hands_on(statement) else None

@@ -33,6 +33,11 @@ def assignments(function: Any) -> Iterator[tuple[Any, Any]]:
         yield from ((block, each) for each in block.body if operation(each) == "Assign")
 
 
+def made_in(function: Any) -> list[Any]:
+    """The nodes that make its inner functions."""
+    return [s.value for _, s in assignments(function) if operation(s.value) == "make_function"]
+
+
 def definitions(function: Any) -> dict[str, list[Any]]:
     """What is assigned to each variable. Numba's own table goes stale between its passes."""
     found: dict[str, list[Any]] = {}

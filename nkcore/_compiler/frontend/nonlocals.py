@@ -15,7 +15,13 @@ from typing import Any
 from numba.core.errors import TypingError
 from numba.core.ir import Loc
 
-from nkcore._compiler.frontend.definitions import assignments, computed_by, ir_module, operation
+from nkcore._compiler.frontend.definitions import (
+    assignments,
+    computed_by,
+    ir_module,
+    made_in,
+    operation,
+)
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.references import code_objects, inner_functions, is_library
 
@@ -73,7 +79,7 @@ def _name_outer_variables(core: Any, code: Any, names: tuple[str, ...]) -> None:
     scope, statements = first.scope, [each for _, each in assignments(code)]
     plain = {name: ir.Var(scope, name, code.loc) for name in names}
     loaded = {s.target.name: s.value.name for s in statements if operation(s.value) == "FreeVar"}
-    cells = {s.value.closure for s in statements if operation(s.value) == "make_function"}
+    cells = {each.closure for each in made_in(code)}
     versions = {}
     for statement in statements:
         if statement.target in cells:

@@ -14,7 +14,7 @@ _PRODUCT = re.compile(rb"(?m)^\s*(?:mul|mad)\.lo\.s64\s+(%\w+), (%\w+), (-?\d+)(
 
 
 def may_be_in(cubin: bytes, cc: tuple[int, int]) -> bool:
-    """Instructions have 16 bytes and are aligned. A match among the data only costs time."""
+    """Instructions have 16 bytes and are aligned. A match in the data would only cost speed."""
     first_words = np.frombuffer(cubin, "<u4", len(cubin) // 4)[::4]
     return cc >= (9, 0) and bool((first_words & _FIELDS == _INSTRUCTION).any())
 
