@@ -41,6 +41,16 @@ def test_a_kernel_links(newer_nvvm, dtype):
     assert binary.image[:4] == b"\x7fELF"
 
 
+@pytest.mark.parametrize("dtype", [np.dtype("f2"), BFLOAT16])
+def test_line_information_links_with_cuda_c(dtype):
+    def square(x):
+        x[0] *= x[0]
+
+    signature, options = (ArrayType(dtype, 1, "C"),), _compiler.Options(lineinfo=True)
+    binary = _compiler.compile_kernel(square, signature, options, "sm_90", False)
+    assert b".debug_line" in binary.image
+
+
 @pytest.mark.parametrize("arch", ["sm_86", "sm_90", "sm_120"])
 def test_shared_memory_is_counted(newer_nvvm, arch):
     def staged(x):

@@ -18,7 +18,8 @@ from numba.cuda.cudadrv import nvrtc as numba_nvrtc
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.numba_cuda import assembler_fault
 
-_TOO_NEW = "newer version of nvJitLink"
+# NVRTC's line information, as for float16's header, may not link with NVVM's before it is PTX.
+_NEEDS_PTX = re.compile("newer version of nvJitLink|'Debug Info Version': IDs have conflicting")
 _NEWEST_KNOWN = re.compile(r"Unsupported \.version .*current version is '([\d.]+)'")
 _VERSION = re.compile(rb"^\.version [\d.]+", re.MULTILINE)
 _USAGE = r"(?i)used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem"
@@ -65,18 +66,18 @@ def _to_cubin(library: Any, cc: tuple[int, int]) -> bytes:
             if not assembler_fault.may_be_in(cubin, cc):
                 return cubin
     except nvJitLinkError as error:
-        if _TOO_NEW not in str(error):
+        if not _NEEDS_PTX.search(str(error)):
             raise
     linker = driver._Linker(max_registers=library._max_registers, cc=cc, lto=False)
     with _patching, patched(numba_nvrtc, Program=_PtxProgram):
         library._link_all(linker, cc)
     cubin = _link_ptx(linker)
     if assembler_fault.may_be_in(cubin, cc):
-        _edit_ptx(linker, assembler_fault.with_narrow_products)
+        _edit_ptx(linker, assembler_fault.with_sums_of_words)
         cubin = _link_ptx(linker)
-    if assembler_fault.may_be_in(cubin, cc):  # At -O1 the pass that is at fault does not run.
+    if assembler_fault.may_be_in(cubin, cc):  # Only -O0 never uses the instruction.
         options = linker._get_linker_options(ptx=False)
-        options = replace(options, ptxas_options=[*(options.ptxas_options or ()), "-O1"])
+        options = replace(options, ptxas_options=[*(options.ptxas_options or ()), "-O0"])
         linker._get_linker_options = lambda ptx: options
         cubin = _link_ptx(linker)
     return cubin
