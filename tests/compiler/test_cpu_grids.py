@@ -113,6 +113,8 @@ ROUNDS = f"for _ in range(12): {MIX}"
         (f"s = x[0]\n{'; '.join([MIX] * 12)}\nout[i] = s + i", True),
         (f"cuda.syncthreads(); s = x[cuda.blockIdx.x]\n{ROUNDS}\nout[i] = s + i", True),
         (f"for j in range(out.size):\n s = x[i]\n {ROUNDS}\n out[j] = s + j", True),
+        ("s = x[0]\nfor _ in range(32): s = 2 * min(s, 1000003 - s)\nout[i] = s + i", True),
+        (f"s = 5\nif x[0] > 0: s = 7; x[1] = 1\n{ROUNDS}\nout[i] = s + i", True),
         (f"s = x[0] + i\n{ROUNDS}\nout[i] = s", False),
         (f"s = x.size\n{ROUNDS}\nout[i] = s + i", False),
     ],

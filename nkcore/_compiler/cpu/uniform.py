@@ -23,8 +23,8 @@ def stalls_vectoriser(flow: Flow) -> bool:
             if is_index or varying.intersection(used):
                 varying.add(name)
             elif name not in parameters:
-                found = sum(paths.get(each, 0) for each in used)
-                paths[name] = {"load": 1, "call": min(found, 1)}.get(kind, found)
+                found = 0 if kind == "load" else sum(paths.get(each, 0) for each in used)
+                paths[name] = max(found, 1)
         return max(paths.values(), default=0) > _MOST_PATHS
 
     return stalls(order, None) or any(
