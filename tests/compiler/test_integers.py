@@ -95,6 +95,21 @@ def test_a_negative_exponent_may_be_kept_away_by_an_if():
     assert not any(binary_for(arch, kernel, out).sites for arch in ARCHES)  # Graphs can take it.
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "e = -2; out[0] = int(out.size ** e) + 107",
+        "def f(e): up = 10 ** e; return up if e >= 0 else 7\n out[0] = f(-2) + f(2)",
+    ],
+)
+@pytest.mark.parametrize("promotion", PROMOTIONS)
+def test_a_negative_exponent_in_a_variable_is_not_checked(body, promotion):
+    kernel = nk.kernel(define(f"def k(out):\n {body}")["k"], promotion=promotion)
+    kernel[1, 1](out := np.zeros(3))
+    assert out[0] == 107
+    assert not any(binary_for(arch, kernel, out).sites for arch in ARCHES)
+
+
 def test_a_checked_kernel_reports_a_power_that_is_no_integer():
     kernel, out = kernel_of("a ** b", checked=True), np.zeros(3, "i8")
     kernel[1, 3](out, np.array([1, -1, -1]), np.array([-5, -3, -4]))

@@ -1,6 +1,7 @@
 """Operators that would silently mean something else here than in numba-cuda or Python."""
 
 import operator
+import re
 from typing import Any
 
 from numba import types
@@ -13,6 +14,7 @@ from nkcore._compiler.frontend.translate import refuses_zero_divisors, translato
 
 _QUOTIENTS = operator.truediv, operator.itruediv
 _DIVISIONS = *_QUOTIENTS, operator.floordiv, operator.ifloordiv, operator.mod, operator.imod
+_LITERAL = re.compile(r"(\$|_v)const\d")  # Numba's name for one, before and after inlining
 _FRACTION = "an integer to a negative power is no integer; make the base a float, as in 2.0 ** -n"
 
 
@@ -55,9 +57,7 @@ class OperatorChecks:
     def _refuse_fraction(self, power: Any, given: list[Any], is_checked: bool) -> None:
         """In Numba `2 ** -n` is an integer, and so 0. Only a run shows if the base is 1 or -1."""
         lower: Any = super()
-        written = definitions.only_definition(power.rhs, self.func_ir)
-        is_negative = definitions.operation(written) == "Const" and written.value < 0
-        if given[1].signed and (is_checked or is_negative):
+        if given[1].signed and (is_checked or self._is_negative_literal(power.rhs)):
             base, exponent = (
                 self.context.cast(self.builder, lower.loadvar(each.name), kind, types.int64)
                 for each, kind in zip((power.lhs, power.rhs), given, strict=True)
@@ -66,6 +66,15 @@ class OperatorChecks:
             with cgutils.if_unlikely(self.builder, is_wrong):
                 self._fail((f"raised ValueError: {_FRACTION}", "", []))
                 self._stop(ValueError)
+
+    def _is_negative_literal(self, exponent: Any) -> bool:
+        """Not a variable, which may hold one in a program that never uses the power."""
+        written = definitions.only_definition(exponent, self.func_ir)
+        if definitions.operation(written) != "Const" or written.value >= 0:
+            return False
+        while exponent.name.startswith("$promoted"):
+            (exponent,) = self.func_ir._definitions[exponent.name]
+        return bool(_LITERAL.search(exponent.name))
 
     def _raises(self, division: Any) -> bool:
         signature = self.fndesc.calltypes[division]
