@@ -263,6 +263,17 @@ def test_inner_functions_share_a_variable(body):
     check_against_python(body)
 
 
+@pytest.mark.parametrize("counts", ["", "nonlocal c; c += 1"])
+def test_an_inner_function_may_leave_a_variable_unset(counts):
+    check_against_python(f"""c = 0
+    def f(v):
+        {counts}
+        if v > 1: r = 2 * v
+        return r if v > 1 else 5
+    for i in range(3): c += 10 * f(i)
+    out[0] = c""")
+
+
 @pytest.mark.parametrize("arch", ARCHES)
 @pytest.mark.parametrize(
     ("body", "message"),

@@ -44,7 +44,7 @@ def shared(core: Any) -> Iterator[None]:
     def read(namespace: dict[str, Any], source: CodeType) -> Any:
         only_reads = not (inner_functions(source) or any(_outer_writes(source)))
         if only_reads or is_library(namespace.get("__name__")):
-            return reads(namespace, source)
+            return _without_nulls(reads(namespace, source))
         cells = {*source.co_cellvars, *source.co_freevars}
 
         def unshared(*args: Any) -> list[str]:
@@ -54,7 +54,7 @@ def shared(core: Any) -> Iterator[None]:
             patched(inliner.InlineClosureCallPass, run=lambda *_: None),
             patched(core.ssa, _find_defs_violators=unshared),
         ):
-            code = reads(namespace, source)
+            code = _without_nulls(reads(namespace, source))
         _name_outer_variables(core, code, source.co_freevars)
         return code
 
@@ -71,6 +71,13 @@ def shared(core: Any) -> Iterator[None]:
         patched(inliner, get_ir_of_code=read, _replace_freevars=join),
     ):
         yield
+
+
+def _without_nulls(code: Any) -> Any:
+    """On a path that does not set a variable, that step assigns a null, which cannot be typed."""
+    for block in code.blocks.values():
+        block.body = [each for each in block.body if operation(computed_by(each)) != "null"]
+    return code
 
 
 def _name_outer_variables(core: Any, code: Any, names: tuple[str, ...]) -> None:
