@@ -109,7 +109,10 @@ def _build(
 ) -> list[Binary]:
     target = _target(arch)
     translator = target.new_translator(options)
-    return list(target.to_binaries(function, signature, options, arch, translator, wanted))
+    binaries = target.to_binaries(function, signature, options, arch, translator, wanted)
+    if translator.warned:  # From the cache it would be silent.
+        return [dataclasses.replace(binary, cacheable=False) for binary in binaries]
+    return list(binaries)
 
 
 @functools.cache

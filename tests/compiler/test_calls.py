@@ -38,6 +38,8 @@ def out_of_order(x=1, *, b): return 10 * x + b
 
 @jit
 def with_more(x, **more): return x
+
+inlined_with_more = cuda.jit(device=True, inline="always")(lambda x, **more: x)
 """
 STARS = r"no \*\* parameters"
 INNER = "def g(x, a=1, b=2): return 100 * x + 10 * a + b\n    "
@@ -68,6 +70,7 @@ def check_refused(arch, body, message):
         INNER + "out[0] = apply(g) + 1000 * apply_by_name(g)",
         "g = lambda x, a=SEVEN, b=SEVEN + 1: 100 * x + 10 * a + b; out[0] = g(3, 4)",
         "g = lambda x, *rest: 10 * x + len(rest); out[0] = g(3) + 100 * g(4, 5, 6)",
+        "g = lambda x, a=1, **more: x + a; out[0] = g(3, 4) + 10 * g(3, z=5)",
         "g = lambda x=1, *, b: 10 * x + b; out[0] = g(b=2) + 100 * apply_by_name(g)",
         "g = lambda *rest, b: 10 * len(rest) + b; out[0] = g(3, 4, b=5)",
         "g = lambda x, y=None: x if y is None else x * y; out[0] = g(3) + 10 * g(3, y=2)",
@@ -164,11 +167,21 @@ def test_a_keyword_only_argument_is_still_taken_by_position():
     assert out[0] == constant_stored(kernel, out) == 5634
 
 
-def test_surplus_arguments_of_an_inner_function_get_a_warning():
-    kernel = nk.kernel(function_of(INNER + "out[0] = g(3, 4, 5, 6)"), cache=False)
-    with pytest.warns(RuntimeWarning, match="call of g: .* ignored"):
-        kernel[1, 1](out := np.zeros(1, "i8"))
-    with pytest.warns(RuntimeWarning, match="call of g: .* ignored"):
+@pytest.mark.parametrize(
+    "body",
+    [
+        INNER + "out[0] = g(3, 4, 5, 6)",
+        INNER + "out[0] = g(3, 4, b=5, z=6)",
+        INNER + "out[0] = g(3, 4, 5, b=6)",
+        "g = lambda x, **more: x; out[0] = g(345, 6)",
+        "g = lambda x, *rest: x + rest[1]; out[0] = g(340, 4, 5, z=6)",
+    ],
+)
+def test_surplus_arguments_of_an_inner_function_get_a_warning(body):
+    for _ in range(2):  # The disk cache must not hide it.
+        with pytest.warns(RuntimeWarning, match="call of .* ignored"):
+            (kernel := nk.kernel(function_of(body)))[1, 1](out := np.zeros(1, "i8"))
+    with pytest.warns(RuntimeWarning, match="call of .* ignored"):
         assert out[0] == constant_stored(kernel, out) == 345
 
 
@@ -186,10 +199,10 @@ def test_a_write_through_a_keyword_only_parameter_is_seen(star):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (INNER + "out[0] = g(3, z=1)", "call of g: .*keyword argument 'z'"),
-        (INNER + "out[0] = g(3, 4, 5, b=6)", "call of g: multiple values for argument 'b'"),
         (INNER + "out[0] = g(a=1)", "call of g: missing .* 'x'"),
-        ("g = lambda x, **more: x; out[0] = g(1, y=2)", STARS),
+        ("g = lambda x, **more: len(more); out[0] = g(1, y=2)", STARS),
+        ("out[0] = apply(lambda x, **more: x)", STARS),
+        ("out[0] = inlined_with_more(3)", STARS),
         ("out[0] = with_more(3)", STARS),
         ("out[0] = with_more(3, y=2)", STARS),
         ("g = lambda x, *, b=2: x + b; out[0] = g(1)", r"take the \* out"),

@@ -6,7 +6,6 @@ it captures through source text. It fills keyword-only parameters from the posit
 
 import contextlib
 import inspect
-import warnings
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -25,7 +24,7 @@ from nkcore._compiler.frontend.definitions import (
     variables_in,
 )
 from nkcore._compiler.frontend.patching import patched
-from nkcore._compiler.frontend.translate import translator_of, without_star
+from nkcore._compiler.frontend.translate import Translator, translator_of, without_star
 from nkcore._compiler.reachability import closure
 
 _CONSTANTS = "Const", "Global", "FreeVar"
@@ -46,8 +45,11 @@ def as_in_python(core: Any) -> Iterator[None]:
         return code
 
     def bind(call: Any, callee: Any, loc: Any, code: Any) -> Any:
-        if _is_ours(code) and operation(callee) == "make_function" and not call.vararg:
-            return _arguments(call, callee, code)
+        translator = translator_of(code.func_id.func)
+        if translator and operation(callee) == "make_function" and not call.vararg:
+            return _arguments(call, callee, code, translator)
+        if translator and isinstance(callee, FunctionType):
+            _refuse_keywords(callee.__code__, loc)
         return binds(call, callee, loc, code)
 
     def convert(made: Any, code: Any) -> Any:
@@ -67,9 +69,17 @@ def _is_ours(code: Any) -> bool:
 
 
 def _check_parameters(code: Any) -> None:
+    """An inner function may have a `**` parameter that it does not read."""
     source = code.func_id.func.__code__
+    if keywords := inspect.getargs(source).varkw:
+        statements = (each for block in code.blocks.values() for each in block.body)
+        if any(v.name == keywords for each in statements for v in variables_in(each)):
+            _refuse_keywords(source, code.loc)
+
+
+def _refuse_keywords(source: CodeType, loc: Any) -> None:
     if source.co_flags & inspect.CO_VARKEYWORDS:
-        raise TypingError(f"{source.co_name} has a ** parameter", code.loc)
+        raise TypingError(f"{source.co_name} has a ** parameter", loc)
 
 
 def _copy_defaults(code: Any) -> None:
@@ -82,22 +92,36 @@ def _copy_defaults(code: Any) -> None:
             code._definitions[items[at].name] = [variable]
 
 
-def _arguments(call: Any, made: Any, code: Any) -> list[Any]:
+def _arguments(call: Any, made: Any, code: Any, translator: Translator) -> list[Any]:
     """One for each parameter of an inner function that is being inlined."""
-    signature = _signature(made.code, _items(made.defaults, code))
+    signature, named = _signature(made.code, _items(made.defaults, code)), dict(call.kws)
     try:
-        bound = signature.bind(*call.args, **dict(call.kws))
+        bound = signature.bind(*call.args, **named)
     except TypeError as error:
-        message, count = f"in this call of {made.code.co_name}: {error}", len(signature.parameters)
-        if call.kws or len(call.args) < count:
+        message = f"in this call of {made.code.co_name}: {error}"
+        try:
+            bound = _without_surplus(signature, call.args, named)
+        except TypeError:
             raise TypingError(message, call.loc) from None
         # Every parameter has its argument, and programs that ran with the surplus must still run.
-        message += ", so the last are ignored"
-        warnings.warn_explicit(message, RuntimeWarning, call.loc.filename, call.loc.line)
-        bound = signature.bind(*call.args[:count])
+        translator.warn(f"{message}; the surplus is ignored", call.loc)
     bound.apply_defaults()
-    pack = ir_module(call).Expr.build_tuple
-    return [pack(list(v), call.loc) if type(v) is tuple else v for v in bound.arguments.values()]
+    return [_packed(each, call) for each in bound.arguments.values()]
+
+
+def _packed(argument: Any, call: Any) -> Any:
+    if type(argument) is dict:  # The function does not read it.
+        return ir_module(call).Const(None, call.loc)
+    is_rest = type(argument) is tuple
+    return ir_module(call).Expr.build_tuple(list(argument), call.loc) if is_rest else argument
+
+
+def _without_surplus(signature: inspect.Signature, given: Any, named: dict[str, Any]) -> Any:
+    plain = [p.name for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    has_rest = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
+    bound = signature.bind_partial(*(given if has_rest else given[: len(plain)]))
+    wanted = {name: named[name] for name in plain if name in named and name not in bound.arguments}
+    return signature.bind(*bound.args, **wanted)
 
 
 def _signature(source: CodeType, defaults: tuple[Any, ...]) -> inspect.Signature:

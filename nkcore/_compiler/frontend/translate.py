@@ -8,6 +8,7 @@ in the cache key.
 import builtins
 import contextlib
 import inspect
+import warnings
 from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -78,10 +79,17 @@ class Translator:
         self.has_member = False  # Whether an argument is an `IntEnum`'s.
         self.sites: dict[ReportSite, int] = {}
         self.overloaded: set[tuple[Any, Any]] = set()  # a program's overloads in use: name, type
+        self.warned: set[tuple[str, str, int]] = set()
         self._done: dict[int, tuple[Any, Any]] = {}
 
     def number(self, site: ReportSite) -> int:
         return self.sites.setdefault(site, len(self.sites))
+
+    def warn(self, message: str, loc: Any) -> None:
+        """Once, though Numba may go over a line many times."""
+        if (message, loc.filename, loc.line) not in self.warned:
+            warnings.warn_explicit(message, RuntimeWarning, loc.filename, loc.line)
+            self.warned.add((message, loc.filename, loc.line))
 
     def jit(self, function: FunctionType, options: dict[str, Any]) -> Any:
         raise NotImplementedError
