@@ -1,6 +1,6 @@
-"""How a running kernel tells the host that it failed or printed.
+"""How a running kernel tells the host that it failed, warned or printed.
 
-The compiler numbers the places that can do either. Each launch of a kernel that has such places
+The compiler numbers the places that can do so. Each launch of a kernel that has such places
 gets a report in host memory, where threads leave a place's number and the values that go with it.
 """
 
@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from nkcore._base import round_up
 
-# A report, in 64-bit words. FAILED is zero, or the first failure's site number plus one.
-# The host sets STOP to end the loops of a checked kernel on the CPU device.
-FAILED, BLOCK, THREAD, PRINTED, STOP, VALUES = 0, 1, 4, 7, 8, 9
+# A report, in 64-bit words. FAILED is zero, or the first failure's site number plus one, and WARNED
+# is that of any warning. The host sets STOP to end the loops of a checked kernel on the CPU device.
+FAILED, BLOCK, THREAD, PRINTED, STOP, WARNED, VALUES = 0, 1, 4, 7, 8, 9, 10
 OUTPUT = VALUES + 128  # An index and a shape, of 64 axes at most. Printed lines follow.
 OUTPUT_WORDS = 1 << 16
 CUT_OFF = -1  # Stands in the place of a site's number where a line did not fit.
@@ -26,7 +26,7 @@ CHECK, BOUNDS, WAIT, MISSING, STOPPED, NO_MEMORY = (
     "stopped",
     "no memory",
 )
-PRINT, LINE, ARRAY = "print", "line", "array"
+PRINT, WARNING, LINE, ARRAY = "print", "warning", "line", "array"
 
 
 class ReportSite(NamedTuple):

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import linecache
 import struct
+import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -46,6 +47,7 @@ class Reporter:
         self.prints = any(site.kind == sites.PRINT for site in self._sites)
         self._words = sites.OUTPUT + self.prints * sites.OUTPUT_WORDS
         self._spares = _spares[context, self._words]
+        self._warned: dict[Any, Any] = {}  # Python shows a warning once for each registry.
 
     def submit(self, stream: StreamState, command: bytes) -> int:
         """The caller holds the lock, and has advanced the stream to this launch's position."""
@@ -55,7 +57,8 @@ class Reporter:
                 "another library's graph; capture an unchecked kernel without print"
             )
         report, snapshot = self._find_memory(stream, command)
-        report.words[sites.FAILED] = report.words[sites.PRINTED] = report.words[sites.STOP] = 0
+        words = report.words
+        words[sites.FAILED] = words[sites.WARNED] = words[sites.PRINTED] = words[sites.STOP] = 0
         launch = _ReportingLaunch(stream, self, report, snapshot)
         try:
             if snapshot is not None:
@@ -99,6 +102,11 @@ class Reporter:
             thread=thread,
         )
 
+    def warn(self, number: int) -> None:
+        site = self._sites[number]
+        where = site.filename, site.line
+        warnings.warn_explicit(site.text, RuntimeWarning, *where, registry=self._warned)
+
     def print(self, words: list[int], wanted: int) -> None:
         lines, at = [], 0
         while at < len(words) and words[at] != sites.CUT_OFF:
@@ -131,6 +139,8 @@ class _ReportingLaunch(faults.Watched):
             printed = report.words[sites.OUTPUT : sites.OUTPUT + wanted]
             chore = functools.partial(self._variables.run, reporter.print, printed, wanted)
             faults.output.append(chore)
+        if mark := report.words[sites.WARNED]:
+            faults.output.append(functools.partial(self._variables.run, reporter.warn, mark - 1))
         if report.words[sites.FAILED]:
             self.error = reporter.error(report.words)
         reporter.take_back(report)

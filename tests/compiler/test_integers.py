@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from targets import ARCHES, binary_for, constant_stored, define
+from targets import constant_stored, define
 
 import nkcore as nk
 
@@ -69,50 +69,3 @@ def test_a_constant_exponent_leaves_only_products():
     assert ptx.count("mul.lo.s64") == plain.count("mul.lo.s64") + 3
     assert "bra" not in ptx
     assert "f64" not in ptx
-
-
-@pytest.mark.parametrize("promotion", PROMOTIONS)
-def test_a_negative_exponent_that_is_written_out_is_always_checked(promotion):
-    kernel = kernel_of("(lambda v: v\n    ** -3)(a)", promotion=promotion)
-    out, units = np.zeros(2, "i8"), [1, -1]
-    kernel[1, 2](out, np.array(units), np.array(units))
-    assert out.tolist() == units
-    with pytest.raises(nk.KernelError, match="make the base a float"):
-        kernel[1, 2](out, np.array([1, 2]), np.array(units))
-    for arch in ARCHES:
-        (site,) = binary_for(arch, kernel, out, out, out).sites
-        assert "make the base a float" in site.text
-
-
-def test_a_negative_exponent_may_be_kept_away_by_an_if():
-    source = """
-    @cuda.jit(device=True, inline="always")
-    def scale(e): return 10 ** e if e >= 0 else 1 / 10 ** -e
-    def k(out): out[0] = scale(-2) + scale(2)
-    """
-    (kernel := nk.kernel(define(source)["k"]))[1, 1](out := np.zeros(1))
-    assert out[0] == 100.01
-    assert not any(binary_for(arch, kernel, out).sites for arch in ARCHES)  # Graphs can take it.
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "e = -2; out[0] = int(out.size ** e) + 107",
-        "def f(e): up = 10 ** e; return up if e >= 0 else 7\n out[0] = f(-2) + f(2)",
-    ],
-)
-@pytest.mark.parametrize("promotion", PROMOTIONS)
-def test_a_negative_exponent_in_a_variable_is_not_checked(body, promotion):
-    kernel = nk.kernel(define(f"def k(out):\n {body}")["k"], promotion=promotion)
-    kernel[1, 1](out := np.zeros(3))
-    assert out[0] == 107
-    assert not any(binary_for(arch, kernel, out).sites for arch in ARCHES)
-
-
-def test_a_checked_kernel_reports_a_power_that_is_no_integer():
-    kernel, out = kernel_of("a ** b", checked=True), np.zeros(3, "i8")
-    kernel[1, 3](out, np.array([1, -1, -1]), np.array([-5, -3, -4]))
-    assert out.tolist() == [1, -1, 1]
-    with pytest.raises(nk.KernelError, match="make the base a float"):
-        kernel[1, 3](out, np.array([1, 2, 1]), np.array([-5, -3, -4]))

@@ -288,6 +288,11 @@ class Checks:
         with builder.if_then(builder.icmp_signed("<=", start, last_start)):
             _store(builder, line, 0, words)
 
+    def _warn(self, text: str) -> None:
+        builder, mark = self.builder, _i64(self.site(sites.WARNING, text) + 1)
+        report = builder.inttoptr(self.report_address(), _i64.as_pointer())
+        builder.store(mark, builder.gep(report, [_i64(sites.WARNED)]))
+
     def _fail(self, message: Message, kind: str = sites.CHECK, array: str = "") -> None:
         builder, (text, codes, words) = self.builder, message
         number = _i64(self.site(kind, text, codes, array))

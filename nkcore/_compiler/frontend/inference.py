@@ -5,6 +5,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
+from nkcore._compiler.frontend.negative_powers import NegativePowers
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.sizes import ConstantSizes
 from nkcore._compiler.frontend.translate import translator_of
@@ -23,7 +24,8 @@ def extended(typeinfer: ModuleType) -> contextlib.AbstractContextManager[None]:
 
     def inferer(context: Any, code: Any, warnings: Any) -> Any:
         function = code.func_id.func
-        ours: list[type] = [ZeroDimensions, ConstantSizes] * (translator_of(function) is not None)
+        is_ours = translator_of(function) is not None
+        ours: list[type] = [ZeroDimensions, ConstantSizes, NegativePowers] * is_ours
         ours += [WeakTyping] * has_weak_numbers(function)
         return _mixed(*ours, theirs)(context, code, warnings)
 

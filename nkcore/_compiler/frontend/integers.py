@@ -16,6 +16,7 @@ from numba.core import cgutils
 from nkcore._compiler.frontend.patching import lowered_first, patched
 
 POWERS = pow, operator.pow, operator.ipow
+FRACTION = "an integer to a negative power gives 0; make the base a float, as in 2.0 ** -n"
 _LEFT_SHIFTS = operator.lshift, operator.ilshift, np.left_shift
 _RIGHT_SHIFTS = operator.rshift, operator.irshift, np.right_shift
 

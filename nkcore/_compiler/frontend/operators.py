@@ -1,21 +1,17 @@
 """Operators that would silently mean something else here than in numba-cuda or Python."""
 
 import operator
-import re
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
-from nkcore._compiler.frontend import definitions
-from nkcore._compiler.frontend.integers import POWERS, is_fraction
+from nkcore._compiler.frontend.integers import FRACTION, POWERS, is_fraction
 from nkcore._compiler.frontend.translate import refuses_zero_divisors, translator_of
 
 _QUOTIENTS = operator.truediv, operator.itruediv
 _DIVISIONS = *_QUOTIENTS, operator.floordiv, operator.ifloordiv, operator.mod, operator.imod
-_LITERAL = re.compile(r"(\$|_v)const\d")  # Numba's name for one, before and after inlining
-_FRACTION = "an integer to a negative power is no integer; make the base a float, as in 2.0 ** -n"
 
 
 class OperatorChecks:
@@ -28,6 +24,7 @@ class OperatorChecks:
     loc: Any
     _fail: Any
     _stop: Any
+    _warn: Any
 
     def lower_binop(self, kind: Any, node: Any, operation: Any) -> Any:
         lower: Any = super()
@@ -37,8 +34,9 @@ class OperatorChecks:
             if operation in (operator.is_, operator.is_not):
                 self._refuse_identity_of_members(given, translator.has_member)
             elif operation in POWERS and all(isinstance(kind, types.Integer) for kind in given):
-                if not translator.options.jit.is_served:
-                    self._refuse_fraction(node, given, translator.checked)
+                options = translator.options
+                if options.checked and given[1].signed and not options.jit.is_served:
+                    self._report_fraction(node, given, bool(options.inspect))
             elif operation in _DIVISIONS and refuses_zero_divisors(function) and self._raises(node):
                 divisor = lower.loadvar(node.rhs.name)
                 is_nonzero = self.context.cast(self.builder, divisor, given[1], types.boolean)
@@ -54,27 +52,20 @@ class OperatorChecks:
         if types.int64 in given and (has_member or (is_one_passed and given[0] == given[1])):
             raise TypingError("compare integers and IntEnum arguments with ==, not `is`", self.loc)
 
-    def _refuse_fraction(self, power: Any, given: list[Any], is_checked: bool) -> None:
-        """In Numba `2 ** -n` is an integer, and so 0. Only a run shows if the base is 1 or -1."""
+    def _report_fraction(self, power: Any, given: list[Any], is_inspected: bool) -> None:
+        """A launch only warns, because a right program may compute one and not use it."""
         lower: Any = super()
-        if given[1].signed and (is_checked or self._is_negative_literal(power.rhs)):
-            base, exponent = (
-                self.context.cast(self.builder, lower.loadvar(each.name), kind, types.int64)
-                for each, kind in zip((power.lhs, power.rhs), given, strict=True)
-            )
-            is_wrong = is_fraction(self.builder, base, exponent, given[0].signed)
-            with cgutils.if_unlikely(self.builder, is_wrong):
-                self._fail((f"raised ValueError: {_FRACTION}", "", []))
+        base, exponent = (
+            self.context.cast(self.builder, lower.loadvar(each.name), kind, types.int64)
+            for each, kind in zip((power.lhs, power.rhs), given, strict=True)
+        )
+        is_wrong = is_fraction(self.builder, base, exponent, given[0].signed)
+        with cgutils.if_unlikely(self.builder, is_wrong):
+            if is_inspected:
+                self._fail((FRACTION, "", []))
                 self._stop(ValueError)
-
-    def _is_negative_literal(self, exponent: Any) -> bool:
-        """Not a variable, which may hold one in a program that never uses the power."""
-        written = definitions.only_definition(exponent, self.func_ir)
-        if definitions.operation(written) != "Const" or written.value >= 0:
-            return False
-        while exponent.name.startswith("$promoted"):
-            (exponent,) = self.func_ir._definitions[exponent.name]
-        return bool(_LITERAL.search(exponent.name))
+            else:
+                self._warn(FRACTION)
 
     def _raises(self, division: Any) -> bool:
         signature = self.fndesc.calltypes[division]

@@ -1,0 +1,134 @@
+"""An integer to a negative power is Python's float where it can be, and is otherwise reported."""
+
+import contextlib
+import textwrap
+
+import numpy as np
+import pytest
+from targets import ARCHES, binary_for, constant_stored, define
+
+import nkcore as nk
+
+REMEDY = "make the base a float"
+HELPERS = """
+E, BITS, BIG = -2, 3, 2**62 + 1
+
+@jit
+def inverse(n): return n ** -2
+
+@jit
+def scaled(x): return x * 2 ** -BITS
+
+@jit
+def shifted(x): return x * 10 ** (BITS - 5)
+
+@jit
+def put(out, is_big, small): out[0] = BIG if is_big else small
+"""
+both_promotions = pytest.mark.parametrize("promotion", ["numba", "numpy"])
+
+
+def function_of(body, jit="cuda.jit(device=True)"):
+    lines = textwrap.indent(f"n = 3\n{body}", " ")
+    return define(f"jit = {jit}\n{HELPERS}\ndef k(out):\n{lines}")["k"]
+
+
+def python_gives(body):
+    function_of(body, "lambda f: f")(out := [0])
+    return int(out[0])
+
+
+def check(body, expected, expecting=contextlib.nullcontext, **options):
+    kernel, out = nk.kernel(function_of(body), **options), np.zeros(1, "i8")
+    with expecting():
+        kernel[1, 1](out)
+    with expecting():
+        assert out[0] == constant_stored(kernel, out) == expected
+
+
+def warning():
+    return pytest.warns(RuntimeWarning, match=REMEDY)
+
+
+@both_promotions
+@pytest.mark.parametrize(
+    "body",
+    [
+        "out[0] = 900 * n ** -2 + int(n ** -2) + (n ** -1 < 0.5)",
+        "e = -2; out[0] = 900 * n ** e",
+        "out[0] = 900 * pow(n, -2) + 9000 * operator.pow(n, E)",
+        "out[0] = 900 * inverse(n) + 800 * scaled(1.0 * n)",
+        "small = n ** -2; out[0] = small if n < 2 else 7",
+        "t = 0\nfor k in range(1, 3): t += k ** -2\nout[0] = 400 * t",
+        "t = 0.0\nfor k in range(3): t += k * 2 ** -BITS\nout[0] = 800 * t",
+        "n += 1\nfor k in range(3): n **= -1\nout[0] = 400 * n",
+        "out[0] = (lambda v, e: 900 * v ** e)(n, -2)",
+        "out[0] = BIG * 10 ** E if E >= 0 else BIG // 10 ** -E",
+    ],
+)
+def test_a_constant_exponent_gives_pythons_float(body, promotion):
+    check(body, python_gives(body), promotion=promotion)
+
+
+def test_so_does_a_const():
+    source = "def k(out, x, e: nk.Const): out[0] = x[0] * 2 ** -e"
+    kernel = nk.kernel(define(source, nk=nk)["k"], promotion="numpy")
+    kernel[1, 1](out := np.zeros(1, "f4"), x := np.full(1, 3, "f4"), 2)
+    assert out[0] == 0.75
+    assert "f64" not in kernel.ptx(out, x, 2)
+
+
+def test_so_does_a_recursive_helper():
+    source = """
+    @cuda.jit(device=True)
+    def series(n): return 0.5 * n ** E + n ** -1 + series(n - 1) if n else 0.0
+    def k(out, n): out[0] = series(n)
+    """
+    exec(textwrap.dedent(source), names := define("", E=-2) | {"__name__": __name__})
+    (kernel := nk.kernel(names["k"]))[1, 1](out := np.zeros(1), 2)
+    assert out[0] == 2.125
+    assert "rcp.rn.f64" in kernel.ptx(out, 2)
+
+
+@both_promotions
+@pytest.mark.parametrize(
+    "body",
+    [
+        "e = BITS - 5; out[0] = BIG * 10 ** e if e >= 0 else BIG // 10 ** -e",
+        "out[0] = BIG * 10 ** E if n * n > 9 else BIG // 10 ** -E",
+        "out[0] = shifted(BIG) if n * n > 9 else BIG",
+        "put(out, n, 10 ** E)",
+        "out[0] = max(BIG, 10 ** E) - 1 + (1, 10 ** E)[n - 3]",
+    ],
+)
+def test_the_float_does_not_spread_to_integers(body, promotion):
+    check(body, python_gives(body), warning, promotion=promotion)
+
+
+@pytest.mark.parametrize("body", ["out[0] = (n - 4) ** -1 & 3", "out[(n - 2) ** -1 - 1] = n"])
+def test_it_stays_an_integer_where_a_float_cannot_be(body):
+    check(body, 3, warning)
+
+
+@pytest.mark.parametrize("arch", ARCHES)
+def test_the_disk_cache_does_not_hide_the_warning(arch):
+    for _ in range(2):
+        with warning():
+            binary = binary_for(arch, function_of("out[0] = max(n, n ** E)"), np.zeros(1))
+        assert not binary.sites  # So graphs can take it.
+
+
+def test_a_checked_kernel_warns_of_any_other_exponent():
+    source = "def k(out, x, y):\n i = cuda.grid(1)\n out[i] = x[i] ** y[i]"
+    kernel, out = nk.kernel(define(source)["k"], checked=True), np.zeros(3, "i8")
+    fractions, units, exponents = np.array([[1, 2, -1], [1, -1, -1], [-5, -3, -4]])
+    with warning() as caught:
+        kernel[1, 3](out, fractions, exponents)
+    assert out.tolist() == [1, 0, 1]
+    assert caught[0].lineno == 3
+    kernel[1, 3](out, units, exponents)
+    assert out.tolist() == [1, -1, 1]
+    for arch in ARCHES:
+        assert any(REMEDY in site.text for site in binary_for(arch, kernel, out, out, out).sites)
+    (finding,) = kernel[1, 3].check(out, fractions, exponents).findings
+    assert REMEDY in str(finding)
