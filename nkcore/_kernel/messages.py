@@ -105,7 +105,10 @@ class Reporter:
     def warn(self, number: int) -> None:
         site = self._sites[number]
         where = site.filename, site.line
-        warnings.warn_explicit(site.text, RuntimeWarning, *where, registry=self._warned)
+        try:
+            warnings.warn_explicit(site.text, RuntimeWarning, *where, registry=self._warned)
+        except RuntimeWarning as error:  # Raised, it could displace a KernelError, or reach no one.
+            warnings.showwarning(error, RuntimeWarning, *where)
 
     def print(self, words: list[int], wanted: int) -> None:
         lines, at = [], 0

@@ -2,14 +2,19 @@
 
 import contextlib
 import textwrap
+import warnings
 
+import numba
 import numpy as np
 import pytest
+from numba import types
+from numba.extending import overload
 from targets import ARCHES, binary_for, constant_stored, define
 
 import nkcore as nk
 
 REMEDY = "make the base a float"
+STORE = "\nif y: out[0] = y"  # From 3.12, Python would copy a plain store into each branch.
 HELPERS = """
 E, BITS, BIG = -2, 3, 2**62 + 1
 
@@ -62,6 +67,10 @@ def warning():
         "t = 0\nfor k in range(1, 3): t += k ** -2\nout[0] = 400 * t",
         "t = 0.0\nfor k in range(3): t += k * 2 ** -BITS\nout[0] = 800 * t",
         "n += 1\nfor k in range(3): n **= -1\nout[0] = 400 * n",
+        "out[0] = 900 * abs(-n ** E) + math.floor(90 * n ** E + 0.5)",
+        "out[0] = 800 * min(max(n * 2 ** -BITS, -1.0), 1.0)",
+        "t = 0.0\nfor v in (n ** -1, n ** E): t += 900 * v\nout[0] = t",
+        "a, b = 2 ** -BITS, 4 ** -BITS; y = 800 * (a if n * n > 2 else b)" + STORE,
         "out[0] = (lambda v, e: 900 * v ** e)(n, -2)",
         "out[0] = BIG * 10 ** E if E >= 0 else BIG // 10 ** -E",
     ],
@@ -94,9 +103,12 @@ def test_so_does_a_recursive_helper():
 @pytest.mark.parametrize(
     "body",
     [
-        "e = BITS - 5; out[0] = BIG * 10 ** e if e >= 0 else BIG // 10 ** -e",
-        "out[0] = BIG * 10 ** E if n * n > 9 else BIG // 10 ** -E",
+        "e = BITS - 5; y = BIG * 10 ** e if e >= 0 else BIG // 10 ** -e" + STORE,
+        "y = BIG * 10 ** E if n * n > 9 else BIG // 10 ** -E" + STORE,
         "out[0] = shifted(BIG) if n * n > 9 else BIG",
+        "e = -2; y = BIG * 10 ** e if n * n > 9 else BIG" + STORE,
+        "y = BIG if n * n > 1 else n ** -1" + STORE,
+        "out[0] = max(10 ** E, 1) * BIG",
         "put(out, n, 10 ** E)",
         "out[0] = max(BIG, 10 ** E) - 1 + (1, 10 ** E)[n - 3]",
     ],
@@ -108,6 +120,39 @@ def test_the_float_does_not_spread_to_integers(body, promotion):
 @pytest.mark.parametrize("body", ["out[0] = (n - 4) ** -1 & 3", "out[(n - 2) ** -1 - 1] = n"])
 def test_it_stays_an_integer_where_a_float_cannot_be(body):
     check(body, 3, warning)
+
+
+def test_or_where_an_overload_refuses_one():
+    def twice(v):
+        raise NotImplementedError
+
+    @overload(twice, target="generic")
+    def _(v):
+        assert isinstance(v, types.Integer)
+        return lambda v: 2 * v
+
+    kernel = nk.kernel(define("def k(out): out[0] = twice(1 + out.size ** -1)", twice=twice)["k"])
+    with warning():
+        kernel[1, 1](out := np.zeros(1, "i8"))
+    assert out[0] == 4
+
+
+@both_promotions
+@pytest.mark.parametrize("checked", [False, True])
+def test_a_zero_base_gives_infinity(promotion, checked):
+    source = """
+    def k(out, x, n):
+        out[0], out[1], out[2], out[3] = x[0] ** n, x[0] ** -2, math.pow(x[0], n), (n + 2) ** -2
+    """
+    kernel = nk.kernel(define(source)["k"], promotion=promotion, checked=checked)
+    kernel[1, 1](out := np.zeros(4), np.zeros(1), -2)
+    assert out.tolist() == [np.inf] * 4
+
+
+def test_the_hosts_own_code_still_raises_for_one():
+    nk.kernel(define("def k(x, n): x[0] **= n")["k"], cache=False)[1, 1](np.zeros(1), -2)
+    with pytest.raises(ZeroDivisionError):
+        numba.njit(lambda x, n: x**n)(0.0, -2)
 
 
 @pytest.mark.parametrize("arch", ARCHES)
@@ -132,3 +177,10 @@ def test_a_checked_kernel_warns_of_any_other_exponent():
         assert any(REMEDY in site.text for site in binary_for(arch, kernel, out, out, out).sites)
     (finding,) = kernel[1, 3].check(out, fractions, exponents).findings
     assert REMEDY in str(finding)
+
+
+def test_that_warning_does_not_displace_an_error():
+    kernel = nk.kernel(define("def k(out, e): out[0] = 2 ** e; out[5] = 1")["k"], checked=True)
+    with warning(), pytest.raises(nk.KernelError, match="out of range"):
+        warnings.simplefilter("error")
+        kernel[1, 1](np.zeros(2), -1)

@@ -1,6 +1,7 @@
 """Numba's CPU pipeline, stopped at LLVM IR, with the CPU device's own lowering."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,8 +23,17 @@ from nkcore._compiler.frontend.promotion import is_16_bit_float
 from nkcore._compiler.frontend.translate import local_types, translator_of
 from nkcore._compiler.references import is_builtin
 
+_SUBROUTINES: dict[Any, Any] = {}  # Apart from those of the host's own code, which do raise.
+
 
 class _Lower(Marks, CountedLoops, OperatorChecks, ShortDivision, lowering.Lower):  # type: ignore[misc]
+    def init(self) -> None:
+        """As on a GPU, Numba's subroutines do not raise for a zero divisor, as in `0.0 ** -2`."""
+        super().init()
+        context, flags = self.context, compiler.Flags()  # The context is this function's own copy.
+        flags.error_model, context.cached_internal_func = "numpy", _SUBROUTINES
+        context.compile_subroutine = functools.partial(context.compile_subroutine, flags=flags)
+
     def report_address(self) -> Any:
         return indices.placeholder(self.builder, "report", ir.IntType(64))
 

@@ -5,12 +5,12 @@ such a power on the side that does not run. So the function is typed both ways, 
 """
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from numba import types
-from numba.core.errors import NumbaError
 
 from nkcore._compiler.frontend.constants import Constants, NotConstant
 from nkcore._compiler.frontend.definitions import (
@@ -21,12 +21,10 @@ from nkcore._compiler.frontend.definitions import (
     operator_of,
     variables_in,
 )
-from nkcore._compiler.frontend.integers import FRACTION
+from nkcore._compiler.frontend.integers import FRACTION, POWERS
 from nkcore._compiler.frontend.translate import Translator, translator_of
 from nkcore._compiler.frontend.weak import is_weak, weakened
-from nkcore._compiler.frontend.weak_typing import has_weak_numbers
-
-_ARITHMETIC = "Var", "binop", "inplace_binop", "unary"
+from nkcore._compiler.frontend.weak_typing import has_weak_numbers, is_overload
 
 
 class _Power(NamedTuple):
@@ -34,9 +32,10 @@ class _Power(NamedTuple):
     statement: Any
     base: Any
     exponent: Any
+    is_written_out: bool  # So no condition depends on its sign, and the float is meant.
 
 
-class _Trial(NamedTuple):
+class _Typing(NamedTuple):
     typemap: dict[str, Any]
     is_valid: bool
 
@@ -85,24 +84,24 @@ class NegativePowers:
             super().typeof_assign(statement)  # type: ignore[misc]
 
     def _convert_bases(self, translator: Translator) -> None:
-        code, floats = self.func_ir, tuple[str, ...]()
+        code = self.func_ir
         constants = Constants(code, translator, self.typevars, lambda value, _: value)
         if not (powers := list(_negative_powers(code, constants, translator))):
             return
-        before = self._trial(floats)
-        for power in powers:
-            base, exponent = (before.typemap.get(v.name) for v in (power.base, power.exponent))
-            if not (isinstance(base, types.Integer) and getattr(exponent, "signed", False)):
-                continue
-            wanted = *floats, _copy_base(code, power)
-            after = self._trial(wanted)
-            is_meant = _is_written_out(power.exponent, code, constants)
-            if after.is_valid and (is_meant or not _spreads(power, code, before, after)):
-                before, self._floats = after, (floats := wanted)
-            elif before.is_valid:
-                translator.warn(f"where this runs, {FRACTION}", power.statement.loc)
+        before = self._typed_with(())
+        bases = {_copy_base(code, each): each for each in powers if _is_of_integers(each, before)}
+        # First together, which is quicker, and lets two of them share a tuple or a variable.
+        for group in dict.fromkeys([tuple(bases), *((name,) for name in bases)]):
+            if set(group) <= set(self._floats or ()):
+                return
+            after = self._typed_with(floats := (*(self._floats or ()), *group))
+            is_meant = all(bases[name].is_written_out for name in group)
+            if after.is_valid and not _spreads(code, constants, before, after, is_meant):
+                before, self._floats = after, floats
+            elif before.is_valid and len(group) == 1:
+                translator.warn(f"where this runs, {FRACTION}", bases[group[0]].statement.loc)
 
-    def _trial(self, floats: tuple[str, ...]) -> _Trial:
+    def _typed_with(self, floats: tuple[str, ...]) -> _Typing:
         trial = self.copy()
         trial._floats = floats
         for name, variable in self.typevars.items():
@@ -111,14 +110,14 @@ class NegativePowers:
         trial.build_constraint()
         try:
             is_valid = not trial.propagate(raise_errors=False)
-        except NumbaError:  # numba-cuda collects only its own class.
+        except Exception:  # An overload may refuse a float in any way.
             is_valid = False
-        return _Trial({name: each.type for name, each in trial.typevars.items()}, is_valid)
+        return _Typing({name: each.type for name, each in trial.typevars.items()}, is_valid)
 
 
 def _negative_powers(code: Any, constants: Constants, translator: Translator) -> Iterator[_Power]:
     functions = [translator.stand_in(each) for each in (pow, operator.pow)]
-    for block, statement in assignments(code):
+    for (_, previous), (block, statement) in itertools.pairwise(assignments(code)):
         node, operands = statement.value, tuple[Any, ...]()
         with contextlib.suppress(NotConstant, TypeError):
             if operator_of(node) is operator.pow:
@@ -126,7 +125,22 @@ def _negative_powers(code: Any, constants: Constants, translator: Translator) ->
             elif operation(node) == "call" and any(constants.of(node.func) is f for f in functions):
                 operands = node.args
             if len(operands) == 2 and operator.index(constants.of(operands[1])) < 0:
-                yield _Power(block, statement, *operands)
+                base, exponent = operands
+                is_literal = previous.target == exponent and operation(previous.value) == "Const"
+                yield _Power(
+                    block, statement, base, exponent, is_literal and _reads(exponent, code) == 1
+                )
+
+
+def _reads(variable: Any, code: Any) -> int:
+    return sum(
+        variables_in(s).count(variable) for block in code.blocks.values() for s in block.body
+    )
+
+
+def _is_of_integers(power: _Power, typing: _Typing) -> bool:
+    base, exponent = (typing.typemap.get(each.name) for each in (power.base, power.exponent))
+    return isinstance(base, types.Integer) and getattr(exponent, "signed", False)
 
 
 def _copy_base(code: Any, power: _Power) -> str:
@@ -139,21 +153,43 @@ def _copy_base(code: Any, power: _Power) -> str:
     return str(copy.name)
 
 
-def _is_written_out(exponent: Any, code: Any, constants: Constants) -> bool:
-    """And read nowhere else, so that no condition can depend on its sign."""
-    read = [v.name for block in code.blocks.values() for s in block.body for v in variables_in(s)]
-    return operation(constants.node_of(exponent)) == "Const" and read.count(exponent.name) == 1
+def _spreads(
+    code: Any, constants: Constants, before: _Typing, after: _Typing, is_meant: bool
+) -> bool:
+    """Whether an integer that is not made from the power may now be held as a float.
 
+    With `is_meant` the float may also meet a constant, as in `s = 0; s += n ** -2`, or leave for
+    another function.
+    """
+    changed = {name for name, kind in after.typemap.items() if before.typemap.get(name) != kind}
 
-def _spreads(power: _Power, code: Any, before: _Trial, after: _Trial) -> bool:
-    """Beyond arithmetic: to a variable that paths share, a tuple, a helper or a returned value."""
-    changed = {name for name, kind in before.typemap.items() if after.typemap.get(name) != kind}
+    def is_at_risk(variable: Any) -> bool:
+        is_exact = isinstance(after.typemap[variable.name], (types.Integer, types.BaseTuple))
+        return (
+            is_exact and variable.name not in changed and not (is_meant and is_constant(variable))
+        )
+
+    def is_constant(variable: Any) -> bool:
+        with contextlib.suppress(NotConstant):
+            return isinstance(value := constants.of(variable), int) and float(value) == value
+        return False
+
     for _, statement in assignments(code):
-        node = statement.value
-        is_arithmetic = operation(node) in _ARITHMETIC or statement is power.statement
-        if statement.target.name in changed and not is_arithmetic:
-            return True
-        is_helper = isinstance(callee_type(node, after.typemap), types.Dispatcher)
-        if is_helper and any(each.name in changed for each in variables_in(statement)):
+        node, read = statement.value, variables_in(statement)
+        if not any(each.name in changed for each in read):
+            continue
+        callee = callee_type(node, after.typemap)
+        if operation(node) == "cast" or isinstance(callee, types.Dispatcher) or is_overload(callee):
+            is_harmless = is_meant
+        else:
+            holds = statement.target.name in changed and not _computes(node, callee)
+            is_harmless = not (holds and any(map(is_at_risk, read)))
+        if not is_harmless:
             return True
     return False
+
+
+def _computes(node: Any, callee: Any) -> bool:
+    """Rather than hold or choose one of its operands."""
+    is_power = getattr(callee, "typing_key", None) in POWERS
+    return is_power or operation(node) in ("binop", "inplace_binop", "getitem")

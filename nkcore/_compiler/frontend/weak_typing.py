@@ -31,6 +31,11 @@ def _takes_weak(function: Any) -> bool:
     """A helper is compiled for the numbers that it is given, unless it declares their types."""
     if isinstance(function, types.Dispatcher):
         return has_weak_numbers(function.dispatcher.py_func) and function.dispatcher._can_compile
+    return is_overload(function)
+
+
+def is_overload(function: Any) -> bool:
+    """Whether this is the type of one of the program's own."""
     templates = getattr(function, "templates", ())
     return bool(templates) and all(hasattr(each, "is_a_copy") for each in templates)
 
