@@ -70,6 +70,7 @@ def warning():
         "out[0] = 900 * abs(-n ** E) + math.floor(90 * n ** E + 0.5)",
         "out[0] = 800 * min(max(n * 2 ** -BITS, -1.0), 1.0)",
         "t = 0.0\nfor v in (n ** -1, n ** E): t += 900 * v\nout[0] = t",
+        "out[0] = 800 * (0.5, 2 ** -BITS)[n - 2] + 900 * (n * 1) ** E",
         "a, b = 2 ** -BITS, 4 ** -BITS; y = 800 * (a if n * n > 2 else b)" + STORE,
         "out[0] = (lambda v, e: 900 * v ** e)(n, -2)",
         "out[0] = BIG * 10 ** E if E >= 0 else BIG // 10 ** -E",

@@ -20,7 +20,7 @@ from nkcore._compiler.frontend.division import ShortDivision
 from nkcore._compiler.frontend.operators import OperatorChecks
 from nkcore._compiler.frontend.patching import patched
 from nkcore._compiler.frontend.promotion import is_16_bit_float
-from nkcore._compiler.frontend.translate import local_types, translator_of
+from nkcore._compiler.frontend.translate import local_types, refuses_zero_divisors, translator_of
 from nkcore._compiler.references import is_builtin
 
 _SUBROUTINES: dict[Any, Any] = {}  # Apart from those of the host's own code, which do raise.
@@ -30,6 +30,8 @@ class _Lower(Marks, CountedLoops, OperatorChecks, ShortDivision, lowering.Lower)
     def init(self) -> None:
         """As on a GPU, Numba's subroutines do not raise for a zero divisor, as in `0.0 ** -2`."""
         super().init()
+        if refuses_zero_divisors(self.func_ir.func_id.func):
+            return
         context, flags = self.context, compiler.Flags()  # The context is this function's own copy.
         flags.error_model, context.cached_internal_func = "numpy", _SUBROUTINES
         context.compile_subroutine = functools.partial(context.compile_subroutine, flags=flags)

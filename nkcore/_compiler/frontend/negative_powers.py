@@ -89,14 +89,18 @@ class NegativePowers:
         if not (powers := list(_negative_powers(code, constants, translator))):
             return
         before = self._typed_with(())
-        bases = {_copy_base(code, each): each for each in powers if _is_of_integers(each, before)}
+        if before.is_valid:  # Or else some of the types are missing, and no integer was right.
+            powers = [each for each in powers if _is_of_integers(each, before)]
+        bases = {_copy_base(code, each): each for each in powers}
         # First together, which is quicker, and lets two of them share a tuple or a variable.
         for group in dict.fromkeys([tuple(bases), *((name,) for name in bases)]):
             if set(group) <= set(self._floats or ()):
                 return
             after = self._typed_with(floats := (*(self._floats or ()), *group))
             is_meant = all(bases[name].is_written_out for name in group)
-            if after.is_valid and not _spreads(code, constants, before, after, is_meant):
+            can_compare = before.is_valid and after.is_valid
+            spreads = can_compare and _spreads(code, constants, before, after, is_meant)
+            if after.is_valid and not spreads:
                 before, self._floats = after, floats
             elif before.is_valid and len(group) == 1:
                 translator.warn(f"where this runs, {FRACTION}", bases[group[0]].statement.loc)
@@ -127,15 +131,13 @@ def _negative_powers(code: Any, constants: Constants, translator: Translator) ->
             if len(operands) == 2 and operator.index(constants.of(operands[1])) < 0:
                 base, exponent = operands
                 is_literal = previous.target == exponent and operation(previous.value) == "Const"
-                yield _Power(
-                    block, statement, base, exponent, is_literal and _reads(exponent, code) == 1
-                )
+                is_written_out = is_literal and _is_read_once(exponent, code)
+                yield _Power(block, statement, base, exponent, is_written_out)
 
 
-def _reads(variable: Any, code: Any) -> int:
-    return sum(
-        variables_in(s).count(variable) for block in code.blocks.values() for s in block.body
-    )
+def _is_read_once(variable: Any, code: Any) -> bool:
+    read = [v for block in code.blocks.values() for each in block.body for v in variables_in(each)]
+    return read.count(variable) == 1
 
 
 def _is_of_integers(power: _Power, typing: _Typing) -> bool:
@@ -164,10 +166,9 @@ def _spreads(
     changed = {name for name, kind in after.typemap.items() if before.typemap.get(name) != kind}
 
     def is_at_risk(variable: Any) -> bool:
-        is_exact = isinstance(after.typemap[variable.name], (types.Integer, types.BaseTuple))
-        return (
-            is_exact and variable.name not in changed and not (is_meant and is_constant(variable))
-        )
+        if variable.name in changed or (is_meant and is_constant(variable)):
+            return False
+        return isinstance(after.typemap.get(variable.name), (types.Integer, types.BaseTuple))
 
     def is_constant(variable: Any) -> bool:
         with contextlib.suppress(NotConstant):
