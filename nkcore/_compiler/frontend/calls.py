@@ -21,6 +21,7 @@ from nkcore._compiler.frontend.definitions import (
     made_in,
     only_definition,
     operation,
+    read_counts,
     variables_in,
 )
 from nkcore._compiler.frontend.patching import patched
@@ -71,10 +72,8 @@ def _is_ours(code: Any) -> bool:
 def _check_parameters(code: Any) -> None:
     """An inner function may have a `**` parameter that it does not read."""
     source = code.func_id.func.__code__
-    if keywords := inspect.getargs(source).varkw:
-        statements = (each for block in code.blocks.values() for each in block.body)
-        if any(v.name == keywords for each in statements for v in variables_in(each)):
-            _refuse_keywords(source, code.loc)
+    if (keywords := inspect.getargs(source).varkw) and read_counts(code)[keywords]:
+        _refuse_keywords(source, code.loc)
 
 
 def _refuse_keywords(source: CodeType, loc: Any) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import enum
 import math
 import operator
-from collections import Counter
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -17,6 +16,7 @@ from nkcore._compiler.frontend.definitions import (
     definitions,
     operation,
     operator_of,
+    read_counts,
     variables_in,
 )
 from nkcore._compiler.frontend.translate import Translator
@@ -159,7 +159,7 @@ def drop_unused(code: Any, variables: list[Any]) -> None:
     """What only a constant needed, such as `math.prod`, may be something that a kernel lacks."""
     if not variables:
         return
-    uses = Counter(v.name for b in code.blocks.values() for s in b.body for v in variables_in(s))
+    uses = read_counts(code)
     places = {statement.target.name: (block, statement) for block, statement in assignments(code)}
     while variables:
         name = variables.pop().name

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -68,6 +69,12 @@ def variables_in(statement: Any) -> list[Any]:
     """Those that it reads."""
     node = computed_by(statement)
     return [node] if operation(node) == "Var" else getattr(node, "list_vars", list)()
+
+
+def read_counts(function: Any) -> Counter[str]:
+    """How often each variable is read, by name."""
+    statements = (each for block in function.blocks.values() for each in block.body)
+    return Counter(variable.name for each in statements for variable in variables_in(each))
 
 
 def add_before(block: Any, statement: Any, value: Any) -> Any:

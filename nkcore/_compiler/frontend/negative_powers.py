@@ -19,6 +19,7 @@ from nkcore._compiler.frontend.definitions import (
     callee_type,
     operation,
     operator_of,
+    read_counts,
     variables_in,
 )
 from nkcore._compiler.frontend.integers import FRACTION, POWERS
@@ -131,13 +132,8 @@ def _negative_powers(code: Any, constants: Constants, translator: Translator) ->
             if len(operands) == 2 and operator.index(constants.of(operands[1])) < 0:
                 base, exponent = operands
                 is_literal = previous.target == exponent and operation(previous.value) == "Const"
-                is_written_out = is_literal and _is_read_once(exponent, code)
+                is_written_out = is_literal and read_counts(code)[exponent.name] == 1
                 yield _Power(block, statement, base, exponent, is_written_out)
-
-
-def _is_read_once(variable: Any, code: Any) -> bool:
-    read = [v for block in code.blocks.values() for each in block.body for v in variables_in(each)]
-    return read.count(variable) == 1
 
 
 def _is_of_integers(power: _Power, typing: _Typing) -> bool:
