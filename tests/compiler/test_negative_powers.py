@@ -62,11 +62,11 @@ def warning():
         "out[0] = 900 * n ** -2 + int(n ** -2) + (n ** -1 < 0.5)",
         "e = -2; out[0] = 900 * n ** e",
         "out[0] = 900 * pow(n, -2) + 9000 * operator.pow(n, E)",
-        "out[0] = 900 * inverse(n) + 800 * scaled(1.0 * n)",
-        "small = n ** -2; out[0] = small if n < 2 else 7",
-        "t = 0\nfor k in range(1, 3): t += k ** -2\nout[0] = 400 * t",
+        "out[0] = 800 * scaled(1.0 * n)",
+        "small = n ** -2; y = small if n * n < 2 else 7.0" + STORE,
+        "t = 0.0\nfor k in range(1, 3): t += k ** -2\nout[0] = 400 * t",
         "t = 0.0\nfor k in range(3): t += k * 2 ** -BITS\nout[0] = 800 * t",
-        "n += 1\nfor k in range(3): n **= -1\nout[0] = 400 * n",
+        "n += 1; n **= -1; out[0] = 400 * n",
         "out[0] = 900 * abs(-n ** E) + math.floor(90 * n ** E + 0.5)",
         "out[0] = 800 * min(max(n * 2 ** -BITS, -1.0), 1.0)",
         "t = 0.0\nfor v in (n ** -1, n ** E): t += 900 * v\nout[0] = t",
@@ -109,6 +109,8 @@ def test_so_does_a_recursive_helper():
         "out[0] = shifted(BIG) if n * n > 9 else BIG",
         "e = -2; y = BIG * 10 ** e if n * n > 9 else BIG" + STORE,
         "y = BIG if n * n > 1 else n ** -1" + STORE,
+        "y = n ** -1 if n * n > 9 else 1\nif n * n: out[0] = y * BIG",
+        "t = 0\nfor k in range(3, n): t += k ** -2\nout[0] = t + BIG",
         "out[0] = max(10 ** E, 1) * BIG",
         "put(out, n, 10 ** E)",
         "out[0] = max(BIG, 10 ** E) - 1 + (1, 10 ** E)[n - 3]",
@@ -118,7 +120,10 @@ def test_the_float_does_not_spread_to_integers(body, promotion):
     check(body, python_gives(body), warning, promotion=promotion)
 
 
-@pytest.mark.parametrize("body", ["out[0] = (n - 4) ** -1 & 3", "out[(n - 2) ** -1 - 1] = n"])
+@pytest.mark.parametrize(
+    "body",
+    ["out[0] = (n - 4) ** -1 & 3", "out[(n - 2) ** -1 - 1] = n", "out[inverse(n - 2) - 1] = n"],
+)
 def test_it_stays_an_integer_where_a_float_cannot_be(body):
     check(body, 3, warning)
 

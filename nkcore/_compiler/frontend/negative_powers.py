@@ -5,7 +5,6 @@ such a power on the side that does not run. So the function is typed both ways, 
 """
 
 import contextlib
-import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,7 +18,6 @@ from nkcore._compiler.frontend.definitions import (
     callee_type,
     operation,
     operator_of,
-    read_counts,
     variables_in,
 )
 from nkcore._compiler.frontend.integers import FRACTION, POWERS
@@ -33,7 +31,6 @@ class _Power(NamedTuple):
     statement: Any
     base: Any
     exponent: Any
-    is_written_out: bool  # So no condition depends on its sign, and the float is meant.
 
 
 class _Typing(NamedTuple):
@@ -98,10 +95,7 @@ class NegativePowers:
             if set(group) <= set(self._floats or ()):
                 return
             after = self._typed_with(floats := (*(self._floats or ()), *group))
-            is_meant = all(bases[name].is_written_out for name in group)
-            can_compare = before.is_valid and after.is_valid
-            spreads = can_compare and _spreads(code, constants, before, after, is_meant)
-            if after.is_valid and not spreads:
+            if after.is_valid and not (before.is_valid and _spreads(code, before, after)):
                 before, self._floats = after, floats
             elif before.is_valid and len(group) == 1:
                 translator.warn(f"where this runs, {FRACTION}", bases[group[0]].statement.loc)
@@ -122,7 +116,7 @@ class NegativePowers:
 
 def _negative_powers(code: Any, constants: Constants, translator: Translator) -> Iterator[_Power]:
     functions = [translator.stand_in(each) for each in (pow, operator.pow)]
-    for (_, previous), (block, statement) in itertools.pairwise(assignments(code)):
+    for block, statement in assignments(code):
         node, operands = statement.value, tuple[Any, ...]()
         with contextlib.suppress(NotConstant, TypeError):
             if operator_of(node) is operator.pow:
@@ -130,10 +124,7 @@ def _negative_powers(code: Any, constants: Constants, translator: Translator) ->
             elif operation(node) == "call" and any(constants.of(node.func) is f for f in functions):
                 operands = node.args
             if len(operands) == 2 and operator.index(constants.of(operands[1])) < 0:
-                base, exponent = operands
-                is_literal = previous.target == exponent and operation(previous.value) == "Const"
-                is_written_out = is_literal and read_counts(code)[exponent.name] == 1
-                yield _Power(block, statement, base, exponent, is_written_out)
+                yield _Power(block, statement, *operands)
 
 
 def _is_of_integers(power: _Power, typing: _Typing) -> bool:
@@ -151,25 +142,17 @@ def _copy_base(code: Any, power: _Power) -> str:
     return str(copy.name)
 
 
-def _spreads(
-    code: Any, constants: Constants, before: _Typing, after: _Typing, is_meant: bool
-) -> bool:
+def _spreads(code: Any, before: _Typing, after: _Typing) -> bool:
     """Whether an integer that is not made from the power may now be held as a float.
 
-    With `is_meant` the float may also meet a constant, as in `s = 0; s += n ** -2`, or leave for
-    another function.
+    A small constant counts, as it may go on to multiply a large integer. So does whatever another
+    function does with the float.
     """
     changed = {name for name, kind in after.typemap.items() if before.typemap.get(name) != kind}
 
     def is_at_risk(variable: Any) -> bool:
-        if variable.name in changed or (is_meant and is_constant(variable)):
-            return False
-        return isinstance(after.typemap.get(variable.name), (types.Integer, types.BaseTuple))
-
-    def is_constant(variable: Any) -> bool:
-        with contextlib.suppress(NotConstant):
-            return isinstance(value := constants.of(variable), int) and float(value) == value
-        return False
+        kind = after.typemap.get(variable.name)
+        return variable.name not in changed and isinstance(kind, (types.Integer, types.BaseTuple))
 
     for _, statement in assignments(code):
         node, read = statement.value, variables_in(statement)
@@ -177,11 +160,9 @@ def _spreads(
             continue
         callee = callee_type(node, after.typemap)
         if operation(node) == "cast" or isinstance(callee, types.Dispatcher) or is_overload(callee):
-            is_harmless = is_meant
-        else:
-            holds = statement.target.name in changed and not _computes(node, callee)
-            is_harmless = not (holds and any(map(is_at_risk, read)))
-        if not is_harmless:
+            return True
+        holds = statement.target.name in changed and not _computes(node, callee)
+        if holds and any(map(is_at_risk, read)):
             return True
     return False
 
