@@ -299,6 +299,9 @@ def new_sizes(device: nk.Device, arrays: Libraries) -> Iterator[Loop]:
     )
 
 
+GROUPS = launches, tensors, views, new_sizes
+
+
 def drain(device: nk.Device) -> None:
     device.synchronize()
     torch.cuda.synchronize()
@@ -337,12 +340,16 @@ def check(device: nk.Device, loop: Loop, arrays: Libraries) -> None:
         require(is_right, f"{loop.name}, with {whose}")
 
 
+def each_librarys_arrays() -> Libraries:
+    converters = np.asarray, nk.to_device, cupy.asarray, lambda a: torch.tensor(a, device="cuda")
+    return Libraries(*map(Arrays.of, (*converters, cuda.to_device)))
+
+
 def run(device: nk.Device) -> int:
     table = Table(f"Host cost of a call in a loop, on {device.model}")
-    converters = np.asarray, nk.to_device, cupy.asarray, lambda a: torch.tensor(a, device="cuda")
-    arrays = Libraries(*map(Arrays.of, (*converters, cuda.to_device)))
+    arrays = each_librarys_arrays()
     timed: list[list[float]] = []
-    for group in (launches, tensors, views, new_sizes):
+    for group in GROUPS:
         with table.surviving(f"the rest of {group.__name__}"):
             for loop in group(device, arrays):
                 with table.surviving(loop.name):

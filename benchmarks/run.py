@@ -11,6 +11,7 @@ PARTS = {
     "builtins": ("on_gpu.run", "cuda"),
     "launching": ("launching.run", "cuda"),
     "loops": ("loops.run", "cuda"),
+    "bytecodes": ("bytecodes.run", "cuda"),
     "pytorch": ("pytorch.run", "cuda"),
     "lang": ("lang.run", "cuda"),
     "handoff": ("handoff.run", "default"),
