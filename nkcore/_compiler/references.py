@@ -38,6 +38,12 @@ def inner_functions(code: CodeType) -> list[CodeType]:
     return [each for each in code.co_consts if isinstance(each, CodeType)]
 
 
+def has_try(code: CodeType) -> bool:
+    """Generators and comprehensions have exception tables too, but no handler."""
+    handled = (each for each in code_objects(code) if each.co_exceptiontable)
+    return any(s.opname == "PUSH_EXC_INFO" for each in handled for s in dis.get_instructions(each))
+
+
 def code_objects(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in inner_functions(code):

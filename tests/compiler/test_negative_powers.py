@@ -1,6 +1,7 @@
 """An integer to a negative power is Python's float where it can be, and is otherwise reported."""
 
 import contextlib
+import enum
 import textwrap
 import warnings
 
@@ -17,6 +18,7 @@ REMEDY = "make the base a float"
 STORE = "\nif y: out[0] = y"  # From 3.12, Python would copy a plain store into each branch.
 HELPERS = """
 E, BITS, BIG = -2, 3, 2**62 + 1
+Mode = enum.IntEnum("Mode", "ONE")
 
 @jit
 def inverse(n): return n ** -2
@@ -35,7 +37,7 @@ both_promotions = pytest.mark.parametrize("promotion", ["numba", "numpy"])
 
 def function_of(body, jit="cuda.jit(device=True)"):
     lines = textwrap.indent(f"n = 3\n{body}", " ")
-    return define(f"jit = {jit}\n{HELPERS}\ndef k(out):\n{lines}")["k"]
+    return define(f"jit = {jit}\n{HELPERS}\ndef k(out):\n{lines}", enum=enum)["k"]
 
 
 def python_gives(body):
@@ -72,6 +74,7 @@ def warning():
         "t = 0.0\nfor v in (n ** -1, n ** E): t += 900 * v\nout[0] = t",
         "out[0] = 800 * (0.5, 2 ** -BITS)[n - 2] + 900 * (n * 1) ** E",
         "a, b = 2 ** -BITS, 4 ** -BITS; y = 800 * (a if n * n > 2 else b)" + STORE,
+        "t = n ** -1, n ** E; out[0] = 900 * t[0] + 9000 * t[n - 2]",
         "out[0] = (lambda v, e: 900 * v ** e)(n, -2)",
         "out[0] = BIG * 10 ** E if E >= 0 else BIG // 10 ** -E",
     ],
@@ -111,6 +114,10 @@ def test_so_does_a_recursive_helper():
         "y = BIG if n * n > 1 else n ** -1" + STORE,
         "y = n ** -1 if n * n > 9 else 1\nif n * n: out[0] = y * BIG",
         "t = 0\nfor k in range(3, n): t += k ** -2\nout[0] = t + BIG",
+        "y = None\nif n * n > 1: y = BIG\nif n * n > 9: y = 10 ** E\nif y is not None: out[0] = y",
+        "y = n * n > 1 or 10 ** E\nif n * n: out[0] = y * BIG",
+        "y = Mode.ONE\nif n * n > 9: y = 10 ** E\nif n * n: out[0] = y * BIG",
+        "y = BIG * 10 ** E if n * n > 9 else BIG\nif (0.5, 2 ** -BITS)[n - 2]: out[0] = y",
         "out[0] = max(10 ** E, 1) * BIG",
         "put(out, n, 10 ** E)",
         "out[0] = max(BIG, 10 ** E) - 1 + (1, 10 ** E)[n - 3]",
@@ -153,6 +160,13 @@ def test_a_zero_base_gives_infinity(promotion, checked):
     kernel = nk.kernel(define(source)["k"], promotion=promotion, checked=checked)
     kernel[1, 1](out := np.zeros(4), np.zeros(1), -2)
     assert out.tolist() == [np.inf] * 4
+
+
+@pytest.mark.parametrize("power", ["(n - 3.0) ** -n", "inverse(n - 3.0)"])
+def test_but_a_try_catches_it(power):
+    body = f"try: out[0] = {power}\nexcept Exception: out[0] = -1"
+    nk.kernel(function_of(body))[1, 1](out := nk.zeros(1, device="cpu"))
+    assert out.item() == python_gives(body) == -1
 
 
 def test_the_hosts_own_code_still_raises_for_one():

@@ -28,9 +28,13 @@ _SUBROUTINES: dict[Any, Any] = {}  # Apart from those of the host's own code, wh
 
 class _Lower(Marks, CountedLoops, OperatorChecks, ShortDivision, lowering.Lower):  # type: ignore[misc]
     def init(self) -> None:
-        """As on a GPU, Numba's subroutines do not raise for a zero divisor, as in `0.0 ** -2`."""
+        """As on a GPU, Numba's subroutines do not raise for a zero divisor, as in `0.0 ** -2`.
+
+        They do where the kernel could catch the error, which it cannot on a GPU.
+        """
         super().init()
-        if refuses_zero_divisors(self.func_ir.func_id.func):
+        translator = translator_of(function := self.func_ir.func_id.func)
+        if refuses_zero_divisors(function) or (translator and translator.has_try):
             return
         context, flags = self.context, compiler.Flags()  # The context is this function's own copy.
         flags.error_model, context.cached_internal_func = "numpy", _SUBROUTINES

@@ -25,6 +25,8 @@ from nkcore._compiler.frontend.translate import Translator, translator_of
 from nkcore._compiler.frontend.weak import is_weak, weakened
 from nkcore._compiler.frontend.weak_typing import has_weak_numbers, is_overload
 
+_HOLD_NO_INTEGER = types.Float, types.Complex, types.Callable, types.NoneType
+
 
 class _Power(NamedTuple):
     block: Any
@@ -87,18 +89,30 @@ class NegativePowers:
         if not (powers := list(_negative_powers(code, constants, translator))):
             return
         before = self._typed_with(())
-        if before.is_valid:  # Or else some of the types are missing, and no integer was right.
+        if before.is_valid:  # Or else some of the types are missing.
             powers = [each for each in powers if _is_of_integers(each, before)]
         bases = {_copy_base(code, each): each for each in powers}
+        if not before.is_valid:
+            if not (before := self._typed_with(needed := self._fewest_of(tuple(bases)))).is_valid:
+                return  # The error has another cause.
+            self._floats = needed
+        left = tuple(name for name in bases if name not in (self._floats or ()))
         # First together, which is quicker, and lets two of them share a tuple or a variable.
-        for group in dict.fromkeys([tuple(bases), *((name,) for name in bases)]):
+        for group in dict.fromkeys([left, *((name,) for name in left)]):
             if set(group) <= set(self._floats or ()):
                 return
             after = self._typed_with(floats := (*(self._floats or ()), *group))
-            if after.is_valid and not (before.is_valid and _spreads(code, before, after)):
+            if after.is_valid and not _spreads(code, before, after):
                 before, self._floats = after, floats
-            elif before.is_valid and len(group) == 1:
+            elif len(group) == 1:
                 translator.warn(f"where this runs, {FRACTION}", bases[group[0]].statement.loc)
+
+    def _fewest_of(self, floats: tuple[str, ...]) -> tuple[str, ...]:
+        """Those that the function does not compile without, as in `(0.5, 2 ** -3)[i]`."""
+        for name in floats:
+            fewer = tuple(each for each in floats if each != name)
+            floats = fewer if self._typed_with(fewer).is_valid else floats
+        return floats
 
     def _typed_with(self, floats: tuple[str, ...]) -> _Typing:
         trial = self.copy()
@@ -152,7 +166,7 @@ def _spreads(code: Any, before: _Typing, after: _Typing) -> bool:
 
     def is_at_risk(variable: Any) -> bool:
         kind = after.typemap.get(variable.name)
-        return variable.name not in changed and isinstance(kind, (types.Integer, types.BaseTuple))
+        return variable.name not in changed and not isinstance(kind, _HOLD_NO_INTEGER)
 
     for _, statement in assignments(code):
         node, read = statement.value, variables_in(statement)
@@ -170,4 +184,4 @@ def _spreads(code: Any, before: _Typing, after: _Typing) -> bool:
 def _computes(node: Any, callee: Any) -> bool:
     """Rather than hold or choose one of its operands."""
     is_power = getattr(callee, "typing_key", None) in POWERS
-    return is_power or operation(node) in ("binop", "inplace_binop", "getitem")
+    return is_power or operation(node) in ("binop", "inplace_binop", "getitem", "static_getitem")

@@ -22,6 +22,7 @@ from nkcore._compiler.references import (
     LANG,
     code_of,
     fixed_signatures,
+    has_try,
     is_library,
     jitted_source,
     uses_in,
@@ -77,6 +78,7 @@ class Translator:
         self.options = options or Options()
         self.checked = self.options.checked
         self.has_member = False  # Whether an argument is an `IntEnum`'s.
+        self.has_try = False
         self.sites: dict[ReportSite, int] = {}
         self.overloaded: set[tuple[Any, Any]] = set()  # a program's overloads in use: name, type
         self.warned: set[tuple[str, str, int]] = set()
@@ -163,6 +165,7 @@ class Translator:
 
     def _blank_copy(self, function: FunctionType) -> FunctionType:
         nonlocals.refuse_lost_writes(function.__code__)
+        self.has_try |= has_try(function.__code__)
         namespace = {
             "__name__": function.__module__,
             "__builtins__": function.__globals__.get("__builtins__", builtins),
